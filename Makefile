@@ -1,0 +1,22 @@
+export RUST_TEST_THREADS ?= 4
+
+.PHONY: help lint test services-up services-down
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+lint: ## Check formatting, and lint the Rust, shell and Python
+	scripts/tools lint
+	cargo fmt --check
+	cargo clippy --locked --all-targets --all-features -- -D warnings
+	scripts/lint-scripts
+
+test: ## Run every test against real servers
+	scripts/tools test
+	scripts/with-services cargo test --locked --no-fail-fast
+
+services-up: ## Start the test servers on 127.0.0.1 (only some: SERVICES="kubernetes redis")
+	scripts/services up $(SERVICES)
+
+services-down: ## Stop the test servers and delete their data
+	scripts/services down
