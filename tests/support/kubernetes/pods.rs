@@ -1,0 +1,169 @@
+//! Writes pods and their status as a kubelet and the node controller would. Nothing runs.
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
+use serde_json::{Value, json};
+
+use super::Namespace;
+
+/// A pod with one container, `app`, to edit and pass to `create`.
+/// It is bound to a node, because an unbound pod is deleted with no grace period.
+pub fn manifest(name: &str, labels: &[(&str, &str)]) -> Pod {
+    let labels: std::collections::BTreeMap<_, _> = labels.iter().copied().collect();
+    serde_json::from_value(json!({
+        "metadata": {"name": name, "labels": labels},
+        "spec": {
+            "nodeName": format!("node-of-{name}"),
+            "serviceAccountName": "default",
+            "containers": [{"name": "app", "image": "app"}],
+        },
+    }))
+    .expect("a valid pod")
+}
+
+/// Creates a pod, which stays `Pending`.
+pub async fn create(namespace: &Namespace, pod: &Pod) -> Pod {
+    let created = namespace.api().create(&PostParams::default(), pod).await;
+    created.expect("create a pod")
+}
+
+/// Creates a pod that is running and ready.
+pub async fn start(namespace: &Namespace, name: &str, labels: &[(&str, &str)]) -> Pod {
+    create(namespace, &manifest(name, labels)).await;
+    set_ready(namespace, name).await
+}
+
+pub async fn get(namespace: &Namespace, name: &str) -> Pod {
+    namespace.api().get(name).await.expect("read a pod")
+}
+
+pub async fn set_ready(namespace: &Namespace, name: &str) -> Pod {
+    set_running(namespace, name, true).await
+}
+
+/// The readiness probe fails, and the containers run on.
+pub async fn set_not_ready(namespace: &Namespace, name: &str) -> Pod {
+    set_running(namespace, name, false).await
+}
+
+/// The node stops reporting. Only `Ready` turns false: the rest is the kubelet's last word.
+pub async fn lose_node(namespace: &Namespace, name: &str) -> Pod {
+    let status = json!({"conditions": [condition("Ready", false)]});
+    patch_status(namespace, name, status).await
+}
+
+/// The containers have exited, and the kubelet is going to restart them.
+pub async fn crash(namespace: &Namespace, name: &str) -> Pod {
+    set_exited(namespace, name, "Running", 137).await
+}
+
+/// The containers have exited for good.
+pub async fn terminate(namespace: &Namespace, name: &str) -> Pod {
+    set_exited(namespace, name, "Succeeded", 0).await
+}
+
+/// The containers run again after a `crash`, as new instances, and are ready.
+pub async fn restart(namespace: &Namespace, name: &str) -> Pod {
+    let pod = get(namespace, name).await;
+    let mut status = kubelet_status(&pod, "Running", true, restarts(&pod) + 1, &running());
+    for container in status["containerStatuses"].as_array_mut().expect("a list") {
+        container["lastState"] = exited(137);
+    }
+    patch_status(namespace, name, status).await
+}
+
+/// Begins a graceful deletion. The pod stays, with its containers running, until `finish_deletion`.
+pub async fn delete_gracefully(namespace: &Namespace, name: &str, grace_seconds: u32) {
+    let params = DeleteParams::default().grace_period(grace_seconds);
+    let deleted = namespace.api::<Pod>().delete(name, &params).await;
+    deleted.expect("delete a pod");
+}
+
+/// Reports that the containers have stopped, and then removes the pod.
+pub async fn finish_deletion(namespace: &Namespace, name: &str) {
+    terminate(namespace, name).await;
+    force_delete(namespace, name).await;
+}
+
+/// Removes the pod with no word on its containers.
+pub async fn force_delete(namespace: &Namespace, name: &str) {
+    delete_gracefully(namespace, name, 0).await;
+}
+
+async fn set_running(namespace: &Namespace, name: &str, ready: bool) -> Pod {
+    let pod = get(namespace, name).await;
+    // A change of readiness does not start the containers anew.
+    let state = match &json!(pod.status)["containerStatuses"][0]["state"] {
+        state if state["running"].is_object() => state.clone(),
+        _ => running(),
+    };
+    let status = kubelet_status(&pod, "Running", ready, restarts(&pod), &state);
+    patch_status(namespace, name, status).await
+}
+
+async fn set_exited(namespace: &Namespace, name: &str, phase: &str, exit_code: i32) -> Pod {
+    let pod = get(namespace, name).await;
+    let status = kubelet_status(&pod, phase, false, restarts(&pod), &exited(exit_code));
+    patch_status(namespace, name, status).await
+}
+
+/// A strategic merge keeps the conditions that others own, as the kubelet's patch does.
+async fn patch_status(namespace: &Namespace, name: &str, status: Value) -> Pod {
+    let patch = Patch::Strategic(json!({"status": status}));
+    namespace
+        .api()
+        .patch_status(name, &PatchParams::default(), &patch)
+        .await
+        .expect("write a pod's status")
+}
+
+fn kubelet_status(pod: &Pod, phase: &str, ready: bool, restarts: i64, state: &Value) -> Value {
+    let spec = pod.spec.as_ref().expect("a pod has a spec");
+    let uid = pod.uid().unwrap_or_default();
+    let containers = spec.containers.iter().map(|container| {
+        json!({
+            "name": container.name,
+            "image": container.image,
+            "imageID": "",
+            "containerID": format!("test://{uid}-{}-{restarts}", container.name),
+            "ready": ready,
+            "started": state["running"].is_object(),
+            "restartCount": restarts,
+            "state": state,
+        })
+    });
+    json!({
+        "phase": phase,
+        "conditions": [
+            condition("PodScheduled", true),
+            condition("Initialized", true),
+            condition("ContainersReady", ready),
+            condition("Ready", ready),
+        ],
+        "containerStatuses": containers.collect::<Vec<_>>(),
+    })
+}
+
+fn restarts(pod: &Pod) -> i64 {
+    let count = &json!(pod.status)["containerStatuses"][0]["restartCount"];
+    count.as_i64().unwrap_or(0)
+}
+
+fn condition(kind: &str, holds: bool) -> Value {
+    let status = if holds { "True" } else { "False" };
+    json!({"type": kind, "status": status, "lastTransitionTime": now()})
+}
+
+fn running() -> Value {
+    json!({"running": {"startedAt": now()}})
+}
+
+fn exited(code: i32) -> Value {
+    let reason = if code == 0 { "Completed" } else { "Error" };
+    json!({"terminated": {"exitCode": code, "reason": reason, "finishedAt": now()}})
+}
+
+fn now() -> String {
+    format!("{:.0}", jiff::Timestamp::now())
+}
