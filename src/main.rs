@@ -1,1 +1,8 @@
-fn main(){}
+//! The `dlock` binary.
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> std::process::ExitCode {
+    dlock::cli::main()
+}

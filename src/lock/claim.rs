@@ -1,0 +1,207 @@
+//! One party's place in a lock's queue.
+//!
+//! These types are the stored format: changing a field needs a new version in `codec`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use compact_str::CompactString;
+use serde::{Deserialize, Serialize};
+
+use super::{Error, Key, Result, WallTime, text};
+
+/// The shortest lease.
+pub const MIN_LEASE: Duration = Duration::from_secs(1);
+/// The longest claim id.
+pub const MAX_ID_BYTES: usize = 128;
+/// The longest holder name.
+pub const MAX_HOLDER_BYTES: usize = 253;
+
+/// A fencing token: below 2^53, and for an exclusive holder above every earlier one of its key.
+pub type Token = u64;
+
+/// Names in [`Request::details`] that more than one part of dlock reads.
+pub mod detail {
+    /// The cluster whose operator made the claim.
+    pub const CLUSTER: &str = "cluster";
+    /// `<namespace>/<name>` of the pod that the claim is for.
+    pub const POD: &str = "pod";
+    /// The UID of that pod.
+    pub const POD_UID: &str = "podUid";
+    /// The UID of the `DistributedLock` that the claim was made through.
+    pub const LOCK_UID: &str = "lockUid";
+}
+
+/// Whom a holder tolerates beside itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Mode {
+    /// Takes one of the lock's permits, and never holds beside a shared holder.
+    #[default]
+    Exclusive,
+    /// Holds beside other shared holders.
+    Shared,
+}
+
+/// Names a claim, and says whose it is.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ticket {
+    /// Used for one acquisition only, so that a late release cannot end a newer grant.
+    pub id: CompactString,
+    /// The caller that the operator authenticated. Empty when the id is the only proof.
+    pub owner: CompactString,
+}
+
+/// What a claim asks for. It is fixed when the claim joins.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Request {
+    /// The claim's id and owner.
+    pub ticket: Ticket,
+    /// The name that people see.
+    pub holder: CompactString,
+    /// Exclusive or shared.
+    pub mode: Mode,
+    /// How many may hold at once. Where claims disagree, the smallest counts.
+    pub permits: u32,
+    /// Higher goes first.
+    pub priority: i32,
+    /// How long the claim outlives its last renewal.
+    pub lease: Duration,
+    /// With this, the claim is not renewed itself: it lives as long as the heartbeat.
+    pub heartbeat: Option<HeartbeatRef>,
+    /// Whether the holder serves from the moment of its grant, or says so in a later renewal.
+    pub ready: bool,
+    /// Where the claim comes from; see [`detail`].
+    pub details: BTreeMap<CompactString, CompactString>,
+}
+
+impl Request {
+    /// An exclusive claim with no owner, on a lock of one permit.
+    pub fn new(id: &str, holder: &str, lease: Duration) -> Self {
+        Self {
+            ticket: Ticket { id: id.into(), owner: CompactString::default() },
+            holder: holder.into(),
+            mode: Mode::Exclusive,
+            permits: 1,
+            priority: 0,
+            lease,
+            heartbeat: None,
+            ready: true,
+            details: BTreeMap::new(),
+        }
+    }
+
+    /// Refuses what no backend would take, and a lease above this backend's `max_lease`.
+    pub fn check(&self, max_lease: Duration) -> Result<()> {
+        text::check("claim id", &self.ticket.id, MAX_ID_BYTES)?;
+        text::check("holder name", &self.holder, MAX_HOLDER_BYTES)?;
+        let lease = self.lease;
+        let fault = if self.permits == 0 {
+            "permits must be at least 1".to_owned()
+        } else if lease < MIN_LEASE {
+            format!("the lease of {lease:?} is below the minimum of {MIN_LEASE:?}")
+        } else if lease > max_lease {
+            format!("the lease of {lease:?} is above the backend's limit of {max_lease:?}")
+        } else {
+            return Ok(());
+        };
+        Err(Error::Invalid(fault))
+    }
+
+    /// One of the [`detail`]s.
+    pub fn detail(&self, name: &str) -> Option<&str> {
+        self.details.get(name).map(CompactString::as_str)
+    }
+}
+
+/// One life of a heartbeat. Its id is never used again.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct HeartbeatRef {
+    /// Where the heartbeat is kept.
+    pub key: Key,
+    /// Which life of it.
+    pub id: CompactString,
+    /// How long it outlives its last renewal.
+    pub lease: Duration,
+}
+
+/// Identifies one renewal. A claim whose beat stays the same for a lease has expired.
+///
+/// A plain counter would repeat when a claim joins again or a backend forgets, and an observer
+/// that missed the time between would take a fresh claim for an old one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Beat {
+    /// Drawn at random by whoever wrote the renewal.
+    pub writer: u64,
+    /// Counts that writer's renewals.
+    pub count: u64,
+}
+
+/// A request in a queue.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    /// What it asks for.
+    pub request: Arc<Request>,
+    /// Its last renewal.
+    pub beat: Beat,
+    /// When that was, by the writer's clock.
+    pub renewed_at: WallTime,
+    /// Its grant; none while it waits.
+    pub holding: Option<Box<Holding>>,
+}
+
+/// A grant, as the record has it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holding {
+    /// None only in the write that grants: that write's version is the token.
+    pub token: Option<Token>,
+    /// When it was granted.
+    pub since: WallTime,
+    /// Whether the holder serves yet.
+    pub ready: bool,
+    /// Set when the grant can no longer be renewed, but still keeps others out.
+    pub ending: Option<Ending>,
+}
+
+/// Why a grant can no longer be renewed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ending {
+    /// Revoked, for this reason. It goes when its owner releases it or its lease runs out.
+    Revoked(String),
+    /// Released, but kept taken until this time.
+    KeptUntil(WallTime),
+}
+
+impl Claim {
+    /// The claim's id.
+    pub fn id(&self) -> &str {
+        &self.request.ticket.id
+    }
+
+    /// Its fencing token, once it holds.
+    pub fn token(&self) -> Option<Token> {
+        self.holding.as_ref()?.token
+    }
+
+    /// Why its grant is ending, if it is.
+    pub fn ending(&self) -> Option<&Ending> {
+        self.holding.as_ref()?.ending.as_ref()
+    }
+
+    /// Fails if its grant is ending.
+    pub fn check_live(&self) -> Result<()> {
+        match self.ending() {
+            None => Ok(()),
+            Some(Ending::Revoked(reason)) => Err(Error::Revoked(text::printable(reason).into())),
+            Some(Ending::KeptUntil(_)) => Err(Error::Lost("it was released".into())),
+        }
+    }
+
+    /// Whether the wall clock suggests that it has run out. Only watching it can prove that.
+    pub fn looks_dead(&self, now: WallTime) -> bool {
+        match self.ending() {
+            Some(Ending::KeptUntil(until)) => now >= *until,
+            _ => now > self.renewed_at + self.request.lease,
+        }
+    }
+}

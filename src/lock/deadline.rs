@@ -1,0 +1,53 @@
+//! How long a holder may work.
+
+use std::time::Duration;
+
+use super::{Instant, Token};
+
+/// The answer that a claim holds the lock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grant {
+    /// The fencing token.
+    pub token: Token,
+    /// How long the grant is safe, counted from when the request was *sent*.
+    /// After a long wait it is more than a lease.
+    pub valid_for: Duration,
+    /// How much time each renewal buys.
+    pub lease: Duration,
+}
+
+/// The times that follow from one [`Grant`], by the holder's own clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Deadline {
+    /// Renew now: a third of the lease has passed.
+    pub renew_at: Instant,
+    /// Without a renewal by now, the lock counts as lost and the work is told to stop.
+    pub warn_at: Instant,
+    /// The work must have stopped.
+    pub stop_by: Instant,
+}
+
+impl Deadline {
+    /// Time to stop the work by force, before anybody else could count the lease as over.
+    const STOPPING_TIME: Duration = Duration::from_millis(40);
+
+    /// The deadline for a grant whose request was sent at `sent`.
+    pub fn new(sent: Instant, grant: &Grant) -> Self {
+        let end = sent + grant.valid_for;
+        // Clocks may differ in rate by 2%, over the wait as well as over the lease.
+        let drift = grant.valid_for / 50;
+        let stop_by = end - (drift + Self::STOPPING_TIME);
+        Self {
+            renew_at: end - grant.lease * 2 / 3,
+            // Late enough to outlast a stall of half a lease that starts at a renewal.
+            warn_at: stop_by - grant.lease / 12,
+            stop_by,
+        }
+    }
+
+    /// The deadline once the claim is known to be gone: only the usual notice is left.
+    pub fn cut_short(self, now: Instant) -> Self {
+        let stop_by = self.stop_by.min(now + (self.stop_by - self.warn_at));
+        Self { renew_at: now, warn_at: now, stop_by }
+    }
+}

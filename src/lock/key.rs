@@ -1,0 +1,87 @@
+//! The name of a lock in a backend.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Error, Result, printable, text};
+
+/// The longest name, counting its namespace prefix.
+pub const MAX_NAME_BYTES: usize = 512;
+/// The longest tag.
+pub const MAX_TAG_BYTES: usize = 256;
+
+// Names hold no control characters, so users can spell neither of these.
+const TAG_SEPARATOR: char = '\u{1f}';
+const HEARTBEAT: &str = "\u{1e}heartbeat";
+
+/// A name, with its `<namespace>/` prefix if it has one, and perhaps a tag.
+///
+/// Keys are compared byte for byte.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Key(Arc<str>);
+
+impl Key {
+    /// The key of the lock `name`, or of one of the independent locks under it.
+    pub fn new(namespace: Option<&str>, name: &str, tag: Option<&str>) -> Result<Self> {
+        text::check("key", name, MAX_NAME_BYTES)?;
+        let mut key = match namespace {
+            Some(namespace) => [namespace, "/", name].concat(),
+            None => name.to_owned(),
+        };
+        text::check("key", &key, MAX_NAME_BYTES)?;
+        if key.chars().any(char::is_control) {
+            let key = printable(&key);
+            return Err(Error::Invalid(format!("the key \"{key}\" contains a control character")));
+        }
+        if let Some(tag) = tag {
+            text::check("tag", tag, MAX_TAG_BYTES)?;
+            key.push(TAG_SEPARATOR);
+            key.push_str(tag);
+        }
+        Ok(Self(key.into()))
+    }
+
+    /// The key of the heartbeat that `owner` keeps for its claims of one namespace and lease.
+    pub fn heartbeat(namespace: &str, owner: &str, lease: Duration) -> Self {
+        let ms = lease.as_millis();
+        Self(format!("{namespace}/{HEARTBEAT}{TAG_SEPARATOR}{owner}/{ms}").into())
+    }
+
+    /// The key that a store wrote down with [`Key::as_stored`].
+    pub fn from_stored(stored: &str) -> Self {
+        Self(stored.into())
+    }
+
+    /// Name and tag as one text, which starts with the name and holds no NUL.
+    pub fn as_stored(&self) -> &str {
+        &self.0
+    }
+
+    /// The name with its namespace prefix, and without the tag.
+    pub fn name(&self) -> &str {
+        self.0.split_once(TAG_SEPARATOR).map_or(&self.0, |(name, _)| name)
+    }
+
+    /// The tag, if there is one.
+    pub fn tag(&self) -> Option<&str> {
+        self.0.split_once(TAG_SEPARATOR).map(|(_, tag)| tag)
+    }
+
+    /// Whether this is dlock's own bookkeeping, which listings leave out.
+    pub fn is_heartbeat(&self) -> bool {
+        self.name().ends_with(HEARTBEAT)
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&printable(&self.name().replace(HEARTBEAT, "(heartbeat)")))?;
+        match self.tag() {
+            Some(tag) => write!(f, " [{}]", printable(tag)),
+            None => Ok(()),
+        }
+    }
+}

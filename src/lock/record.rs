@@ -1,0 +1,164 @@
+//! A key's queue, and what a claimant is told about it.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::{Claim, Ending, Grant, Mode, Token, WallTime, detail, printable};
+
+/// A store's number for one write. For a given key it only rises, even across a delete.
+pub type Version = u64;
+
+/// Every claim on one key: the holders, then the waiters in the order in which they are served.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Record {
+    /// The claims.
+    pub claims: Vec<Claim>,
+}
+
+impl Record {
+    /// The claims that hold the lock.
+    pub fn holders(&self) -> &[Claim] {
+        &self.claims[..self.holder_count()]
+    }
+
+    /// The claims that wait, the next one first.
+    pub fn waiters(&self) -> &[Claim] {
+        &self.claims[self.holder_count()..]
+    }
+
+    pub(super) fn holder_count(&self) -> usize {
+        self.claims.partition_point(|claim| claim.holding.is_some())
+    }
+
+    /// The claim with this id.
+    pub fn find(&self, id: &str) -> Option<&Claim> {
+        self.claims.iter().find(|claim| claim.id() == id)
+    }
+
+    /// Gives the grants that were made in the write `version` their token.
+    pub fn number_grants(&mut self, version: Version) {
+        for holding in self.claims.iter_mut().map_while(|claim| claim.holding.as_mut()) {
+            holding.token.get_or_insert(version);
+        }
+    }
+
+    /// A number that changes when holders or waiters do, and not at a renewal. It is 0 when free.
+    pub fn fingerprint(&self) -> u64 {
+        let mut sum = crc32fast::Hasher::new();
+        for claim in &self.claims {
+            let ready = claim.holding.as_ref().is_some_and(|holding| holding.ready);
+            sum.update(claim.id().as_bytes());
+            sum.update(&[0, u8::from(ready), u8::from(claim.ending().is_some())]);
+            sum.update(&claim.token().unwrap_or(0).to_le_bytes());
+        }
+        (self.claims.len() as u64) << 32 | u64::from(sum.finalize())
+    }
+
+    /// The queue as the claim `id` sees it. One that is not in it would come last.
+    pub fn queue(&self, id: &str, lease: Duration, now: WallTime) -> Queue {
+        let waiters = self.waiters();
+        let ahead = waiters.iter().position(|claim| claim.id() == id).unwrap_or(waiters.len());
+        let in_the_way = &self.claims[..self.holder_count() + ahead];
+        let any_dead = self.holders().iter().any(|claim| claim.looks_dead(now));
+        let longest_lease = || in_the_way.iter().map(|claim| claim.request.lease).max();
+        Queue {
+            position: ahead + 1,
+            holders: self.holders().iter().map(Holder::from).collect(),
+            lease,
+            paused_for: None,
+            worth_watching: any_dead.then(longest_lease).flatten(),
+        }
+    }
+}
+
+/// Where a claim stands.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// It holds the lock.
+    Held(Grant),
+    /// It is in the queue.
+    Waiting(Queue),
+    /// It gave up, and left nothing behind.
+    Busy(Queue),
+}
+
+/// What stands between a claim and the lock.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Queue {
+    /// The claim's place among the waiters, from 1.
+    pub position: usize,
+    /// Who holds the lock.
+    pub holders: Vec<Holder>,
+    /// The claim's own lease: it must ask again within this time.
+    pub lease: Duration,
+    /// How much longer new grants are paused, after the backend may have lost writes.
+    pub paused_for: Option<Duration>,
+    /// A holder looks dead by the wall clock, and watching it for this long would prove it.
+    pub worth_watching: Option<Duration>,
+}
+
+impl fmt::Display for Queue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const NAMED: usize = 3;
+        if let Some(left) = self.paused_for {
+            let seconds = left.as_secs() + 1;
+            return write!(f, "grants are paused for {seconds}s: the backend may have lost writes");
+        }
+        if self.holders.is_empty() {
+            return f.write_str("others are ahead in the queue");
+        }
+        for (index, holder) in self.holders.iter().take(NAMED).enumerate() {
+            write!(f, "{}{holder}", if index == 0 { "held by " } else { ", " })?;
+        }
+        match self.holders.len().saturating_sub(NAMED) {
+            0 => Ok(()),
+            more => write!(f, " and {more} more"),
+        }
+    }
+}
+
+/// A holder, as others may see it: without the id that would release it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Holder {
+    /// The name that it gave.
+    pub name: String,
+    /// Its fencing token; 0 for a program that locks another way.
+    pub token: Token,
+    /// Exclusive or shared.
+    pub mode: Mode,
+    /// When it was granted.
+    pub since: WallTime,
+    /// The cluster whose operator made the claim.
+    pub cluster: Option<String>,
+    /// Set when it has finished, and the lock stays taken until this time.
+    pub kept_until: Option<WallTime>,
+}
+
+impl From<&Claim> for Holder {
+    fn from(claim: &Claim) -> Self {
+        Self {
+            name: claim.request.holder.to_string(),
+            token: claim.token().unwrap_or(0),
+            mode: claim.request.mode,
+            since: claim.holding.as_ref().map_or(claim.renewed_at, |holding| holding.since),
+            cluster: claim.request.detail(detail::CLUSTER).map(str::to_owned),
+            kept_until: match claim.ending() {
+                Some(Ending::KeptUntil(until)) => Some(*until),
+                _ => None,
+            },
+        }
+    }
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&printable(&self.name))?;
+        if let Some(cluster) = &self.cluster {
+            write!(f, " in cluster {}", printable(cluster))?;
+        }
+        match self.kept_until {
+            Some(until) => write!(f, " (finished; taken until {:.0})", until.timestamp()),
+            None => Ok(()),
+        }
+    }
+}

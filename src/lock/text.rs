@@ -1,0 +1,39 @@
+//! Users' text: checking its size, and showing it safely.
+
+use std::borrow::Cow;
+
+use super::{Error, Result};
+
+/// Escapes whatever would steer a terminal or forge a log line.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    if !text.chars().any(steers) {
+        return Cow::Borrowed(text);
+    }
+    let mut shown = String::with_capacity(text.len() + 8);
+    for c in text.chars() {
+        if steers(c) {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    Cow::Owned(shown)
+}
+
+fn steers(c: char) -> bool {
+    // The ranges are the line separators and the controls of writing direction.
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+pub(super) fn check(what: &str, text: &str, max_bytes: usize) -> Result<()> {
+    let fault = if text.is_empty() {
+        "is empty".to_owned()
+    } else if text.len() > max_bytes {
+        format!("has {} bytes; the limit is {max_bytes}", text.len())
+    } else if text.contains('\0') {
+        "contains a NUL character".to_owned()
+    } else {
+        return Ok(());
+    };
+    Err(Error::Invalid(format!("the {what} {fault}")))
+}

@@ -1,0 +1,75 @@
+//! The two kinds of time. Safety rests on the first alone.
+
+use std::ops::{Add, Sub};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// A reading of one machine's monotonic clock, which counts suspend.
+///
+/// It is the time since boot, so processes on the same machine can share it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Instant(pub Duration);
+
+impl Add<Duration> for Instant {
+    type Output = Self;
+
+    fn add(self, later: Duration) -> Self {
+        Self(self.0.saturating_add(later))
+    }
+}
+
+impl Sub<Duration> for Instant {
+    type Output = Self;
+
+    fn sub(self, earlier: Duration) -> Self {
+        Self(self.0.saturating_sub(earlier))
+    }
+}
+
+impl Sub for Instant {
+    type Output = Duration;
+
+    /// Zero when `earlier` is in fact later.
+    fn sub(self, earlier: Self) -> Duration {
+        self.0.saturating_sub(earlier.0)
+    }
+}
+
+/// Milliseconds since 1970 by somebody's wall clock: for people, and as a hint.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct WallTime(pub u64);
+
+impl WallTime {
+    /// The same time, for printing.
+    pub fn timestamp(self) -> jiff::Timestamp {
+        i64::try_from(self.0)
+            .ok()
+            .and_then(|ms| jiff::Timestamp::from_millisecond(ms).ok())
+            .unwrap_or(jiff::Timestamp::MAX)
+    }
+}
+
+impl From<jiff::Timestamp> for WallTime {
+    fn from(time: jiff::Timestamp) -> Self {
+        Self(time.as_millisecond().try_into().unwrap_or(0))
+    }
+}
+
+impl Add<Duration> for WallTime {
+    type Output = Self;
+
+    fn add(self, later: Duration) -> Self {
+        let ms = later.as_millis().try_into().unwrap_or(u64::MAX);
+        Self(self.0.saturating_add(ms))
+    }
+}
+
+impl Sub for WallTime {
+    type Output = Duration;
+
+    /// Zero when `earlier` is in fact later.
+    fn sub(self, earlier: Self) -> Duration {
+        Duration::from_millis(self.0.saturating_sub(earlier.0))
+    }
+}

@@ -1,0 +1,145 @@
+//! Locks at the level of claims: what the client, the operator and the commands call.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+use tokio::sync::watch;
+
+use crate::lock::{
+    Deadline, Grant, HeartbeatRef, Key, Record, Request, Result, Standing, Ticket, Token,
+};
+
+/// How long a claim waits for its grant, and what it does then.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    /// Stay in the queue afterwards.
+    ThenStay(Duration),
+    /// Give up afterwards, and leave nothing behind.
+    ThenGiveUp(Duration),
+}
+
+impl Wait {
+    /// How long.
+    pub fn duration(self) -> Duration {
+        let (Self::ThenStay(duration) | Self::ThenGiveUp(duration)) = self;
+        duration
+    }
+}
+
+/// What a holder needs. A backend and the operator's claim API both provide it.
+///
+/// Each call is one try, and is safe to repeat or to drop half-way.
+#[async_trait]
+pub trait Claims: Send + Sync + 'static {
+    /// Joins the queue, or renews the claim if it is there, and answers at the grant or when the
+    /// wait ends. The claim is kept alive meanwhile; dropping the call leaves it to expire.
+    async fn claim(&self, key: &Key, request: &Arc<Request>, wait: Wait) -> Result<Standing>;
+
+    /// Renews the grant with this token. It never creates a claim.
+    async fn renew(&self, key: &Key, ticket: &Ticket, token: Token, ready: bool) -> Result<Grant>;
+
+    /// Releases, or leaves the queue. With `keep_for`, a held lock stays taken until that long
+    /// after its grant.
+    async fn release(&self, key: &Key, ticket: &Ticket, keep_for: Option<Duration>) -> Result<()>;
+
+    /// Sends what is still owed, such as a notification, before the process ends.
+    /// It takes a moment at most, and leaves claims as they are, for others to renew.
+    async fn flush(&self);
+}
+
+/// A place that keeps locks. Making one does no I/O: it connects, and reconnects, when needed.
+#[async_trait]
+pub trait Backend: Claims {
+    /// Reads a key's claims afresh, and writes nothing.
+    async fn inspect(&self, key: &Key) -> Result<Arc<Record>>;
+
+    /// Every key with claims whose stored form starts with `prefix`, heartbeats included.
+    /// A key that cannot be read comes with its error. It writes nothing.
+    fn list(&self, prefix: &str) -> BoxStream<'static, Result<(Key, Result<Arc<Record>>)>>;
+
+    /// Tells `listener` the key's record now and whenever it changes, until the handle is dropped.
+    /// Meanwhile dead claims on the key are removed, and its waiters are granted.
+    fn follow(&self, key: &Key, pace: Pace, listener: Listener) -> Following;
+
+    /// Refuses further renewals to the holders with this name. A claim that lives by a heartbeat
+    /// stays until its owner has seen that and released it, or the heartbeat ends.
+    async fn revoke(&self, key: &Key, holder: &str, reason: &str) -> Result<()>;
+
+    /// Keeps a heartbeat alive until the handle is dropped. Every replica of an operator asks for
+    /// the same one, so that claims which live by it depend on none of them.
+    fn heartbeat(&self, namespace: &str, owner: &str, lease: Duration) -> Heartbeat;
+
+    /// Moves a claim to another heartbeat, with its place and token. It never creates a claim.
+    async fn adopt(&self, key: &Key, ticket: &Ticket, heartbeat: &HeartbeatRef) -> Result<()>;
+
+    /// Asks the server how it is.
+    async fn health(&self) -> Result<Health>;
+
+    /// Prepares empty storage, declaring that nobody holds a lock in it.
+    /// It does nothing to storage that is prepared already.
+    async fn init(&self) -> Result<()>;
+}
+
+/// Gets a followed key's record, or why it cannot be read. It must not block.
+pub type Listener = Arc<dyn Fn(&Key, Result<Arc<Record>>) + Send + Sync>;
+
+/// How soon a follower needs to hear of a change that nobody announces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    /// Within a fraction of a second, for a few keys.
+    Prompt,
+    /// Within a third of a lease, for thousands of keys.
+    Relaxed,
+}
+
+/// Keeps a key followed until it is dropped.
+#[must_use = "dropping it stops following"]
+pub struct Following(Option<Box<dyn FnOnce() + Send + Sync>>);
+
+impl Following {
+    /// A handle that calls `stop` when it is dropped.
+    pub fn new(stop: impl FnOnce() + Send + Sync + 'static) -> Self {
+        Self(Some(Box::new(stop)))
+    }
+}
+
+impl Drop for Following {
+    fn drop(&mut self) {
+        if let Some(stop) = self.0.take() {
+            stop();
+        }
+    }
+}
+
+/// A heartbeat's latest renewal: none before the first, and once that life is known to be over.
+/// The heartbeat is kept alive, or begun again under a new id, while any clone of this exists.
+pub type Heartbeat = watch::Receiver<Option<Pulse>>;
+
+/// One renewal of a heartbeat.
+///
+/// A held claim that refers to `reference` and is not revoked is safe until `deadline`.
+/// One that refers to another must be adopted first.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pulse {
+    /// What claims refer to.
+    pub reference: HeartbeatRef,
+    /// How long they are safe.
+    pub deadline: Deadline,
+}
+
+/// What a reachable server says of itself.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Health {
+    /// Such as `PostgreSQL 18.1`.
+    pub server_version: String,
+    /// The same for every URL that reaches this storage, and through a failover.
+    pub storage_id: String,
+    /// The longest lease allowed.
+    pub max_lease: Duration,
+    /// How much longer new grants are paused.
+    pub paused_for: Option<Duration>,
+    /// What an administrator should know, such as a set-up that hides a deposed primary.
+    pub warnings: Vec<String>,
+}

@@ -1,0 +1,170 @@
+//! How to reach a backend.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use crate::lock::{Error, Result};
+
+/// The longest lease on a backend whose administrator has not chosen one.
+pub const DEFAULT_MAX_LEASE: Duration = Duration::from_secs(30);
+
+/// Everything needed to use a backend.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Where it is.
+    pub url: BackendUrl,
+    /// Certificates, beyond what the URL names.
+    pub tls: Tls,
+    /// The longest lease, to be kept in the backend for every client. None leaves it as it is.
+    pub max_lease: Option<Duration>,
+    /// For the operator: it tells other processes of every change of holders and waiters on
+    /// untagged keys, sweeps often, and on Kubernetes watches every namespace.
+    pub serves_cluster: bool,
+}
+
+impl Config {
+    /// The defaults for this URL.
+    pub fn new(url: BackendUrl) -> Self {
+        Self { url, tls: Tls::default(), max_lease: None, serves_cluster: false }
+    }
+}
+
+/// Certificates in PEM. Giving any of them turns TLS on.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Tls {
+    /// The roots to trust in place of the system's.
+    pub ca: Option<Vec<u8>>,
+    /// The client's certificate chain, and its private key.
+    pub identity: Option<(Vec<u8>, Vec<u8>)>,
+}
+
+impl fmt::Debug for Tls {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tls").finish_non_exhaustive()
+    }
+}
+
+/// Chooses rustls's cryptography, unless the program has. Call it before making any TLS client.
+pub fn install_crypto() {
+    #[allow(deprecated, reason = "kube and sqlx are built on this provider, so it adds no size")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
+/// The kinds of backend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BackendKind {
+    /// Kubernetes Leases.
+    Kubernetes,
+    /// PostgreSQL.
+    Postgres,
+    /// MySQL or MariaDB.
+    MySql,
+    /// Redis or Valkey: standalone, Sentinel or Cluster.
+    Redis,
+    /// ZooKeeper.
+    ZooKeeper,
+}
+
+/// A backend's URL, tidied. It never shows its password.
+#[derive(Clone, PartialEq, Eq)]
+pub struct BackendUrl {
+    kind: BackendKind,
+    text: String,
+}
+
+impl BackendUrl {
+    /// Which kind of backend it names.
+    pub fn kind(&self) -> BackendKind {
+        self.kind
+    }
+
+    /// The whole URL, password included, with its scheme in lower case and no `jdbc:`.
+    pub fn expose(&self) -> &str {
+        &self.text
+    }
+}
+
+impl FromStr for BackendUrl {
+    type Err = Error;
+
+    fn from_str(typed: &str) -> Result<Self> {
+        let typed = typed.trim_start_matches('\u{feff}').trim();
+        let (written_scheme, rest) = typed.split_once("://").unwrap_or((typed, ""));
+        let scheme = written_scheme.to_ascii_lowercase();
+        let scheme = scheme.strip_prefix("jdbc:").unwrap_or(&scheme);
+        let kind = match scheme {
+            "kubernetes" if rest.is_empty() => {
+                return Ok(Self { kind: BackendKind::Kubernetes, text: scheme.to_owned() });
+            }
+            "postgres" | "postgresql" => BackendKind::Postgres,
+            "mysql" | "mariadb" => BackendKind::MySql,
+            "redis" | "rediss" | "valkey" | "valkeys" | "redis+sentinel" | "rediss+sentinel"
+            | "redis+cluster" | "rediss+cluster" => BackendKind::Redis,
+            "zk" | "zookeeper" | "zks" => BackendKind::ZooKeeper,
+            // What was typed is not repeated, because it may hold a password.
+            _ => {
+                return Err(Error::Invalid(
+                    "the backend URL must be \"kubernetes\", or start with postgres://, mysql://, \
+                     redis://, rediss://, redis+sentinel://, redis+cluster:// or zk://"
+                        .into(),
+                ));
+            }
+        };
+        if rest.is_empty() {
+            return Err(Error::Invalid(format!("the backend URL has no host after {scheme}://")));
+        }
+        Ok(Self { kind, text: format!("{scheme}://{rest}") })
+    }
+}
+
+impl fmt::Display for BackendUrl {
+    /// Scheme, hosts and path. Passwords come before an `@` or in the query, so both are left out.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some((scheme, rest)) = self.text.split_once("://") else {
+            return f.write_str(&self.text);
+        };
+        let query = rest.find(['?', ';']).unwrap_or(rest.len());
+        let hosts = rest.rfind('@').map_or(0, |at| at + 1);
+        // With an `@` after a `?`, either side could be the password.
+        let shown = rest.get(hosts..query).unwrap_or("...");
+        write!(f, "{scheme}://{}", crate::lock::printable(shown))
+    }
+}
+
+impl fmt::Debug for BackendUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn urls_are_read_as_people_have_them() {
+        for typed in
+            ["postgresql://db/app\r\n", " JDBC:PostgreSQL://db/app", "\u{feff}postgresql://db/app"]
+        {
+            let url: BackendUrl = typed.parse().unwrap();
+            assert_eq!((url.kind(), url.expose()), (BackendKind::Postgres, "postgresql://db/app"));
+        }
+        assert_eq!("Kubernetes\n".parse::<BackendUrl>().unwrap().kind(), BackendKind::Kubernetes);
+    }
+
+    #[test]
+    fn a_password_is_never_shown() {
+        for typed in [
+            "mysql://me:sesame@db/app",
+            "mysql://me:ses@a/me?x@db/app",
+            "mysql://db/app?password=sesame",
+            "mysql://db/app?password=a@sesame",
+            "me:sesame@db/app",
+            "ftp://me:sesame@db",
+        ] {
+            let shown = format!("{:?}", typed.parse::<BackendUrl>());
+            assert!(!shown.contains("ses"), "{shown}");
+        }
+    }
+}

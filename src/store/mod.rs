@@ -1,0 +1,31 @@
+//! The traits that a backend's code implements, and one module for each backend.
+//!
+//! Most are a [`RecordStore`], which knows nothing of locks; the engine makes a [`Backend`] of it.
+//! ZooKeeper has a recipe of its own, and is a [`Backend`] directly.
+
+mod backend;
+mod config;
+mod pause;
+mod record;
+
+#[cfg(feature = "kubernetes")]
+pub mod kubernetes;
+
+#[cfg(feature = "mysql")]
+pub mod mysql;
+
+#[cfg(feature = "postgres")]
+pub mod postgres;
+
+#[cfg(feature = "redis")]
+pub mod redis;
+
+#[cfg(feature = "zookeeper")]
+pub mod zookeeper;
+
+pub use backend::{Backend, Claims, Following, Health, Heartbeat, Listener, Pace, Pulse, Wait};
+pub use config::{BackendKind, BackendUrl, Config, DEFAULT_MAX_LEASE, Tls, install_crypto};
+pub use pause::PauseTimer;
+pub use record::{
+    Change, ChangeSink, Feed, Outcome, RecordStore, Shape, Step, Stored, Write, Written,
+};

@@ -1,0 +1,24 @@
+//! Timing the pause after a backend may have lost writes.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::lock::Instant;
+
+/// Counts a pause from when this process first saw its epoch.
+///
+/// The server's own clock is of no use here, because it may step. Whichever process has watched
+/// the whole pause go by records in the backend that it is over.
+#[derive(Debug, Default)]
+pub struct PauseTimer(Mutex<HashMap<String, Instant>>);
+
+impl PauseTimer {
+    /// What is left of a pause of `length` in `epoch`, a name that is never used again.
+    /// `now` must be after the server's answer arrived.
+    pub fn remaining(&self, epoch: &str, length: Duration, now: Instant) -> Duration {
+        let first_seen = *self.0.lock().entry(epoch.to_owned()).or_insert(now);
+        first_seen + length - now
+    }
+}
