@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use super::Compatibility;
 use crate::lock::{Error, Result};
 
 /// The longest lease on a backend whose administrator has not chosen one.
@@ -21,12 +22,23 @@ pub struct Config {
     /// For the operator: it tells other processes of every change of holders and waiters on
     /// untagged keys, sweeps often, and on Kubernetes watches every namespace.
     pub serves_cluster: bool,
+    /// Also exclude programs that lock this other way.
+    pub compatibility: Option<Compatibility>,
+    /// Their table, for `LockTable` and `ShedLock`, when it has another name than usual.
+    pub table: Option<String>,
 }
 
 impl Config {
     /// The defaults for this URL.
     pub fn new(url: BackendUrl) -> Self {
-        Self { url, tls: Tls::default(), max_lease: None, serves_cluster: false }
+        Self {
+            url,
+            tls: Tls::default(),
+            max_lease: None,
+            serves_cluster: false,
+            compatibility: None,
+            table: None,
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 //! ZooKeeper has a recipe of its own, and is a [`Backend`] directly.
 
 mod backend;
+mod compatibility;
 mod config;
 mod pause;
 mod record;
@@ -24,6 +25,7 @@ pub mod redis;
 pub mod zookeeper;
 
 pub use backend::{Backend, Claims, Following, Health, Heartbeat, Listener, Pace, Pulse, Wait};
+pub use compatibility::Compatibility;
 pub use config::{BackendKind, BackendUrl, Config, DEFAULT_MAX_LEASE, Tls, install_crypto};
 pub use pause::PauseTimer;
 pub use record::{

@@ -1,0 +1,47 @@
+//! The other ways of locking that dlock can share a lock with.
+
+use std::fmt;
+use std::str::FromStr;
+
+use itertools::Itertools;
+
+use crate::lock::{Error, Result, printable};
+
+/// Another program's way of locking. Its name for a lock is the key followed directly by the tag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Compatibility {
+    /// A SQL table with a unique tag and an expiry.
+    LockTable,
+    /// ShedLock's JDBC table.
+    ShedLock,
+    /// `SET key value NX PX` on Redis.
+    SetNX,
+    /// Curator's `InterProcessMutex`, and kazoo's lock, on ZooKeeper.
+    Curator,
+    /// A Lease as client-go uses it.
+    ClientGo,
+}
+
+impl Compatibility {
+    /// Every one of them.
+    pub const ALL: [Self; 5] =
+        [Self::LockTable, Self::ShedLock, Self::SetNX, Self::Curator, Self::ClientGo];
+}
+
+impl fmt::Display for Compatibility {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+impl FromStr for Compatibility {
+    type Err = Error;
+
+    fn from_str(typed: &str) -> Result<Self> {
+        let named = |known: &Self| known.to_string().eq_ignore_ascii_case(typed.trim());
+        Self::ALL.into_iter().find(named).ok_or_else(|| {
+            let (typed, known) = (printable(typed), Self::ALL.iter().join(", "));
+            Error::Invalid(format!("the compatibility \"{typed}\" is not one of {known}"))
+        })
+    }
+}
