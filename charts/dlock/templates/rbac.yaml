@@ -1,0 +1,77 @@
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "dlock.clusterMetadata" . | nindent 2 }}
+rules:
+  - apiGroups: [dlock.dev]
+    resources: [distributedlocks, lockbackends]
+    verbs: [get, list, watch]
+  - apiGroups: [dlock.dev]
+    resources: [distributedlocks/status, lockbackends/status]
+    verbs: [get, patch, update]
+  # A holder's marks are a label, an annotation and a condition.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+  # The built-in backend keeps each lock in a Lease in the lock's namespace.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, watch, create, update, patch, delete]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+  # A backend's namespaceSelector matches their labels.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get, list, watch]
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  # The operator keeps the caBundle.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [{{ include "dlock.clusterName" . }}]
+    verbs: [get, list, watch, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "dlock.clusterMetadata" . | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ include "dlock.clusterName" . }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "dlock.name" . }}
+    namespace: {{ .Release.Namespace | quote }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "dlock.metadata" . | nindent 2 }}
+rules:
+  # RBAC cannot limit `create` to one name.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get, list, watch, create]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [{{ include "dlock.name" . }}-tls]
+    verbs: [update, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "dlock.metadata" . | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: {{ include "dlock.name" . }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "dlock.name" . }}
+    namespace: {{ .Release.Namespace | quote }}
