@@ -1,0 +1,30 @@
+//! Exit statuses, and the last words that go with them.
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use crate::lock::{Error, printable};
+
+/// Anything that has no status of its own.
+pub const FAILURE: u8 = 1;
+/// The arguments are wrong.
+pub const USAGE: u8 = 2;
+/// The backend, the operator or the API server cannot be used.
+pub const UNUSABLE: u8 = 69;
+/// The lock was not acquired in time.
+pub const NOT_ACQUIRED: u8 = 75;
+/// The lock was lost.
+pub const LOST: u8 = 76;
+
+/// Prints an error with its causes, and gives the status for its kind.
+pub fn report(error: &anyhow::Error) -> ExitCode {
+    let _ = writeln!(std::io::stderr(), "dlock: {}", printable(&format!("{error:#}")));
+    ExitCode::from(match error.downcast_ref::<Error>() {
+        Some(Error::Invalid(_)) => USAGE,
+        Some(Error::NotAcquired(_)) => NOT_ACQUIRED,
+        Some(Error::Lost(_) | Error::Revoked(_)) => LOST,
+        Some(_) => UNUSABLE,
+        None if error.is::<kube::Error>() => UNUSABLE,
+        None => FAILURE,
+    })
+}
