@@ -4,6 +4,7 @@
 //! runtime that suits it, if any.
 
 mod completions;
+mod crds;
 mod duration;
 mod exit;
 
@@ -15,6 +16,8 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 #[derive(Parser)]
 #[command(name = "dlock", version, max_term_width = 100)]
 enum Command {
+    /// Print the CustomResourceDefinitions
+    Crds(crds::Args),
     /// Print shell completions
     Completions(completions::Args),
 }
@@ -22,6 +25,7 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Crds(args) => args.run(),
             Self::Completions(args) => args.run(),
         }
     }

@@ -1,0 +1,295 @@
+//! The `DistributedLock` resource. Its doc comments are the schema's descriptions.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, Time};
+use kube::CustomResource;
+use kube::core::Duration as GoDuration;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::rules;
+use crate::lock::{self, MAX_HOLDER_BYTES, MAX_NAME_BYTES};
+
+/// Leaves room for a namespace of 63 characters, and its slash.
+const MAX_KEY_BYTES: usize = MAX_NAME_BYTES - 64;
+
+/// What is locked, and who takes it. With neither `podSelector` nor `holder`, programs claim it through the operator's API.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "dlock.dev",
+    version = "v1alpha1",
+    kind = "DistributedLock",
+    namespaced,
+    shortname = "dlock",
+    status = "DistributedLockStatus",
+    derive = "PartialEq",
+    doc = "A lock, a semaphore, or an election among pods.",
+    printcolumn(name = "Holder", type_ = "string", json_path = ".status.holders[0].name"),
+    printcolumn(name = "Token", type_ = "integer", json_path = ".status.holders[0].fencingToken"),
+    printcolumn(name = "Waiters", type_ = "integer", json_path = ".status.waiters"),
+    printcolumn(name = "Backend", type_ = "string", json_path = ".status.backend"),
+    printcolumn(
+        name = "Ready",
+        type_ = "string",
+        json_path = r#".status.conditions[?(@.type=="Ready")].status"#
+    ),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("default" = {}, "x-kubernetes-validations" = spec_rules()))]
+pub struct DistributedLockSpec {
+    /// The LockBackend that keeps the lock. Without it, Kubernetes Leases do. Immutable.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backend_ref: Option<BackendRef>,
+
+    /// Objects with the same backend and key are the same lock. By default it is the object's name. Immutable.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = MAX_KEY_BYTES))]
+    #[schemars(extend("x-kubernetes-validations" = [rules::text("key", MAX_KEY_BYTES)]))]
+    pub key: Option<String>,
+
+    /// How long a holder keeps the lock after its last renewal: at least `1s`, and at most the backend's limit. An edit never shortens a lease already promised.
+    #[serde(default = "default_lease")]
+    #[schemars(extend("maxLength" = 32))]
+    #[schemars(extend("x-kubernetes-validations" = [rules::lease("leaseDuration")]))]
+    pub lease_duration: GoDuration,
+
+    /// How many may hold at once. Above 1, the lock is a semaphore.
+    #[serde(default = "one")]
+    #[schemars(with = "i32", range(min = 1, max = i32::MAX))]
+    pub permits: u32,
+
+    /// Elects the holder among these pods. It must not be empty, and excludes `holder`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("x-kubernetes-validations" = pod_selector_rules()))]
+    pub pod_selector: Option<LabelSelector>,
+
+    /// Takes the lock under this name, once. Immutable.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = MAX_HOLDER_BYTES))]
+    #[schemars(extend("x-kubernetes-validations" = [rules::text("holder", MAX_HOLDER_BYTES)]))]
+    pub holder: Option<String>,
+
+    /// Required with `holder`: the lock is released this long after the grant, such as `30m`, or never, with `forever`. It may be extended, but not shortened.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hold_for: Option<HoldFor>,
+
+    /// With `holder`: `Shared` holds beside other shared holders. Immutable.
+    #[serde(default)]
+    pub mode: LockMode,
+
+    /// The ServiceAccounts that may claim through the API. By default, all in the namespace may.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1))]
+    pub service_account_names: Option<Vec<String>>,
+}
+
+impl Default for DistributedLockSpec {
+    fn default() -> Self {
+        Self {
+            backend_ref: None,
+            key: None,
+            lease_duration: default_lease(),
+            permits: one(),
+            pod_selector: None,
+            holder: None,
+            hold_for: None,
+            mode: LockMode::default(),
+            service_account_names: None,
+        }
+    }
+}
+
+impl DistributedLockSpec {
+    /// The lease of a new claim.
+    pub fn lease(&self) -> Duration {
+        self.lease_duration.into()
+    }
+}
+
+fn default_lease() -> GoDuration {
+    Duration::from_secs(15).into()
+}
+
+fn one() -> u32 {
+    1
+}
+
+fn spec_rules() -> Vec<Value> {
+    vec![
+        rules::about(
+            "podSelector",
+            "!has(self.podSelector) || !has(self.holder)",
+            "and holder exclude each other: remove one",
+        ),
+        rules::about(
+            "holdFor",
+            "!has(self.holder) || has(self.holdFor)",
+            "is required with holder: give a duration such as 30m, or forever",
+        ),
+        rules::about("holdFor", "has(self.holder) || !has(self.holdFor)", "needs holder"),
+        rules::about(
+            "mode",
+            "has(self.holder) || !has(self.mode) || self.mode == 'Exclusive'",
+            "Shared needs holder; a claim through the API gives its own mode",
+        ),
+        rules::immutable("backendRef"),
+        rules::immutable("key"),
+        rules::immutable("holder"),
+        rules::immutable("mode"),
+    ]
+}
+
+fn pod_selector_rules() -> [Value; 2] {
+    let not_empty = "has(self.matchLabels) && size(self.matchLabels) > 0 \
+                     || has(self.matchExpressions) && size(self.matchExpressions) > 0";
+    [rules::rule(not_empty, "podSelector must not be empty"), rules::selector("podSelector")]
+}
+
+/// Names a LockBackend.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct BackendRef {
+    /// The LockBackend's name.
+    #[schemars(length(min = 1, max = 63))]
+    pub name: String,
+}
+
+/// Whom a holder tolerates beside itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[allow(missing_docs, reason = "a structural schema cannot describe each value")]
+pub enum LockMode {
+    #[default]
+    Exclusive,
+    Shared,
+}
+
+impl From<LockMode> for lock::Mode {
+    fn from(mode: LockMode) -> Self {
+        match mode {
+            LockMode::Exclusive => Self::Exclusive,
+            LockMode::Shared => Self::Shared,
+        }
+    }
+}
+
+impl From<lock::Mode> for LockMode {
+    fn from(mode: lock::Mode) -> Self {
+        match mode {
+            lock::Mode::Exclusive => Self::Exclusive,
+            lock::Mode::Shared => Self::Shared,
+        }
+    }
+}
+
+/// How long after its grant a `holder` lock is released.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum HoldFor {
+    /// After this long.
+    Duration(Duration),
+    /// Only when the object is deleted.
+    Forever,
+}
+
+impl TryFrom<String> for HoldFor {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        if text.eq_ignore_ascii_case("forever") {
+            return Ok(Self::Forever);
+        }
+        let duration: GoDuration = text.parse().map_err(|error| format!("holdFor: {error}"))?;
+        Ok(Self::Duration(duration.into()))
+    }
+}
+
+impl From<HoldFor> for String {
+    fn from(hold_for: HoldFor) -> Self {
+        match hold_for {
+            HoldFor::Duration(duration) => GoDuration::from(duration).to_string(),
+            HoldFor::Forever => "forever".to_owned(),
+        }
+    }
+}
+
+impl JsonSchema for HoldFor {
+    fn schema_name() -> Cow<'static, str> {
+        "HoldFor".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        let well_formed = rules::rule(
+            &format!("self.lowerAscii() == 'forever' || {}", rules::is_duration()),
+            "holdFor must be forever, or a duration of at least 1s, such as 30m or 1h30m",
+        );
+        let never_shorter = rules::rule(
+            "self.lowerAscii() == 'forever' \
+             || oldSelf.lowerAscii() != 'forever' && duration(self) >= duration(oldSelf)",
+            "holdFor may be extended, but not shortened: to release now, delete the object",
+        );
+        json_schema!({
+            "type": "string",
+            "maxLength": 32,
+            "x-kubernetes-validations": [well_formed, never_shorter],
+        })
+    }
+}
+
+/// What the operator last saw. Renewals and tagged claims do not change it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DistributedLockStatus {
+    /// Who holds the lock.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub holders: Vec<HolderStatus>,
+    /// How many wait for it.
+    #[serde(default)]
+    #[schemars(with = "i64")]
+    pub waiters: u32,
+    /// How often it has changed hands.
+    #[serde(default)]
+    #[schemars(with = "i64")]
+    pub transitions: u64,
+    /// The key, as the backend has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+    /// The LockBackend's name, or `kubernetes` for the built-in backend.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backend: Option<String>,
+    /// The `metadata.generation` that this status describes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// `Ready`: the spec is usable and the backend answers. `Acquired`: with `holder` or `podSelector`, this object holds the lock; otherwise, someone does.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+}
+
+/// One holder.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct HolderStatus {
+    /// The pod's name, or the name that the holder gave.
+    pub name: String,
+    /// For an exclusive holder, it is above that of every earlier holder of the key.
+    #[schemars(with = "i64")]
+    pub fencing_token: u64,
+    /// When the lock was granted.
+    pub since: Time,
+    /// Whether it holds alone, or beside other shared holders.
+    pub mode: LockMode,
+}
+
+impl From<&lock::Holder> for HolderStatus {
+    fn from(holder: &lock::Holder) -> Self {
+        Self {
+            name: holder.name.clone(),
+            fencing_token: holder.token,
+            since: super::condition::time(holder.since.timestamp()),
+            mode: holder.mode.into(),
+        }
+    }
+}

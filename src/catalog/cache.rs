@@ -1,0 +1,99 @@
+//! A watch cache that keeps only what is needed of each object.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Resource};
+use parking_lot::{RwLock, RwLockReadGuard};
+use serde::de::DeserializeOwned;
+use tokio_util::sync::CancellationToken;
+
+/// Small pages keep the memory of a list small.
+const PAGE_SIZE: u32 = 100;
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+/// Short, since a stale cache delays every new lock after an outage.
+const LONGEST_RETRY: Duration = Duration::from_secs(3);
+
+/// The last known objects. It keeps them while the API server is away, and through a new list.
+pub(super) struct Cache<N, V> {
+    objects: RwLock<BTreeMap<N, Arc<V>>>,
+    listed: CancellationToken,
+}
+
+impl<N, V> Default for Cache<N, V> {
+    fn default() -> Self {
+        Self { objects: RwLock::default(), listed: CancellationToken::new() }
+    }
+}
+
+impl<N: Ord + Clone, V: PartialEq> Cache<N, V> {
+    pub fn read(&self) -> RwLockReadGuard<'_, BTreeMap<N, Arc<V>>> {
+        self.objects.read()
+    }
+
+    /// Waits for the first complete list.
+    pub async fn listed(&self) {
+        self.listed.cancelled().await;
+    }
+
+    /// Follows the objects for ever, and calls `changed` with the names of those that did.
+    pub async fn follow<K>(
+        &self,
+        api: Api<K>,
+        config: watcher::Config,
+        compact: impl Fn(K) -> (N, V),
+        changed: impl Fn(&[N]),
+    ) where
+        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+    {
+        let mut events = pin!(watcher::watcher(api, config.page_size(PAGE_SIZE)));
+        let mut listing = BTreeMap::new();
+        let mut retry = FIRST_RETRY;
+        while let Some(event) = events.next().await {
+            match event {
+                Ok(Event::Init) => listing.clear(),
+                Ok(Event::InitApply(object)) => {
+                    let (name, value) = compact(object);
+                    listing.insert(name, Arc::new(value));
+                }
+                Ok(Event::InitDone) => {
+                    changed(&self.replace(std::mem::take(&mut listing)));
+                    self.listed.cancel();
+                    retry = FIRST_RETRY;
+                }
+                Ok(Event::Apply(object)) => {
+                    let (name, value) = compact(object);
+                    let value = Arc::new(value);
+                    if self.objects.write().insert(name.clone(), value.clone()) != Some(value) {
+                        changed(&[name]);
+                    }
+                    retry = FIRST_RETRY;
+                }
+                Ok(Event::Delete(object)) => {
+                    let (name, _) = compact(object);
+                    self.objects.write().remove(&name);
+                    changed(&[name]);
+                }
+                Err(error) => {
+                    tracing::warn!(kind = %K::kind(&()), %error, "cannot watch; will try again");
+                    tokio::time::sleep(retry).await;
+                    retry = LONGEST_RETRY.min(retry * 2);
+                }
+            }
+        }
+    }
+
+    fn replace(&self, new: BTreeMap<N, Arc<V>>) -> Vec<N> {
+        let mut objects = self.objects.write();
+        let gone = objects.keys().filter(|name| !new.contains_key(name));
+        let different = new.iter().filter(|(name, value)| objects.get(name) != Some(value));
+        let changed = gone.chain(different.map(|(name, _)| name)).cloned().collect();
+        *objects = new;
+        changed
+    }
+}

@@ -1,0 +1,90 @@
+//! Why a lock or a backend cannot be used.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::api::condition::{READY, Verdict};
+use crate::lock::{Error, printable};
+
+/// The reason and message of a `Ready` condition that is false. It never holds a password.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct NotReady {
+    /// The kind of cause.
+    pub reason: Reason,
+    /// The cause, and what to do about it.
+    pub message: Arc<str>,
+}
+
+/// The kinds of cause.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    /// The object, or the backend's URL or certificates, cannot be used as written.
+    InvalidSpec,
+    /// `leaseDuration` is above the backend's limit.
+    LeaseTooLong,
+    /// The backend's `namespaceSelector` leaves the lock's namespace out.
+    NamespaceNotAllowed,
+    /// No `LockBackend` has that name.
+    BackendNotFound,
+    /// A Secret that the backend names is missing, or lacks a key.
+    SecretNotFound,
+    /// This replica has not heard from the backend yet. Claims in it may well be alive.
+    Connecting,
+    /// The backend does not answer.
+    BackendUnreachable,
+    /// The backend answers, and refuses a password, a certificate or a privilege.
+    BackendRefused,
+    /// The backend names other storage or keys than before, and earlier holders may still be at work.
+    BackendMoving,
+}
+
+impl Reason {
+    /// The condition's reason.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::InvalidSpec => "InvalidSpec",
+            Self::LeaseTooLong => "LeaseTooLong",
+            Self::NamespaceNotAllowed => "NamespaceNotAllowed",
+            Self::BackendNotFound => "BackendNotFound",
+            Self::SecretNotFound => "SecretNotFound",
+            Self::Connecting => "Connecting",
+            Self::BackendUnreachable => "BackendUnreachable",
+            Self::BackendRefused => "BackendRefused",
+            Self::BackendMoving => "BackendMoving",
+        }
+    }
+}
+
+impl NotReady {
+    /// A cause of this kind.
+    pub fn new(reason: Reason, message: impl fmt::Display) -> Self {
+        Self { reason, message: printable(&message.to_string()).into() }
+    }
+
+    pub(super) fn unreadable(cause: &str) -> Self {
+        let advice = "mend it, or apply this release's CRDs";
+        Self::new(Reason::InvalidSpec, format!("the object cannot be read ({cause}): {advice}"))
+    }
+
+    /// The `Ready` condition that says so.
+    pub fn verdict(&self) -> Verdict<'_> {
+        Verdict {
+            type_: READY,
+            status: false,
+            reason: self.reason.as_str(),
+            message: &self.message,
+        }
+    }
+}
+
+impl From<Error> for NotReady {
+    fn from(error: Error) -> Self {
+        let reason = match error {
+            Error::Invalid(_) => Reason::InvalidSpec,
+            Error::Unreachable(_) => Reason::BackendUnreachable,
+            _ => Reason::BackendRefused,
+        };
+        Self::new(reason, error)
+    }
+}
