@@ -14,3 +14,6 @@ pub mod cli;
 #[cfg(feature = "operator")]
 #[doc(hidden)]
 pub mod metrics;
+#[cfg(feature = "operator")]
+#[doc(hidden)]
+pub mod server;

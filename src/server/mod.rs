@@ -1,0 +1,3 @@
+//! What the operator serves over HTTPS.
+
+pub mod webhook;

@@ -1,0 +1,130 @@
+//! What a pod's label and annotations ask for.
+
+use k8s_openapi::api::core::v1::{Container, PodSpec};
+use kube::api::ObjectMeta;
+
+use super::Refusal;
+
+const INJECT_LABEL: &str = "dlock.dev/inject";
+const LOCK_ANNOTATION: &str = "dlock.dev/lock";
+const CONTAINER_ANNOTATION: &str = "dlock.dev/container";
+pub const ARGS_ANNOTATION: &str = "dlock.dev/args";
+
+const MAX_LOCK_NAME: usize = 63;
+
+pub enum Intent {
+    /// Run the command of the container at this index under the lock.
+    Run {
+        container: usize,
+        campaign: Campaign,
+    },
+    Sidecar(Campaign),
+    Client,
+}
+
+/// The arguments that `dlock run` and `dlock sidecar` share.
+pub struct Campaign {
+    pub lock: String,
+    pub flags: Vec<String>,
+}
+
+impl Intent {
+    /// `None` for a pod without the label.
+    pub fn of(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Option<Self>, Refusal> {
+        let label = metadata.labels.as_ref().and_then(|labels| labels.get(INJECT_LABEL));
+        let Some(label) = label else {
+            return Ok(None);
+        };
+        if spec.os.as_ref().is_some_and(|os| os.name != "linux") {
+            return Err(Refusal(format!("dlock runs only on Linux: remove {INJECT_LABEL}")));
+        }
+        let intent = match label.to_ascii_lowercase().as_str() {
+            "run" => Self::Run {
+                container: chosen_container(metadata, &spec.containers)?,
+                campaign: Campaign::of(metadata)?,
+            },
+            "sidecar" if spec.host_network == Some(true) => {
+                return Err(Refusal(format!(
+                    "with hostNetwork, a pod could take another pod's sidecar for its own: \
+                     set the label {INJECT_LABEL} to run or client"
+                )));
+            }
+            "sidecar" => Self::Sidecar(Campaign::of(metadata)?),
+            "client" => Self::Client,
+            _ => {
+                return Err(Refusal(format!(
+                    "the label {INJECT_LABEL} is {label:?}: set it to run, sidecar or client, \
+                     or remove it"
+                )));
+            }
+        };
+        Ok(Some(intent))
+    }
+}
+
+impl Campaign {
+    fn of(metadata: &ObjectMeta) -> Result<Self, Refusal> {
+        Ok(Self { lock: lock(metadata)?, flags: flags(metadata)? })
+    }
+}
+
+fn annotation<'a>(metadata: &'a ObjectMeta, key: &str) -> Option<&'a str> {
+    let value = metadata.annotations.as_ref()?.get(key)?.trim();
+    (!value.is_empty()).then_some(value)
+}
+
+fn lock(metadata: &ObjectMeta) -> Result<String, Refusal> {
+    let Some(name) = annotation(metadata, LOCK_ANNOTATION) else {
+        return Err(Refusal(format!(
+            "add the annotation {LOCK_ANNOTATION} to the pod template, \
+             with the name of a DistributedLock in its namespace"
+        )));
+    };
+    let is_word = |word: &str| {
+        let inner = word.trim_matches('-');
+        !word.is_empty()
+            && inner == word
+            && word.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
+    };
+    if name.len() > MAX_LOCK_NAME || !name.split('.').all(is_word) {
+        return Err(Refusal(format!(
+            "the annotation {LOCK_ANNOTATION} is {name:?}: set it to the name of a \
+             DistributedLock, which has at most {MAX_LOCK_NAME} letters, digits, '-' and '.'"
+        )));
+    }
+    Ok(name.to_ascii_lowercase())
+}
+
+fn flags(metadata: &ObjectMeta) -> Result<Vec<String>, Refusal> {
+    let text = annotation(metadata, ARGS_ANNOTATION).unwrap_or_default().replace("\r\n", "\n");
+    let flags = shell_words::split(&text)
+        .map_err(|error| Refusal(format!("the annotation {ARGS_ANNOTATION}: {error}")))?;
+    let starts_with_word = flags.first().is_some_and(|first| !first.starts_with('-'));
+    if starts_with_word || flags.iter().any(|flag| flag == "--") {
+        return Err(Refusal(format!(
+            "the annotation {ARGS_ANNOTATION} takes only flags, such as --wait=5m: \
+             name the lock in {LOCK_ANNOTATION}, and the command in the container"
+        )));
+    }
+    Ok(flags)
+}
+
+fn chosen_container(metadata: &ObjectMeta, containers: &[Container]) -> Result<usize, Refusal> {
+    let names: Vec<_> = containers.iter().map(|container| container.name.as_str()).collect();
+    let choices = names.join(", ");
+    match annotation(metadata, CONTAINER_ANNOTATION) {
+        None if names.len() == 1 => Ok(0),
+        None => Err(Refusal(format!(
+            "add the annotation {CONTAINER_ANNOTATION}, to say which container runs under the \
+             lock: one of {choices}"
+        ))),
+        Some(wanted) => {
+            names.iter().position(|name| name.eq_ignore_ascii_case(wanted)).ok_or_else(|| {
+                Refusal(format!(
+                    "the annotation {CONTAINER_ANNOTATION} is {wanted:?}: \
+                     set it to one of {choices}"
+                ))
+            })
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! The admission webhook that protects pods labelled `dlock.dev/inject`.
+
+mod intent;
+mod mutate;
+mod parts;
+mod probes;
+
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use axum::extract::DefaultBodyLimit;
+use axum::routing::post;
+use axum::{Json, Router};
+use kube::core::DynamicObject;
+use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview, Operation};
+use serde_json::json;
+
+/// The API server takes objects of up to 3 MiB, and wraps them.
+const MAX_REVIEW_BYTES: usize = 4 << 20;
+
+/// Says what is wrong with the arguments of a `dlock` command, if anything is.
+pub type UsageCheck = fn(&[String]) -> Result<(), String>;
+
+/// What the webhook puts into pods.
+#[derive(Clone, Debug, clap::Args)]
+#[group(id = "webhook")]
+pub struct Options {
+    /// The dlock image to inject into labelled pods; without one there is no webhook
+    #[arg(long, env = "DLOCK_INJECT_IMAGE", value_name = "IMAGE", requires = "inject_server_url")]
+    pub inject_image: Option<String>,
+
+    /// When injected pods pull that image
+    #[arg(
+        long,
+        env = "DLOCK_INJECT_PULL_POLICY",
+        value_name = "POLICY",
+        default_value = "IfNotPresent",
+        value_parser = ["Always", "IfNotPresent", "Never"]
+    )]
+    pub inject_pull_policy: String,
+
+    /// Where injected pods reach the operator
+    #[arg(long, env = "DLOCK_INJECT_SERVER_URL", value_name = "URL")]
+    pub inject_server_url: Option<String>,
+
+    /// Lets the webhook refuse a mistake in `dlock.dev/args`, which would crash the container.
+    #[arg(skip)]
+    pub usage_check: Option<UsageCheck>,
+}
+
+/// All that a mutation depends on, besides the pod.
+struct Settings {
+    image: String,
+    pull_policy: String,
+    server_url: String,
+    usage_check: Option<UsageCheck>,
+}
+
+/// Why a pod cannot be protected, and what to change.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Refusal(String);
+
+/// Serves `POST /inject`. It changes nothing and reveals only the CA, so anyone may call it.
+pub fn router(options: Options, ca_pem: impl Fn() -> String + Send + Sync + 'static) -> Router {
+    let (Some(image), Some(server_url)) = (options.inject_image, options.inject_server_url) else {
+        return Router::new();
+    };
+    let settings = Settings {
+        image,
+        pull_policy: options.inject_pull_policy,
+        server_url,
+        usage_check: options.usage_check,
+    };
+    let shared = Arc::new((settings, ca_pem));
+    let inject = move |Json(review): Json<AdmissionReview<DynamicObject>>| async move {
+        let (settings, ca_pem) = &*shared;
+        let response = match review.try_into() {
+            Ok(request) => respond(&request, settings, &ca_pem()),
+            Err(error) => AdmissionResponse::invalid(error),
+        };
+        Json(response.into_review())
+    };
+    Router::new().route("/inject", post(inject)).layer(DefaultBodyLimit::max(MAX_REVIEW_BYTES))
+}
+
+fn respond(
+    request: &AdmissionRequest<DynamicObject>,
+    settings: &Settings,
+    ca_pem: &str,
+) -> AdmissionResponse {
+    let mut response = AdmissionResponse::from(request);
+    if request.operation != Operation::Create {
+        return response;
+    }
+    let pod = json!(request.object);
+    match mutate::inject(&pod, settings, ca_pem) {
+        Ok(injected) => {
+            response.warnings = Some(injected.warnings);
+            let patched = response.clone().with_patch(json_patch::diff(&pod, &injected.pod));
+            patched.unwrap_or_else(|error| response.deny(error))
+        }
+        Err(refusal) => response.deny(refusal),
+    }
+}

@@ -1,0 +1,150 @@
+//! Turns a labelled pod into a protected one.
+//!
+//! The pod is read as a typed value and changed as JSON, so that fields newer than this
+//! program survive. Each step is idempotent, because a copy of an injected pod comes here again.
+
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::intent::{ARGS_ANNOTATION, Campaign, Intent};
+use super::{Refusal, Settings, parts, probes};
+
+#[derive(Debug)]
+pub struct Injected {
+    pub pod: Value,
+    pub warnings: Vec<String>,
+}
+
+pub fn inject(original: &Value, settings: &Settings, ca_pem: &str) -> Result<Injected, Refusal> {
+    // This also proves the shapes on which indexing into the JSON relies.
+    let Pod { metadata, spec, .. } = Pod::deserialize(original)
+        .map_err(|error| Refusal(format!("this is not a pod: {error}")))?;
+    let spec = spec.unwrap_or_default();
+    let mut pod = original.clone();
+    let mut warnings = Vec::new();
+    let Some(intent) = Intent::of(&metadata, &spec)? else {
+        return Ok(Injected { pod, warnings });
+    };
+    if ca_pem.is_empty() {
+        return Err(Refusal("the operator has no CA to give the pod: check its TLS Secret".into()));
+    }
+
+    pod["metadata"]["annotations"][parts::CA_ANNOTATION] = json!(ca_pem);
+    let target = &mut pod["spec"];
+    add_missing(&mut target["volumes"], parts::volumes());
+    list(&mut target["initContainers"])
+        .retain(|container| ![parts::INSTALLER, parts::SIDECAR].contains(&name(container)));
+    match intent {
+        Intent::Run { container: index, campaign } => {
+            let (container, target) = (&spec.containers[index], &mut target["containers"][index]);
+            equip(target, settings);
+            run_under_lock(container, target, &campaign, settings)?;
+            warnings.extend(hook_warning(container));
+        }
+        Intent::Sidecar(campaign) => {
+            equip_all(target, settings);
+            add_sidecar(&spec, target, campaign, settings)?;
+        }
+        Intent::Client => equip_all(target, settings),
+    }
+    list(&mut target["initContainers"]).insert(0, parts::installer(settings, &spec));
+    Ok(Injected { pod, warnings })
+}
+
+fn equip_all(spec: &mut Value, settings: &Settings) {
+    for field in ["initContainers", "containers"] {
+        for container in list(&mut spec[field]) {
+            equip(container, settings);
+        }
+    }
+}
+
+fn equip(container: &mut Value, settings: &Settings) {
+    add_missing(&mut container["volumeMounts"], parts::mounts());
+    add_missing(&mut container["env"], parts::variables(settings));
+}
+
+fn run_under_lock(
+    container: &Container,
+    target: &mut Value,
+    campaign: &Campaign,
+    settings: &Settings,
+) -> Result<(), Refusal> {
+    let (name, lock) = (&container.name, &campaign.lock);
+    let command = container.command.as_deref().unwrap_or_default();
+    match command {
+        [] => {
+            return Err(Refusal(format!(
+                "the container {name:?} has no `command`, and dlock cannot see its image's: \
+                 add `command` with the image's ENTRYPOINT, and its CMD unless you set `args`"
+            )));
+        }
+        [program, verb, rest @ ..] if program == parts::BINARY && verb == "run" => {
+            let own = rest.split(|word| word == "--").next().and_then(<[String]>::last);
+            if own == Some(lock) {
+                return Ok(());
+            }
+            return Err(Refusal(format!(
+                "the container {name:?} already starts with `dlock run`, but not for the lock \
+                 {lock}: set `command` to the application's own"
+            )));
+        }
+        _ => {}
+    }
+    let mut arguments = vec!["run".to_owned()];
+    arguments.extend_from_slice(&campaign.flags);
+    arguments.extend(probes::delegate(container, target)?);
+    arguments.extend([lock.clone(), "--".to_owned()]);
+    check_usage(&[&arguments[..], &["command".to_owned()]].concat(), settings)?;
+    target["command"] = json!([&[parts::BINARY.to_owned()], &arguments[..], command].concat());
+    Ok(())
+}
+
+/// It goes last, so that the pod does not lead while its init containers still run.
+fn add_sidecar(
+    spec: &PodSpec,
+    target: &mut Value,
+    campaign: Campaign,
+    settings: &Settings,
+) -> Result<(), Refusal> {
+    let arguments = [vec!["sidecar".to_owned()], campaign.flags, vec![campaign.lock]].concat();
+    check_usage(&arguments, settings)?;
+    list(&mut target["initContainers"]).push(parts::sidecar(&arguments, settings, spec));
+    Ok(())
+}
+
+fn check_usage(arguments: &[String], settings: &Settings) -> Result<(), Refusal> {
+    // Only the kubelet knows what a variable stands for.
+    let has_variable = arguments.iter().any(|argument| argument.contains("$("));
+    match settings.usage_check {
+        Some(check) if !has_variable => check(arguments)
+            .map_err(|fault| Refusal(format!("the annotation {ARGS_ANNOTATION}: {fault}"))),
+        _ => Ok(()),
+    }
+}
+
+fn hook_warning(container: &Container) -> Option<String> {
+    container.lifecycle.as_ref()?.post_start.as_ref()?;
+    Some(format!("the postStart hook of {:?} runs without the lock", container.name))
+}
+
+/// The pod's own entries win. Ours go first, since a variable can refer only to earlier ones.
+fn add_missing(entries: &mut Value, ours: impl IntoIterator<Item = Value>) {
+    let entries = list(entries);
+    let is_new = |entry: &Value| entries.iter().all(|other| name(other) != name(entry));
+    let missing: Vec<_> = ours.into_iter().filter(is_new).collect();
+    entries.splice(..0, missing);
+}
+
+fn name(entry: &Value) -> &str {
+    entry["name"].as_str().unwrap_or_default()
+}
+
+/// The list in this field, which is made if the field is absent.
+fn list(field: &mut Value) -> &mut Vec<Value> {
+    if !field.is_array() {
+        *field = json!([]);
+    }
+    field.as_array_mut().expect("just made a list")
+}

@@ -1,0 +1,121 @@
+//! The containers, volumes and variables that injection adds.
+
+use k8s_openapi::api::core::v1::PodSpec;
+use serde_json::{Value, json};
+
+use super::Settings;
+
+pub const BINARY: &str = "/dlock/dlock";
+pub const PROBE_SOCKET: &str = "/dlock/probes.sock";
+/// Carries the CA into the pod, so that the operator writes nothing to users' namespaces.
+pub const CA_ANNOTATION: &str = "dlock.dev/ca";
+pub const INSTALLER: &str = "dlock-install";
+pub const SIDECAR: &str = "dlock-sidecar";
+
+const BINARY_VOLUME: &str = "dlock-binary";
+const BINARY_DIRECTORY: &str = "/dlock";
+const CREDENTIALS_VOLUME: &str = "dlock-credentials";
+const CREDENTIALS_DIRECTORY: &str = "/var/run/secrets/dlock.dev";
+const DEFAULT_SIDECAR_ADDRESS: &str = "127.0.0.1:4040";
+const IMAGE_USER: u32 = 65532;
+
+/// A holder needs a valid token to renew, and the kubelet cannot replace one while the API
+/// server is down. It does so at 80% of this, which leaves almost five hours.
+const TOKEN_SECONDS: u32 = 24 * 60 * 60;
+
+pub fn volumes() -> [Value; 2] {
+    let token = json!({"audience": "dlock", "path": "token", "expirationSeconds": TOKEN_SECONDS});
+    let ca = field(&format!("metadata.annotations['{CA_ANNOTATION}']"));
+    [
+        json!({"name": BINARY_VOLUME, "emptyDir": {}}),
+        json!({"name": CREDENTIALS_VOLUME, "projected": {"sources": [
+            {"serviceAccountToken": token},
+            {"downwardAPI": {"items": [{"path": "ca.crt", "fieldRef": ca}]}},
+        ]}}),
+    ]
+}
+
+pub fn mounts() -> [Value; 2] {
+    [
+        binary_mount(),
+        json!({"name": CREDENTIALS_VOLUME, "mountPath": CREDENTIALS_DIRECTORY, "readOnly": true}),
+    ]
+}
+
+pub fn variables(settings: &Settings) -> [Value; 6] {
+    let from = |name, path| json!({"name": name, "valueFrom": {"fieldRef": field(path)}});
+    [
+        json!({"name": "DLOCK_SERVER", "value": settings.server_url}),
+        json!({"name": "DLOCK_TOKEN_FILE", "value": format!("{CREDENTIALS_DIRECTORY}/token")}),
+        json!({"name": "DLOCK_CA_FILE", "value": format!("{CREDENTIALS_DIRECTORY}/ca.crt")}),
+        from("DLOCK_NAMESPACE", "metadata.namespace"),
+        from("DLOCK_POD_NAME", "metadata.name"),
+        from("DLOCK_POD_IP", "status.podIP"),
+    ]
+}
+
+/// The init container that copies the binary to where the others can run it.
+pub fn installer(settings: &Settings, pod: &PodSpec) -> Value {
+    let arguments = ["install", BINARY_DIRECTORY].map(String::from);
+    let mut container = container(INSTALLER, &arguments, settings, pod);
+    container["volumeMounts"] = json!([binary_mount()]);
+    container
+}
+
+/// A native sidecar, which Kubernetes stops after the application, so Jobs finish.
+pub fn sidecar(arguments: &[String], settings: &Settings, pod: &PodSpec) -> Value {
+    let mut container = container(SIDECAR, arguments, settings, pod);
+    container["restartPolicy"] = json!("Always");
+    container["env"] = json!(variables(settings));
+    container["volumeMounts"] = json!(mounts());
+    // The application starts only once the sidecar listens.
+    let address = listen_address(arguments).unwrap_or(DEFAULT_SIDECAR_ADDRESS);
+    container["startupProbe"] = json!({
+        "exec": {"command": [BINARY, "probe", format!("--tcp={address}")]},
+        "periodSeconds": 1,
+        "timeoutSeconds": 5,
+        "failureThreshold": 60,
+    });
+    container
+}
+
+fn listen_address(arguments: &[String]) -> Option<&str> {
+    arguments.iter().enumerate().find_map(|(index, argument)| match argument.as_str() {
+        "--listen" => arguments.get(index + 1).map(String::as_str),
+        other => other.strip_prefix("--listen="),
+    })
+}
+
+fn container(name: &str, arguments: &[String], settings: &Settings, pod: &PodSpec) -> Value {
+    // Quotas demand both, and only equal ones keep a Guaranteed pod in its class.
+    let resources = json!({"cpu": "50m", "memory": "64Mi"});
+    let mut security = json!({
+        "runAsNonRoot": true,
+        "allowPrivilegeEscalation": false,
+        "readOnlyRootFilesystem": true,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    });
+    // Any other user will do, and some clusters insist on choosing it.
+    if pod.security_context.as_ref().and_then(|context| context.run_as_user) == Some(0) {
+        security["runAsUser"] = json!(IMAGE_USER);
+    }
+    json!({
+        "name": name,
+        "image": settings.image,
+        "imagePullPolicy": settings.pull_policy,
+        "args": arguments,
+        "resources": {"requests": resources, "limits": resources},
+        "securityContext": security,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    })
+}
+
+/// Writable, because `dlock run` keeps its probe socket there.
+fn binary_mount() -> Value {
+    json!({"name": BINARY_VOLUME, "mountPath": BINARY_DIRECTORY})
+}
+
+fn field(path: &str) -> Value {
+    json!({"apiVersion": "v1", "fieldPath": path})
+}

@@ -1,0 +1,99 @@
+//! Hands a container's probes to `dlock run`, which passes them while it waits for the lock.
+
+use k8s_openapi::api::core::v1::{Container, Probe};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use serde_json::{Map, Value, json};
+
+use super::{Refusal, parts};
+
+/// Time for `dlock probe` to start and to relay the answer.
+const RELAY_SECONDS: i32 = 2;
+
+/// Replaces the probes in `target`, and returns the flags that give `dlock run` the originals.
+pub fn delegate(container: &Container, target: &mut Value) -> Result<Vec<String>, Refusal> {
+    let mut originals = Map::new();
+    for (kind, probe) in [
+        ("startup", &container.startup_probe),
+        ("readiness", &container.readiness_probe),
+        ("liveness", &container.liveness_probe),
+    ] {
+        let Some(probe) = probe else { continue };
+        originals.insert(kind.to_owned(), json!(resolved(kind, probe, container)?));
+        if kind != "startup" {
+            target[format!("{kind}Probe")] = json!(relay(kind, probe.clone()));
+        }
+    }
+    if originals.is_empty() {
+        return Ok(Vec::new());
+    }
+    // The kubelet would count its budget from the container's start, and not from the grant.
+    if let (Some(startup), Some(fields)) = (&container.startup_probe, target.as_object_mut()) {
+        fields.remove("startupProbe");
+        // Something must still keep the pod unready until the application has started.
+        let paced = Probe { period_seconds: startup.period_seconds, ..Probe::default() };
+        fields.entry("readinessProbe").or_insert_with(|| json!(relay("readiness", paced)));
+    }
+    // The kubelet expands `$(NAME)` in a command. JSON can hide the `$` from it.
+    let originals = Value::Object(originals).to_string().replace('$', "\\u0024");
+    Ok(vec![format!("--probes={originals}"), format!("--probe-socket={}", parts::PROBE_SOCKET)])
+}
+
+/// A probe with the same pace and thresholds, which asks `dlock run`.
+fn relay(kind: &str, original: Probe) -> Probe {
+    let socket = format!("--socket={}", parts::PROBE_SOCKET);
+    let mut relay = Probe {
+        exec: None,
+        http_get: None,
+        tcp_socket: None,
+        grpc: None,
+        initial_delay_seconds: None,
+        timeout_seconds: Some(original.timeout_seconds.unwrap_or(1).saturating_add(RELAY_SECONDS)),
+        ..original
+    };
+    relay.exec.get_or_insert_default().command =
+        Some([parts::BINARY, "probe", &socket, kind].map(String::from).into());
+    relay
+}
+
+/// Fills in what the kubelet would look up in the container: named ports and variables.
+fn resolved(kind: &str, probe: &Probe, container: &Container) -> Result<Probe, Refusal> {
+    let mut probe = probe.clone();
+    let http_port = probe.http_get.as_mut().map(|http| &mut http.port);
+    let tcp_port = probe.tcp_socket.as_mut().map(|tcp| &mut tcp.port);
+    for port in http_port.into_iter().chain(tcp_port) {
+        let IntOrString::String(name) = port else { continue };
+        let mut declared = container.ports.iter().flatten();
+        let found = declared.find(|port| port.name.as_ref() == Some(name)).ok_or_else(|| {
+            Refusal(format!(
+                "the {kind} probe of {:?} uses the port {name:?}: add it to the container's `ports`",
+                container.name
+            ))
+        })?;
+        *port = IntOrString::Int(found.container_port);
+    }
+    for word in probe.exec.iter_mut().flat_map(|exec| exec.command.iter_mut().flatten()) {
+        *word = expand(word, container);
+    }
+    Ok(probe)
+}
+
+/// Expands as the kubelet does in probes, where only literal values count, and `$$` is `$`.
+fn expand(word: &str, container: &Container) -> String {
+    let lookup = |name: &str| {
+        let variable = container.env.iter().flatten().rfind(|variable| variable.name == name)?;
+        Some(variable.value.as_deref().unwrap_or_default())
+    };
+    let mut expanded = String::new();
+    let mut rest = word;
+    while let Some((before, after)) = rest.split_once('$') {
+        expanded.push_str(before);
+        if let Some((name, tail)) = after.strip_prefix('(').and_then(|text| text.split_once(')')) {
+            expanded.push_str(lookup(name).unwrap_or(&format!("$({name})")));
+            rest = tail;
+        } else {
+            expanded.push('$');
+            rest = after.strip_prefix('$').unwrap_or(after);
+        }
+    }
+    expanded + rest
+}

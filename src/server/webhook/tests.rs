@@ -1,0 +1,169 @@
+use serde_json::{Value, json};
+
+use super::Settings;
+use super::mutate::{Injected, inject};
+
+fn try_inject(pod: &Value) -> Result<Injected, String> {
+    let settings = Settings {
+        image: "dlock:test".into(),
+        pull_policy: "Never".into(),
+        server_url: "https://dlock.test".into(),
+        usage_check: None,
+    };
+    inject(pod, &settings, "the CA").map_err(|refusal| refusal.to_string())
+}
+
+fn injected(pod: &Value) -> Value {
+    try_inject(pod).expect("an admitted pod").pod
+}
+
+/// A pod with this label, and `changes` merged into its one container.
+fn pod(label: &str, changes: Value) -> Value {
+    let mut container = json!({"name": "app", "command": ["serve"], "args": ["--fast"]});
+    json_patch::merge(&mut container, &changes);
+    json!({
+        "metadata": {
+            "labels": {"dlock.dev/inject": label},
+            "annotations": {"dlock.dev/lock": "web"},
+        },
+        "spec": {"containers": [container]},
+    })
+}
+
+fn annotated(mut pod: Value, key: &str, value: Value) -> Value {
+    json_patch::merge(&mut pod["metadata"]["annotations"], &json!({key: value}));
+    pod
+}
+
+fn app(pod: &Value) -> &Value {
+    &pod["spec"]["containers"][0]
+}
+
+fn names(list: &Value) -> Vec<&str> {
+    list.as_array().unwrap().iter().map(|entry| entry["name"].as_str().unwrap()).collect()
+}
+
+fn delegated_probes(pod: &Value) -> Value {
+    let flag = app(pod)["command"][2].as_str().unwrap();
+    assert!(!flag.contains('$'), "the kubelet would expand {flag}");
+    serde_json::from_str(flag.strip_prefix("--probes=").unwrap()).unwrap()
+}
+
+#[test]
+fn run_wraps_the_command_and_takes_input_as_typed() {
+    let typed = annotated(pod("Run", json!({})), "dlock.dev/lock", json!(" Web\r\n"));
+    let pod = injected(&annotated(typed, "dlock.dev/args", json!("-s\r\n--tag 'a b'\r\n")));
+    let command = json!(["/dlock/dlock", "run", "-s", "--tag", "a b", "web", "--", "serve"]);
+    assert_eq!(app(&pod)["command"], command);
+    assert_eq!(app(&pod)["args"], json!(["--fast"]));
+}
+
+#[test]
+fn injecting_twice_changes_nothing() {
+    let probe = json!({"tcpSocket": {"port": 80}});
+    for label in ["run", "sidecar", "client"] {
+        let once = injected(&pod(label, json!({"startupProbe": probe, "livenessProbe": probe})));
+        assert_eq!(injected(&once), once, "{label}");
+    }
+}
+
+#[test]
+fn a_copy_of_an_injected_pod_is_never_left_unprotected() {
+    let once = injected(&pod("run", json!({})));
+    let mut new_command = once.clone();
+    new_command["spec"]["containers"][0]["command"] = json!(["other"]);
+    let command = json!(["/dlock/dlock", "run", "web", "--", "other"]);
+    assert_eq!(app(&injected(&new_command))["command"], command);
+
+    let new_lock = annotated(once, "dlock.dev/lock", json!("db"));
+    assert!(try_inject(&new_lock).unwrap_err().contains("not for the lock db"));
+}
+
+#[test]
+fn the_sidecar_starts_last_and_unknown_fields_stay_in_place() {
+    let mut original = annotated(pod("sidecar", json!({})), "dlock.dev/args", json!("--listen X"));
+    original["spec"]["initContainers"] = json!([{"name": "migrate", "novelty": 1}]);
+    let pod = injected(&original);
+    let init = &pod["spec"]["initContainers"];
+    assert_eq!(names(init), ["dlock-install", "migrate", "dlock-sidecar"]);
+    assert_eq!(init[1]["novelty"], 1);
+    assert_eq!(init[2]["restartPolicy"], "Always");
+    assert_eq!(init[2]["startupProbe"]["exec"]["command"][2], "--tcp=X");
+    assert_eq!(app(&pod)["command"], json!(["serve"]));
+}
+
+#[test]
+fn only_the_named_container_runs_under_the_lock() {
+    let mut original = pod("run", json!({}));
+    original["spec"]["containers"] = json!([{"name": "proxy"}, app(&original)]);
+    assert!(try_inject(&original).unwrap_err().contains("one of proxy, app"));
+    let pod = injected(&annotated(original, "dlock.dev/container", json!("app")));
+    assert_eq!(pod["spec"]["containers"][0], json!({"name": "proxy"}));
+    assert_eq!(pod["spec"]["containers"][1]["command"][0], "/dlock/dlock");
+}
+
+#[test]
+fn probes_keep_their_meaning() {
+    let pod = injected(&pod(
+        "run",
+        json!({
+            "ports": [{"name": "web", "containerPort": 8080}],
+            "env": [{"name": "WORD", "value": "\"quoted\""}],
+            "startupProbe": {"httpGet": {"port": "web", "path": "/$(WORD)"}, "periodSeconds": 3},
+            "livenessProbe": {
+                "exec": {"command": ["$(WORD)", "$$(WORD)", "$(date $$)", "$PATH $(", "$"]},
+                "initialDelaySeconds": 30,
+                "failureThreshold": 7,
+            },
+        }),
+    ));
+    let delegated = delegated_probes(&pod);
+    assert_eq!(delegated["startup"]["httpGet"], json!({"port": 8080, "path": "/$(WORD)"}));
+    let command = json!(["\"quoted\"", "$(WORD)", "$(date $$)", "$PATH $(", "$"]);
+    assert_eq!(delegated["liveness"]["exec"]["command"], command);
+    assert_eq!(delegated["liveness"]["initialDelaySeconds"], 30);
+
+    let relay = ["/dlock/dlock", "probe", "--socket=/dlock/probes.sock", "liveness"];
+    let liveness = json!({"exec": {"command": relay}, "failureThreshold": 7, "timeoutSeconds": 3});
+    assert_eq!(app(&pod)["livenessProbe"], liveness);
+    assert_eq!(app(&pod).get("startupProbe"), None);
+    assert_eq!(app(&pod)["readinessProbe"]["periodSeconds"], 3);
+}
+
+#[test]
+fn injected_containers_start_in_a_pod_that_runs_as_root() {
+    let mut original = pod("client", json!({}));
+    original["spec"]["securityContext"] = json!({"runAsUser": 0});
+    let pod = injected(&original);
+    assert_eq!(pod["spec"]["initContainers"][0]["securityContext"]["runAsUser"], 65532);
+}
+
+#[test]
+fn a_hook_that_runs_without_the_lock_gets_a_warning() {
+    let hook = json!({"lifecycle": {"postStart": {"exec": {"command": ["migrate"]}}}});
+    assert!(try_inject(&pod("run", hook)).unwrap().warnings[0].contains("postStart"));
+}
+
+#[test]
+fn a_refusal_says_what_to_change() {
+    let run = |key, value| annotated(pod("run", json!({})), key, value);
+    let mut on_host = pod("sidecar", json!({}));
+    on_host["spec"]["hostNetwork"] = json!(true);
+    for (pod, advice) in [
+        (pod("true", json!({})), "run, sidecar or client"),
+        (pod("run", json!({"command": null})), "add `command`"),
+        (pod("run", json!({"livenessProbe": {"tcpSocket": {"port": "db"}}})), "`ports`"),
+        (pod("run", json!({"env": "A=1"})), "not a pod"),
+        (run("dlock.dev/lock", Value::Null), "add the annotation dlock.dev/lock"),
+        (run("dlock.dev/lock", json!("--help")), "name of a DistributedLock"),
+        (run("dlock.dev/lock", json!("a".repeat(64))), "at most 63"),
+        (run("dlock.dev/container", json!("ap")), "one of app"),
+        (run("dlock.dev/args", json!("--tag 'open")), "quote"),
+        (run("dlock.dev/args", json!("-n other -- true")), "only flags"),
+        (on_host, "hostNetwork"),
+        (Value::Null, "not a pod"),
+    ] {
+        let refusal = try_inject(&pod).unwrap_err();
+        assert!(refusal.contains(advice), "{refusal:?} lacks {advice:?}");
+    }
+}
