@@ -32,3 +32,27 @@ name: {{ include "dlock.clusterName" . }}
 labels:
   {{- include "dlock.labels" . | nindent 2 }}
 {{- end }}
+
+{{/* The metadata of an object that others find by label. Takes the context and those labels. */}}
+{{- define "dlock.labelledMetadata" -}}
+{{ include "dlock.metadata" (first .) }}
+{{- with last . }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- end }}
+
+{{- define "dlock.image" -}}
+{{- $image := .Values.image -}}
+{{- required "image.repository is required: build the image with `make image`, push it to your registry, and name it here" $image.repository -}}
+{{- /* A values file turns a tag of digits alone into a float. */ -}}
+:{{ ternary (int64 $image.tag) $image.tag (kindIs "float64" $image.tag) | default .Chart.AppVersion }}
+{{- with $image.digest }}@{{ . }}{{ end -}}
+{{- end }}
+
+{{- define "dlock.url" -}}
+{{ .Values.externalUrl | trimSuffix "/" | default (printf "https://%s.%s.svc" (include "dlock.name" .) .Release.Namespace) }}
+{{- end }}
+
+{{/* Annotations that stop Helm and Argo CD from deleting an object on which held locks depend. */}}
+{{- define "dlock.keep" -}}
+helm.sh/resource-policy: keep
+argocd.argoproj.io/sync-options: Prune=false,Delete=false
+{{- end }}

@@ -1,0 +1,36 @@
+{{- if .Values.webhook.enabled -}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  {{- include "dlock.clusterMetadata" . | nindent 2 }}
+webhooks:
+  - name: inject.dlock.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    # A pod that asked for a lock must not start without one.
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    # The operator writes the caBundle, so that every render is the same.
+    clientConfig:
+      {{- if .Values.externalUrl }}
+      url: {{ include "dlock.url" . }}/inject
+      {{- else }}
+      service:
+        name: {{ include "dlock.name" . }}
+        namespace: {{ .Release.Namespace | quote }}
+        path: /inject
+        port: 443
+      {{- end }}
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [CREATE]
+        scope: Namespaced
+    objectSelector:
+      matchExpressions:
+        - {key: dlock.dev/inject, operator: Exists}
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [{{ .Release.Namespace | quote }}]}
+{{- end }}
