@@ -1,6 +1,20 @@
-//! Locks and leader election.
+//! Locks and leader election on Kubernetes Leases, PostgreSQL, MySQL, Redis or ZooKeeper.
+//!
+//! ```no_run
+//! # async fn report(_token: u64) {}
+//! # async fn example() -> dlock::Result<()> {
+//! let client = dlock::Client::connect("postgres://db/app").await?;
+//! let guard = client.lock("nightly").acquire().await?;
+//! tokio::select! {
+//!     () = report(guard.token()) => guard.release().await,
+//!     cause = guard.lost() => Err(cause),
+//! }
+//! # }
+//! ```
 
 pub mod api;
+pub mod client;
+pub mod engine;
 pub mod host;
 pub mod lock;
 pub mod store;
@@ -17,3 +31,6 @@ pub mod metrics;
 #[cfg(feature = "operator")]
 #[doc(hidden)]
 pub mod server;
+
+pub use client::{Client, Guard, Lock};
+pub use lock::{Error, Result, Token};

@@ -1,0 +1,69 @@
+//! Taking a lock from a Rust program.
+
+mod acquire;
+mod guard;
+
+use std::sync::Arc;
+
+use tokio_util::task::TaskTracker;
+
+pub use self::acquire::{DEFAULT_LEASE, Lock, Progress};
+pub use self::guard::{Guard, Tenure};
+use crate::host::Host;
+use crate::lock::Result;
+use crate::store::{Claims, Config};
+
+/// A way to take locks. Clones share connections, and their requests share round trips.
+#[derive(Clone)]
+pub struct Client {
+    claims: Arc<dyn Claims>,
+    host: Arc<dyn Host>,
+    namespace: Option<Arc<str>>,
+    holder: Arc<str>,
+    /// Releases that go on in the background.
+    leaving: TaskTracker,
+}
+
+impl Client {
+    /// A client that talks to the backend at `url` itself. It connects when it is first used.
+    pub async fn connect(url: &str) -> Result<Self> {
+        Ok(Self::new(crate::engine::connect(&Config::new(url.parse()?)).await?))
+    }
+
+    /// A client over a backend, or over the operator's claim API.
+    ///
+    /// # Panics
+    /// Outside a Tokio runtime.
+    pub fn new(claims: Arc<dyn Claims>) -> Self {
+        Self::on_host(claims, <dyn Host>::system())
+    }
+
+    /// A client that takes its clocks and tasks from `host`.
+    pub fn on_host(claims: Arc<dyn Claims>, host: Arc<dyn Host>) -> Self {
+        // In a pod, the host's name is the pod's.
+        let name = nix::unistd::gethostname().unwrap_or_default();
+        let holder = if name.is_empty() { "unnamed".into() } else { name.to_string_lossy().into() };
+        let leaving = TaskTracker::new();
+        leaving.close();
+        Self { claims, host, namespace: None, holder, leaving }
+    }
+
+    /// Takes this client's locks in a namespace: their keys become `<namespace>/<name>`.
+    #[must_use]
+    pub fn in_namespace(mut self, namespace: &str) -> Self {
+        self.namespace = Some(namespace.into());
+        self
+    }
+
+    /// Starts to describe a claim on the lock `name`.
+    pub fn lock(&self, name: &str) -> Lock {
+        Lock::new(self.clone(), name)
+    }
+
+    /// Waits until the claims of dropped guards and abandoned waits are out of their queues, and
+    /// others were told. Call it before the program exits. With the backend away, it takes a lease.
+    pub async fn flush(&self) {
+        self.leaving.wait().await;
+        self.claims.flush().await;
+    }
+}

@@ -1,0 +1,113 @@
+//! Claims over a record store: batching, waiting and expiry.
+//!
+//! Keys are shared out among a few lanes. A lane has one batch in flight, and whatever arrives
+//! meanwhile is the next batch. Each key in use has a slot, which turns what is asked of the key
+//! into one step of that batch.
+
+mod call;
+mod connect;
+mod core;
+mod heartbeat;
+mod lane;
+mod monitor;
+pub mod renewal;
+mod slot;
+mod sweep;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+
+pub use self::connect::connect;
+use self::core::Core;
+use crate::host::Host;
+use crate::lock::{
+    Error, Grant, HeartbeatRef, Key, Op, Record, Request, Result, Standing, Ticket, Token,
+};
+use crate::store::{
+    Backend, Claims, Following, Health, Heartbeat, Listener, Pace, RecordStore, Wait,
+};
+
+const MAX_REASON_BYTES: usize = 256;
+const LONGEST_FLUSH: Duration = Duration::from_secs(1);
+
+/// The [`Backend`] for any [`RecordStore`]. Dropping it stops its tasks.
+pub struct Engine(Arc<Core>);
+
+impl Engine {
+    /// Starts the lanes. For `serves_cluster`, see [`crate::store::Config`].
+    pub fn start(store: Arc<dyn RecordStore>, host: Arc<dyn Host>, serves_cluster: bool) -> Self {
+        let core = Core::start(store, host, serves_cluster);
+        core.spawn(sweep::run(core.clone()));
+        Self(core)
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.0.stop();
+    }
+}
+
+#[async_trait]
+impl Claims for Engine {
+    async fn claim(&self, key: &Key, request: &Arc<Request>, wait: Wait) -> Result<Standing> {
+        self.0.claim(key, request, wait).await
+    }
+
+    async fn renew(&self, key: &Key, ticket: &Ticket, token: Token, ready: bool) -> Result<Grant> {
+        self.0.renew(key, ticket, token, ready).await
+    }
+
+    async fn release(&self, key: &Key, ticket: &Ticket, keep_for: Option<Duration>) -> Result<()> {
+        self.0.apply(key, Op::Leave { ticket: ticket.clone(), keep_for }).await
+    }
+
+    async fn flush(&self) {
+        let host = &self.0.host;
+        host.before(host.now() + LONGEST_FLUSH, self.0.store.flush()).await;
+    }
+}
+
+#[async_trait]
+impl Backend for Engine {
+    async fn inspect(&self, key: &Key) -> Result<Arc<Record>> {
+        let record = self.0.read(key).await?;
+        monitor::with_last_renewals(&self.0, record, &mut Default::default()).await
+    }
+
+    fn list(&self, prefix: &str) -> BoxStream<'static, Result<(Key, Result<Arc<Record>>)>> {
+        sweep::list(self.0.clone(), prefix)
+    }
+
+    fn follow(&self, key: &Key, pace: Pace, listener: Listener) -> Following {
+        self.0.follow(key, pace, listener)
+    }
+
+    async fn revoke(&self, key: &Key, holder: &str, reason: &str) -> Result<()> {
+        if reason.len() > MAX_REASON_BYTES {
+            return Err(Error::Invalid(format!(
+                "the reason is over {MAX_REASON_BYTES} bytes long"
+            )));
+        }
+        self.0.apply(key, Op::Revoke { holder: holder.to_owned(), reason: reason.to_owned() }).await
+    }
+
+    fn heartbeat(&self, namespace: &str, owner: &str, lease: Duration) -> Heartbeat {
+        heartbeat::start(&self.0, Key::heartbeat(namespace, owner, lease), owner, lease)
+    }
+
+    async fn adopt(&self, key: &Key, ticket: &Ticket, heartbeat: &HeartbeatRef) -> Result<()> {
+        self.0.apply(key, Op::Adopt { ticket: ticket.clone(), heartbeat: heartbeat.clone() }).await
+    }
+
+    async fn health(&self) -> Result<Health> {
+        self.0.patiently(self.0.store.health()).await
+    }
+
+    async fn init(&self) -> Result<()> {
+        self.0.patiently(self.0.store.init()).await
+    }
+}

@@ -1,0 +1,111 @@
+//! Watching other people's heartbeats, on behalf of every key whose claims live by them.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::call::Command;
+use super::core::Core;
+use crate::lock::{HeartbeatRef, Record, Result, WallTime};
+use crate::store::{Feed, Pace};
+
+#[derive(Default)]
+pub struct Monitors(Mutex<HashMap<HeartbeatRef, Weak<Monitor>>>);
+
+/// Watches one life of a heartbeat until it is dropped.
+pub struct Monitor {
+    heartbeat: HeartbeatRef,
+    ended: Arc<AtomicBool>,
+    _stop: DropGuard,
+}
+
+impl Monitor {
+    pub fn of(core: &Arc<Core>, heartbeat: &HeartbeatRef) -> Arc<Self> {
+        let mut monitors = core.monitors.0.lock();
+        if let Some(monitor) = monitors.get(heartbeat).and_then(Weak::upgrade) {
+            return monitor;
+        }
+        let (stop, ended) = (CancellationToken::new(), Arc::new(AtomicBool::new(false)));
+        let watching = watch_until_ended(core.clone(), heartbeat.clone(), ended.clone());
+        let stopped = stop.clone();
+        core.spawn(async move {
+            stopped.run_until_cancelled(watching).await;
+        });
+        let monitor =
+            Arc::new(Self { heartbeat: heartbeat.clone(), ended, _stop: stop.drop_guard() });
+        monitors.retain(|_, monitor| monitor.strong_count() > 0);
+        monitors.insert(heartbeat.clone(), Arc::downgrade(&monitor));
+        monitor
+    }
+
+    pub fn watches(&self, heartbeat: &HeartbeatRef) -> bool {
+        self.heartbeat.id == heartbeat.id && self.heartbeat.key == heartbeat.key
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended.load(Ordering::Relaxed)
+    }
+}
+
+/// Following the key removes the heartbeat when it expires. Being gone is not enough, though: it
+/// may have been lost or deleted, so its last renewal must also be a lease in the past.
+async fn watch_until_ended(core: Arc<Core>, heartbeat: HeartbeatRef, ended: Arc<AtomicBool>) {
+    let (beats, mut news) = watch::channel(None);
+    let id = heartbeat.id.clone();
+    let listener = Arc::new(move |_: &_, record: Result<Arc<Record>>| {
+        beats.send_replace(record.ok().map(|record| record.find(&id).map(|claim| claim.beat)));
+    });
+    let pace = if core.shape.feed == Feed::None { Pace::Prompt } else { Pace::Relaxed };
+    let _following = core.follow(&heartbeat.key, pace, listener);
+    let (mut last_beat, mut quiet_since) = (None, None);
+    loop {
+        let now = core.host.now();
+        let seen = *news.borrow_and_update();
+        match seen {
+            // While it cannot be read, renewals may be missed.
+            None => quiet_since = None,
+            Some(Some(beat)) if last_beat != Some(beat) => {
+                (last_beat, quiet_since) = (Some(beat), Some(now))
+            }
+            Some(_) => drop(quiet_since.get_or_insert(now)),
+        }
+        let changed = match quiet_since.filter(|_| seen == Some(None)) {
+            Some(since) => core.host.before(since + heartbeat.lease, news.changed()).await,
+            None => Some(news.changed().await),
+        };
+        match changed {
+            Some(Ok(())) => {}
+            Some(Err(_)) => return,
+            None => break,
+        }
+    }
+    ended.store(true, Ordering::Relaxed);
+    core.lanes.broadcast(|| Command::HeartbeatEnded);
+}
+
+/// Heartbeats' last renewals, remembered across the records of one listing.
+pub type LastRenewals = HashMap<HeartbeatRef, Option<WallTime>>;
+
+/// The record, with its heartbeat's last renewal on each claim that lives by one.
+pub async fn with_last_renewals(
+    core: &Core,
+    mut record: Arc<Record>,
+    known: &mut LastRenewals,
+) -> Result<Arc<Record>> {
+    for index in 0..record.claims.len() {
+        let Some(heartbeat) = record.claims[index].request.heartbeat.clone() else { continue };
+        if !known.contains_key(&heartbeat) {
+            let pulse = core.read(&heartbeat.key).await?;
+            known
+                .insert(heartbeat.clone(), pulse.find(&heartbeat.id).map(|claim| claim.renewed_at));
+        }
+        if let Some(renewed_at) = known[&heartbeat] {
+            Arc::make_mut(&mut record).claims[index].renewed_at = renewed_at;
+        }
+    }
+    Ok(record)
+}

@@ -1,0 +1,85 @@
+//! The one loop that keeps a grant alive, for a guard and for a heartbeat.
+
+use std::future::Future;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use tokio::sync::Notify;
+
+use crate::host::Host;
+use crate::lock::{Deadline, Error, Grant, Instant, Result};
+
+/// Timers do not count suspend, so the real clock is read at least this often.
+const LONGEST_NAP: Duration = Duration::from_secs(1);
+
+/// Why a grant could not be kept, and by when its work must have stopped.
+pub struct Loss {
+    /// The cause.
+    pub error: Error,
+    /// What is left of the time.
+    pub deadline: Deadline,
+}
+
+/// Renews `grant`, whose request was sent at `sent`, until that is refused or comes too late.
+///
+/// Each new deadline goes to `renewed`. `nudge` asks for a renewal ahead of time.
+pub async fn keep<Try: Future<Output = Result<Grant>>>(
+    host: &dyn Host,
+    (sent, grant): (Instant, Grant),
+    nudge: &Notify,
+    renew: impl Fn() -> Try,
+    renewed: impl Fn(Deadline),
+) -> Loss {
+    let (mut deadline, mut lease) = (Deadline::new(sent, &grant), grant.lease);
+    let mut next_try = deadline.renew_at;
+    let mut last_error = None;
+    // A slow try is not given up when the next one starts: either may be the one that answers.
+    let mut tries = FuturesUnordered::new();
+    loop {
+        let now = host.now();
+        if now >= deadline.warn_at {
+            let cause =
+                last_error.map_or_else(|| "no answer came".to_owned(), |e: Error| e.to_string());
+            return Loss {
+                error: Error::Lost(format!("it was not renewed in time: {cause}")),
+                deadline,
+            };
+        }
+        if now >= next_try {
+            let answer = renew();
+            tries.push(async move { (now, answer.await) });
+            next_try = now + lease / 5;
+        }
+        let alarm = next_try.min(deadline.warn_at).min(now + LONGEST_NAP);
+        let (sent, answer) = tokio::select! {
+            biased;
+            Some(done) = tries.next() => done,
+            () = nudge.notified(), if tries.is_empty() => {
+                next_try = now;
+                continue;
+            }
+            () = host.sleep_until(alarm) => continue,
+        };
+        let now = host.now();
+        match answer {
+            // Once the time was up the lock was lost, whatever a late answer says.
+            Ok(_) if now >= deadline.warn_at => {}
+            Ok(grant) => {
+                tries.clear();
+                (deadline, lease, last_error) = (Deadline::new(sent, &grant), grant.lease, None);
+                next_try = deadline.renew_at;
+                renewed(deadline);
+            }
+            Err(error @ Error::Revoked(_)) => return Loss { error, deadline },
+            Err(error @ (Error::Lost(_) | Error::NotOwner)) => {
+                return Loss { error, deadline: deadline.cut_short(now) };
+            }
+            Err(error) => {
+                tracing::debug!(%error, "a renewal failed");
+                next_try = next_try.min(now + lease / 60);
+                last_error = Some(error);
+            }
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Walking over every key: for listings, and to clear claims that nobody waits behind.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+
+use super::call::KeyCommand;
+use super::core::Core;
+use super::monitor::{self, LastRenewals};
+use crate::lock::{Key, Record, Result};
+
+const OPERATOR_INTERVAL: Duration = Duration::from_secs(60);
+/// Programs are many, and need to sweep only where no operator does.
+const PROGRAM_INTERVAL: Duration = Duration::from_secs(30 * 60);
+
+pub fn list(
+    core: Arc<Core>,
+    prefix: &str,
+) -> BoxStream<'static, Result<(Key, Result<Arc<Record>>)>> {
+    let state = (core.store.list(prefix), core, LastRenewals::new());
+    let next = |(mut stored, core, mut known): (BoxStream<'static, _>, Arc<Core>, _)| async move {
+        let Some((key, found)) = core.patiently(stored.try_next()).await? else { return Ok(None) };
+        let found: Result<crate::store::Stored> = found;
+        let record = match found.and_then(|found| Record::decode(&found.value, found.version)) {
+            Ok(record) => monitor::with_last_renewals(&core, Arc::new(record), &mut known).await,
+            Err(error) => Err(error),
+        };
+        Ok(Some(((key, record), (stored, core, known))))
+    };
+    stream::try_unfold(state, next).boxed()
+}
+
+/// The wall clock only picks the keys. Their claims go when they are seen to expire, as ever.
+pub async fn run(core: Arc<Core>) {
+    let interval = if core.serves_cluster { OPERATOR_INTERVAL } else { PROGRAM_INTERVAL };
+    loop {
+        let jitter = interval / 1024 * (core.host.random() % 256) as u32;
+        core.host.sleep(interval + jitter).await;
+        let started = core.host.wall();
+        let swept = list(core.clone(), "").try_for_each(async |(key, record)| {
+            if record
+                .is_ok_and(|record| record.claims.iter().any(|claim| claim.looks_dead(started)))
+            {
+                core.lanes.send(&key, KeyCommand::Tend);
+            }
+            Ok(())
+        });
+        if let Err(error) = swept.await {
+            tracing::debug!(%error, "could not sweep dead claims");
+        }
+    }
+}
