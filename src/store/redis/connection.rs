@@ -1,0 +1,201 @@
+//! One connection to one server, driven by its caller's task.
+//!
+//! The redis crate's own connections pass each request to a background task, and its Sentinel and
+//! Cluster clients reconnect unseen. An epoch check holds only for the connection that made it.
+
+use std::error::Error as _;
+use std::{fmt, io};
+
+use futures::{SinkExt, StreamExt};
+use redis::{Cmd, FromRedisValue, RedisError, ServerError, Value, ValueCodec, cmd};
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_util::codec::Framed;
+
+use super::url::{Address, Login};
+use crate::lock::{Error, Result, printable};
+
+trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+
+/// How to open connections.
+#[derive(Clone)]
+pub struct Dialer {
+    pub tls: Option<TlsConnector>,
+    pub login: Login,
+    pub database: u32,
+}
+
+/// After an error or a cancelled call, answers may be out of step: drop it.
+pub struct Connection {
+    pub address: Address,
+    /// The server is importing the key's Cluster slot, and serves it only when asked to.
+    pub asking: bool,
+    frames: Framed<Box<dyn Socket>, ValueCodec>,
+    /// Commands that were sent ahead of the caller's, and whose answers only need checking.
+    preamble: Vec<&'static str>,
+}
+
+impl Dialer {
+    /// Logging in costs no round trip: it goes with the first command.
+    pub async fn dial(&self, address: &Address) -> Result<Connection> {
+        let socket = self.open(address).await.map_err(|error| broken(address, &error))?;
+        let mut connection = Connection {
+            address: address.clone(),
+            asking: false,
+            frames: Framed::new(socket, ValueCodec::default()),
+            preamble: Vec::new(),
+        };
+        let Login { user, password } = &self.login;
+        if user.is_some() || password.is_some() {
+            connection.queue(cmd("AUTH").arg(user).arg(password.as_deref().unwrap_or("")));
+            connection.preamble.push("AUTH");
+        }
+        if self.database != 0 {
+            connection.queue(cmd("SELECT").arg(self.database));
+            connection.preamble.push("SELECT");
+        }
+        Ok(connection)
+    }
+
+    async fn open(&self, address: &Address) -> io::Result<Box<dyn Socket>> {
+        let tcp = TcpStream::connect((address.host.as_str(), address.port)).await?;
+        tcp.set_nodelay(true)?;
+        let Some(tls) = &self.tls else { return Ok(Box::new(tcp)) };
+        let name = ServerName::try_from(address.host.clone()).map_err(io::Error::other)?;
+        Ok(Box::new(tls.connect(name, tcp).await?))
+    }
+}
+
+impl Connection {
+    /// Adds a command to those that the next [`Self::receive`] sends.
+    pub fn queue(&mut self, command: &Cmd) {
+        self.frames.write_buffer_mut().extend_from_slice(&command.get_packed_command());
+    }
+
+    /// The next answer or published message. The server's errors are values.
+    pub async fn receive(&mut self) -> Result<Value> {
+        if !self.frames.write_buffer().is_empty() {
+            self.frames.flush().await.map_err(|error| self.failed(&error))?;
+        }
+        loop {
+            let value = match self.frames.next().await {
+                Some(value) => value.map_err(|error| self.failed(&error))?,
+                None => return Err(unreachable(&self.address, "closed the connection")),
+            };
+            if self.preamble.is_empty() {
+                return Ok(value);
+            }
+            match (self.preamble.remove(0), value) {
+                // The server's own words may repeat the password.
+                ("AUTH", Value::ServerError(error)) if !is_temporary(&error) => {
+                    return Err(refused(&self.address, "refused the user name or password"));
+                }
+                (_, value) => self.parse::<()>(value)?,
+            }
+        }
+    }
+
+    /// Sends a command that names a key, followed by `then`, and returns the first's answer.
+    pub async fn call_on_key(&mut self, command: &Cmd, then: Option<&Cmd>) -> Result<Value> {
+        if self.asking {
+            self.queue(&cmd("ASKING"));
+            self.preamble.push("ASKING");
+        }
+        self.queue(command);
+        then.into_iter().for_each(|command| self.queue(command));
+        self.receive().await
+    }
+
+    pub async fn call(&mut self, command: &Cmd) -> Result<Value> {
+        self.queue(command);
+        self.receive().await
+    }
+
+    pub async fn receive_as<T: FromRedisValue>(&mut self) -> Result<T> {
+        let value = self.receive().await?;
+        self.parse(value)
+    }
+
+    /// Converts an answer, or the server's error.
+    pub fn parse<T: FromRedisValue>(&self, value: Value) -> Result<T> {
+        match value {
+            Value::ServerError(error) => Err(self.explain(&error)),
+            value => T::from_redis_value(value).map_err(|_| self.unexpected()),
+        }
+    }
+
+    pub fn unexpected(&self) -> Error {
+        refused(&self.address, "gave an answer that dlock does not understand")
+    }
+
+    fn explain(&self, error: &ServerError) -> Error {
+        let details = printable(error.details().unwrap_or_default());
+        // What follows repeats the whole command.
+        let details = details.split(", with args").next().unwrap_or_default();
+        let said = format!("said: {} {details}", printable(error.code()));
+        match error.code() {
+            "NOAUTH" => refused(&self.address, "needs a password"),
+            "WRONGTYPE" => Error::Corrupt(format!(
+                "the Redis key {} is not a hash: another program uses it",
+                super::layout::HASH
+            )),
+            _ if is_temporary(error) => unreachable(&self.address, said),
+            _ => refused(&self.address, said),
+        }
+    }
+
+    fn failed(&self, error: &RedisError) -> Error {
+        match io_cause(error) {
+            Some(cause) => broken(&self.address, cause),
+            None if error.is_io_error() => {
+                unreachable(&self.address, format!("is unreachable: {error}"))
+            }
+            None => unreachable(&self.address, "broke off, or does not speak the Redis protocol"),
+        }
+    }
+}
+
+fn io_cause(error: &RedisError) -> Option<&io::Error> {
+    let source = error.source()?;
+    let shared = || source.downcast_ref::<std::sync::Arc<dyn std::error::Error + Send + Sync>>();
+    source.downcast_ref().or_else(|| shared()?.downcast_ref())
+}
+
+fn is_temporary(error: &ServerError) -> bool {
+    const CODES: [&str; 9] = [
+        "ASK",
+        "BUSY",
+        "CLUSTERDOWN",
+        "LOADING",
+        "MASTERDOWN",
+        "MOVED",
+        "NOREPLICAS",
+        "READONLY",
+        "TRYAGAIN",
+    ];
+    // UNBLOCKED ends a WAIT on a primary that has just become a replica.
+    CODES.contains(&error.code())
+        || error.code() == "UNBLOCKED"
+        || error.details().is_some_and(|details| {
+            details.starts_with("max number of clients") || details.starts_with("WAIT cannot")
+        })
+}
+
+fn broken(address: &Address, error: &io::Error) -> Error {
+    match error.get_ref().and_then(|cause| cause.downcast_ref::<rustls::Error>()) {
+        Some(cause) => refused(address, format!("failed the TLS handshake: {cause}")),
+        None => unreachable(address, format!("is unreachable: {error}")),
+    }
+}
+
+pub fn unreachable(address: &Address, what: impl fmt::Display) -> Error {
+    Error::Unreachable(format!("Redis at {address} {what}"))
+}
+
+pub fn refused(address: &Address, what: impl fmt::Display) -> Error {
+    Error::Refused(format!("Redis at {address} {what}"))
+}

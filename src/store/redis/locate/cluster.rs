@@ -1,0 +1,162 @@
+//! The Cluster node that has dlock's hash, as a majority of the primaries see it.
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use itertools::Itertools;
+use redis::{Value, cmd, from_redis_value_ref};
+
+use super::witness::Witness;
+use super::{Locator, Primary, in_time, summarize};
+use crate::lock::{Error, Result};
+use crate::store::redis::connection::{Connection, Dialer, unreachable};
+use crate::store::redis::layout::HASH;
+use crate::store::redis::survey::Survey;
+use crate::store::redis::url::Address;
+
+const MAX_REDIRECTS: usize = 4;
+
+pub struct Redirect {
+    to: Address,
+    /// The slot is being migrated, and the hash has moved already.
+    asking: bool,
+}
+
+/// Part of the answer to CLUSTER SLOTS.
+struct Range {
+    slots: std::ops::RangeInclusive<u16>,
+    /// The primary first.
+    nodes: Vec<Address>,
+}
+
+pub async fn primary(locator: &Locator, dialer: &Dialer) -> Result<Primary> {
+    let mut errors = Vec::new();
+    let seeds = locator.seeds();
+    // Each seed has a head start on the next, so that a large Cluster is not asked all at once.
+    let mut tries: FuturesUnordered<_> = (seeds.iter().zip(0..))
+        .map(|(seed, place): (&Address, u64)| async move {
+            if place > 0 {
+                tokio::time::sleep(std::time::Duration::from_millis(50 * place)).await;
+            }
+            from_seed(locator, dialer, seed).await
+        })
+        .collect();
+    while let Some(found) = tries.next().await {
+        match found {
+            Ok(primary) => return Ok(primary),
+            Err(error) => errors.push(error),
+        }
+    }
+    Err(summarize(errors))
+}
+
+async fn from_seed(locator: &Locator, dialer: &Dialer, seed: &Address) -> Result<Primary> {
+    let mut primary = in_time(seed, follow_redirects(dialer, seed)).await?;
+    let address = primary.connection.address.clone();
+    let (slot, ranges) = in_time(&address, slots(&mut primary.connection)).await?;
+    *locator.learned.lock() = ranges.iter().flat_map(|range| &range.nodes).cloned().collect();
+    let owner = ranges.iter().find(|range| range.slots.contains(&slot));
+    let owner =
+        &owner.ok_or_else(|| unreachable(&address, "knows no owner of dlock's slot"))?.nodes[0];
+    let others: Vec<_> =
+        ranges.iter().map(|range| &range.nodes[0]).filter(|&node| node != owner).unique().collect();
+    // With the owner, `to_go_on` others are a majority. But a deposed owner and its successor each
+    // count themselves, so an epoch begins only with so many that the old owner cannot have enough.
+    let to_go_on = others.len().div_ceil(2);
+    let Survey { marker, server, .. } = &primary.survey;
+    let needed = match marker {
+        Some(marker) if marker.belongs_to(server) => to_go_on,
+        _ => others.len().min(others.len() + 1 - to_go_on),
+    };
+    let mut tries: FuturesUnordered<_> =
+        others.into_iter().map(|node| witness(dialer, node, owner)).collect();
+    let mut errors = vec![unreachable(&address, "lacks the word of a majority of the primaries")];
+    while primary.witnesses.len() < needed {
+        match tries.next().await {
+            Some(Ok(witness)) => primary.witnesses.push(witness),
+            Some(Err(error)) => errors.push(error),
+            None => return Err(summarize(errors)),
+        }
+    }
+    if primary.connection.asking {
+        primary.witnesses.push(witness(dialer, owner, &address).await?);
+    }
+    Ok(primary)
+}
+
+async fn follow_redirects(dialer: &Dialer, seed: &Address) -> Result<Primary> {
+    let mut next = Redirect { to: seed.clone(), asking: false };
+    for _ in 0..MAX_REDIRECTS {
+        let mut connection = dialer.dial(&next.to).await?;
+        connection.asking = next.asking;
+        let answer = connection.call_on_key(&Survey::command(), None).await?;
+        let Some(redirect) = Redirect::read(&answer, &next.to) else {
+            let survey = Survey::read(&connection, answer)?;
+            return Ok(Primary { connection, survey, witnesses: Vec::new() });
+        };
+        next = redirect;
+    }
+    Err(Error::Unreachable("the Redis Cluster's nodes disagree on who has dlock's slot".into()))
+}
+
+/// A node that sends whoever asks for the hash to `primary`.
+async fn witness(dialer: &Dialer, node: &Address, primary: &Address) -> Result<Witness> {
+    in_time(node, async {
+        let mut connection = dialer.dial(node).await?;
+        let question = cmd("EXISTS").arg(HASH).take();
+        let answer = connection.call(&question).await?;
+        match Redirect::read(&answer, node) {
+            Some(redirect) if redirect.to == *primary => {
+                Ok(Witness { connection, question, answer })
+            }
+            Some(_) => Err(unreachable(node, "names another primary")),
+            None => {
+                connection.parse::<()>(answer).and(Err(unreachable(node, "claims dlock's slot")))
+            }
+        }
+    })
+    .await
+}
+
+/// The hash's slot, and who serves each slot.
+async fn slots(connection: &mut Connection) -> Result<(u16, Vec<Range>)> {
+    connection.queue(cmd("CLUSTER").arg("KEYSLOT").arg(HASH));
+    connection.queue(cmd("CLUSTER").arg("SLOTS"));
+    let slot = connection.receive_as().await?;
+    let ranges: Vec<Value> = connection.receive_as().await?;
+    let ranges = ranges.iter().map(|range| Range::read(range, &connection.address));
+    Ok((slot, ranges.collect::<Option<_>>().ok_or_else(|| connection.unexpected())?))
+}
+
+impl Range {
+    fn read(range: &Value, speaker: &Address) -> Option<Self> {
+        let [first, last, nodes @ ..] = range.as_sequence()? else { return None };
+        let nodes = nodes.iter().map(|node| {
+            let [host, port, ..] = node.as_sequence()? else { return None };
+            let host: Option<String> = from_redis_value_ref(host).ok()?;
+            Some(announced(&host.unwrap_or_default(), from_redis_value_ref(port).ok()?, speaker))
+        });
+        Some(Self {
+            slots: from_redis_value_ref(first).ok()?..=from_redis_value_ref(last).ok()?,
+            nodes: nodes.collect::<Option<Vec<_>>>().filter(|nodes| !nodes.is_empty())?,
+        })
+    }
+}
+
+impl Redirect {
+    pub fn read(answer: &Value, speaker: &Address) -> Option<Self> {
+        let Value::ServerError(error) = answer else { return None };
+        let asking = match error.code() {
+            "MOVED" => false,
+            "ASK" => true,
+            _ => return None,
+        };
+        let (_slot, endpoint) = error.details()?.split_once(' ')?;
+        let (host, port) = endpoint.rsplit_once(':')?;
+        Some(Self { to: announced(host, port.parse().ok()?, speaker), asking })
+    }
+}
+
+/// An empty host means the speaker's own.
+fn announced(host: &str, port: u16, speaker: &Address) -> Address {
+    Address { host: if host.is_empty() { speaker.host.clone() } else { host.into() }, port }
+}

@@ -1,0 +1,105 @@
+//! Finding the primary, and those who can say later that it still is.
+
+mod cluster;
+mod sentinel;
+mod standalone;
+pub mod witness;
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use itertools::Itertools;
+use parking_lot::Mutex;
+
+use self::witness::Witness;
+use super::connection::{Connection, Dialer, refused, unreachable};
+use super::survey::Survey;
+use super::tls;
+use super::url::{Address, Target, Topology};
+use crate::lock::{Error, Result};
+use crate::store::Tls;
+
+/// For connecting to one server, and its first answers.
+const HOST_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub struct Locator {
+    pub target: Target,
+    tls: Tls,
+    /// Kept when no file goes into it, because loading the system's roots is slow.
+    dialer: OnceLock<Dialer>,
+    /// Sentinels or Cluster nodes that others have named, for when the URL's own are gone.
+    learned: Mutex<Vec<Address>>,
+}
+
+pub struct Primary {
+    pub connection: Connection,
+    pub survey: Survey,
+    /// Empty if nobody elects primaries.
+    pub witnesses: Vec<Witness>,
+}
+
+impl Locator {
+    pub fn new(target: Target, tls: Tls) -> Self {
+        Self { target, tls, dialer: OnceLock::new(), learned: Mutex::default() }
+    }
+
+    pub fn dialer(&self) -> Result<Dialer> {
+        if let Some(dialer) = self.dialer.get() {
+            return Ok(dialer.clone());
+        }
+        let Target { login, database, ca_file, cert_file, .. } = &self.target;
+        let tls = tls::connector(&self.target, &self.tls)?;
+        let dialer = Dialer { tls, login: login.clone(), database: *database };
+        if ca_file.is_none() && cert_file.is_none() {
+            self.dialer.get_or_init(|| dialer.clone());
+        }
+        Ok(dialer)
+    }
+
+    /// It writes nothing.
+    pub async fn primary(&self) -> Result<Primary> {
+        let dialer = self.dialer()?;
+        match &self.target.topology {
+            Topology::Standalone => standalone::primary(&dialer, &self.target.hosts).await,
+            Topology::Sentinel(name) => sentinel::primary(self, &dialer, name).await,
+            Topology::Cluster => cluster::primary(self, &dialer).await,
+        }
+    }
+
+    fn seeds(&self) -> Vec<Address> {
+        self.target.hosts.iter().chain(&*self.learned.lock()).unique().cloned().collect()
+    }
+}
+
+/// Connects to a server outside any Cluster, which must be a primary.
+async fn open_primary(dialer: &Dialer, address: &Address) -> Result<Primary> {
+    in_time(address, async {
+        let mut connection = dialer.dial(address).await?;
+        let answer = connection.call_on_key(&Survey::command(), None).await?;
+        let use_cluster = || refused(address, "is a Cluster node: use redis+cluster://");
+        if cluster::Redirect::read(&answer, address).is_some() {
+            return Err(use_cluster());
+        }
+        let survey = Survey::read(&connection, answer)?;
+        if survey.server.in_cluster {
+            return Err(use_cluster());
+        }
+        if !survey.server.is_primary {
+            return Err(unreachable(address, "is a replica"));
+        }
+        Ok(Primary { connection, survey, witnesses: Vec::new() })
+    })
+    .await
+}
+
+pub async fn in_time<T>(address: &Address, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let late = |_| Err(unreachable(address, format!("did not answer in {HOST_TIMEOUT:?}")));
+    tokio::time::timeout(HOST_TIMEOUT, work).await.unwrap_or_else(late)
+}
+
+/// Why none of several servers would do. An answer says more than a silence.
+fn summarize(errors: Vec<Error>) -> Error {
+    let answered = errors.iter().find(|error| !matches!(error, Error::Unreachable(_)));
+    let all = || errors.iter().map(Error::to_string).unique().join("; ");
+    answered.cloned().unwrap_or_else(|| Error::Unreachable(all()))
+}

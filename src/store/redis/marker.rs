@@ -1,0 +1,168 @@
+//! The marker, which says whose data this is, and the rules that change it. No I/O.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::survey::{Server, Survey};
+use crate::lock::{Error, Instant, Result, Version};
+use crate::store::{DEFAULT_MAX_LEASE, PauseTimer};
+
+const FORMAT: u32 = 1;
+/// No lease is longer, so this pause is enough when the backend's own limit is unknown.
+pub const LEASE_LIMIT: Duration = DEFAULT_MAX_LEASE;
+const LEASE_LIMIT_MS: u64 = LEASE_LIMIT.as_millis() as u64;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Marker {
+    format: u32,
+    pub storage_id: String,
+    run_id: String,
+    replication_id: String,
+    pub epoch_start: Version,
+    /// As far as anyone knows, no lock was ever granted here.
+    first_use: bool,
+    /// Grants wait for this.
+    pause: Option<Delay>,
+    pub max_lease_ms: u64,
+    /// The longest lease that may still be running: what a pause must cover.
+    promised_ms: u64,
+    /// After this, no lease from before the limit was lowered is running.
+    lowering: Option<Delay>,
+    /// The most replicas that were online at once in this epoch.
+    pub replicas: u32,
+}
+
+/// A time that some process must watch go by.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Delay {
+    id: String,
+    ms: u64,
+}
+
+/// What this process knows and wants.
+pub struct Viewpoint<'a> {
+    /// The last marker that it saw, on any server.
+    pub remembered: Option<&'a Marker>,
+    pub highest_version: Version,
+    pub wanted_max_lease: Option<Duration>,
+    /// The user declares that nobody holds a lock.
+    pub init: bool,
+    /// Never used before.
+    pub new_id: &'a str,
+    pub timer: &'a PauseTimer,
+    pub now: Instant,
+}
+
+impl Marker {
+    pub fn decode(json: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Header {
+            format: u32,
+        }
+        let damaged = |_| Error::Corrupt("dlock's marker in Redis is damaged".into());
+        let Header { format } = serde_json::from_slice(json).map_err(damaged)?;
+        if format != FORMAT {
+            return Err(Error::Corrupt(format!(
+                "dlock's data in Redis has format {format}, and this release reads format {FORMAT}"
+            )));
+        }
+        serde_json::from_slice(json).map_err(damaged)
+    }
+
+    pub fn encode(&self) -> String {
+        serde_json::to_string(self).expect("a marker is plain data")
+    }
+
+    pub fn max_lease(&self) -> Duration {
+        Duration::from_millis(self.max_lease_ms)
+    }
+
+    /// When the pause ends for this process, if there is one.
+    pub fn pause_ends(&self, timer: &PauseTimer, now: Instant) -> Option<Instant> {
+        self.pause.as_ref().map(|pause| pause.ends(timer, now))
+    }
+
+    /// When the marker is next due to change by itself.
+    pub fn next_change(&self, timer: &PauseTimer, now: Instant) -> Option<Instant> {
+        self.pause.iter().chain(&self.lowering).map(|delay| delay.ends(timer, now)).min()
+    }
+
+    /// Whether `server` has had every write since this marker was made.
+    pub fn belongs_to(&self, server: &Server) -> bool {
+        // The replication id also changes when a first replica attaches, or the last has long gone.
+        // Only a promotion leaves a former id, and so a fail-back shows although the run id is the same.
+        self.run_id == server.run_id
+            && (self.replication_id == server.replication_id
+                || server.former_replication_id.is_none())
+    }
+
+    /// The marker that the server should have.
+    pub fn due(survey: &Survey, view: &Viewpoint) -> Self {
+        let mut marker = match &survey.marker {
+            Some(marker) if marker.belongs_to(&survey.server) => marker.clone(),
+            _ => Self::new_epoch(survey, view),
+        };
+        marker.replication_id.clone_from(&survey.server.replication_id);
+        marker.replicas = marker.replicas.max(survey.server.online_replicas);
+        let wanted_ms = view.wanted_max_lease.map(|wanted| wanted.as_millis() as u64);
+        if view.init && (marker.first_use || survey.marker.is_none()) {
+            marker.pause = None;
+            marker.lowering = None;
+            marker.max_lease_ms = wanted_ms.unwrap_or(marker.max_lease_ms);
+            marker.promised_ms = marker.max_lease_ms;
+        }
+        if let Some(wanted_ms) = wanted_ms.filter(|&ms| ms != marker.max_lease_ms) {
+            marker.max_lease_ms = wanted_ms;
+            marker.promised_ms = marker.promised_ms.max(wanted_ms);
+            marker.lowering = None;
+        }
+        let is_over = |delay: &mut Delay| delay.ends(view.timer, view.now) <= view.now;
+        marker.pause.take_if(is_over);
+        if marker.lowering.take_if(is_over).is_some() {
+            marker.promised_ms = marker.max_lease_ms;
+        }
+        if marker.lowering.is_none() && marker.promised_ms > marker.max_lease_ms {
+            let id = format!("{}-lowering", view.new_id);
+            marker.lowering = Some(Delay { id, ms: marker.promised_ms });
+        }
+        marker.first_use &= marker.pause.is_some() && view.remembered.is_none_or(|m| m.first_use);
+        marker
+    }
+
+    fn new_epoch(survey: &Survey, view: &Viewpoint) -> Self {
+        let latest = survey.marker.as_ref().or(view.remembered);
+        let max_lease_ms = latest.map_or(LEASE_LIMIT_MS, |marker| marker.max_lease_ms);
+        let known = || survey.marker.iter().chain(view.remembered);
+        let promised_ms = known().map(|marker| marker.promised_ms).fold(max_lease_ms, u64::max);
+        // A limit is raised on the replicas before it is used, but a snapshot may be of any age.
+        let pause_ms = match &survey.marker {
+            Some(marker) if survey.server.has_replicated => {
+                promised_ms.max(marker.pause.as_ref().map_or(0, |unfinished| unfinished.ms))
+            }
+            _ => LEASE_LIMIT_MS,
+        };
+        Self {
+            format: FORMAT,
+            storage_id: latest.map_or(view.new_id, |marker| &marker.storage_id).into(),
+            run_id: survey.server.run_id.clone(),
+            replication_id: survey.server.replication_id.clone(),
+            epoch_start: survey.clock_micros.max(survey.version).max(view.highest_version) + 1,
+            first_use: latest.is_none_or(|marker| marker.first_use),
+            pause: Some(Delay { id: view.new_id.into(), ms: pause_ms }),
+            max_lease_ms,
+            promised_ms,
+            lowering: None,
+            replicas: 0,
+        }
+    }
+}
+
+impl Delay {
+    fn ends(&self, timer: &PauseTimer, now: Instant) -> Instant {
+        now + timer.remaining(&self.id, Duration::from_millis(self.ms), now)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,105 @@
+use super::*;
+
+/// One process, and the server that it looks at.
+#[derive(Default)]
+struct Story {
+    survey: Survey,
+    remembered: Option<Marker>,
+    timer: PauseTimer,
+    now: Instant,
+    looks: u32,
+}
+
+impl Story {
+    fn prepared(max_lease: u64) -> Self {
+        let mut story = Self::default();
+        story.survey.server.run_id = "a".into();
+        assert_eq!(story.look(Some(max_lease), true), None);
+        story
+    }
+
+    /// Updates the marker, and returns the seconds of pause that are left.
+    fn look(&mut self, wanted: Option<u64>, init: bool) -> Option<u64> {
+        self.looks += 1;
+        let view = Viewpoint {
+            remembered: self.remembered.as_ref(),
+            highest_version: 0,
+            wanted_max_lease: wanted.map(Duration::from_secs),
+            init,
+            new_id: &self.looks.to_string(),
+            timer: &self.timer,
+            now: self.now,
+        };
+        let marker = Marker::due(&self.survey, &view);
+        marker.next_change(&self.timer, self.now);
+        let ends = marker.pause_ends(&self.timer, self.now);
+        self.survey.marker = Some(marker.clone());
+        self.remembered = Some(marker);
+        ends.map(|ends| (ends - self.now).as_secs())
+    }
+
+    fn pause_after(&mut self, seconds: u64) -> Option<u64> {
+        self.now = self.now + Duration::from_secs(seconds);
+        self.look(None, false)
+    }
+
+    fn promote(&mut self, run_id: &str) {
+        let server = &mut self.survey.server;
+        server.run_id = run_id.into();
+        server.former_replication_id = Some(server.replication_id.clone());
+        server.replication_id.push('+');
+        server.has_replicated = true;
+    }
+}
+
+#[test]
+fn init_ends_only_the_pause_of_first_use() {
+    let mut story = Story::default();
+    assert_eq!(story.pause_after(0), Some(30));
+    assert_eq!(story.look(None, true), None);
+    story.survey.marker = None;
+    assert_eq!(story.pause_after(0), Some(30));
+    story.remembered = None;
+    assert_eq!(story.look(None, true), Some(30));
+}
+
+#[test]
+fn a_promotion_pauses_for_the_limit_and_a_restart_for_30_seconds() {
+    let mut story = Story::prepared(5);
+    story.promote("b");
+    assert_eq!([0, 4, 1].map(|seconds| story.pause_after(seconds)), [Some(5), Some(1), None]);
+    story.survey.server.run_id = "c".into();
+    story.survey.server.has_replicated = false;
+    assert_eq!(story.pause_after(0), Some(30));
+    story.promote("d");
+    assert_eq!(story.pause_after(1), Some(30));
+}
+
+#[test]
+fn a_fail_back_pauses_and_a_first_replica_does_not() {
+    let mut story = Story::prepared(5);
+    story.survey.server.replication_id = "with a replica".into();
+    assert_eq!(story.pause_after(0), None);
+    for _ in 0..2 {
+        story.promote("a");
+        assert_eq!([0, 5].map(|seconds| story.pause_after(seconds)), [Some(5), None]);
+    }
+}
+
+#[test]
+fn a_lowered_limit_shortens_the_pause_only_when_older_leases_have_run_out() {
+    for (seconds, pause) in [(19, 20), (20, 2)] {
+        let mut story = Story::prepared(20);
+        story.look(Some(2), false);
+        story.pause_after(seconds);
+        story.promote("b");
+        assert_eq!(story.pause_after(0), Some(pause));
+    }
+}
+
+#[test]
+fn a_newer_or_damaged_marker_is_an_error() {
+    for (json, fault) in [(r#"{"format":2}"#, "format 2"), (r#"{"format":1}"#, "damaged")] {
+        assert!(Marker::decode(json.as_bytes()).unwrap_err().to_string().contains(fault));
+    }
+}

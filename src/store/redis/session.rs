@@ -1,0 +1,275 @@
+//! A connection to the primary, and the marker that was checked on it.
+//!
+//! A restart breaks the connection and a flush removes the stamp, so neither needs INFO to show.
+//! A promotion does: wherever there are replicas, each batch checks the replication id.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use redis::{Cmd, Value, cmd};
+
+use super::Shared;
+use super::batch::{Batch, Proof};
+use super::connection::{Connection, refused, unreachable};
+use super::layout::{self, HASH};
+use super::locate::witness::{self, Witness};
+use super::locate::{Primary, in_time};
+use super::marker::{Marker, Viewpoint};
+use super::safety;
+use super::survey::{Server, Survey};
+use crate::host::now;
+use crate::lock::{Error, Instant, Result};
+use crate::store::{Health, Outcome, Step, Written};
+
+/// How often a server without replicas is checked for one. Within this time, none can attach,
+/// synchronize and be promoted.
+const LONE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+const ACKNOWLEDGE_TIMEOUT_MS: u64 = 1000;
+/// Each try fails only because another process has just changed the marker.
+const TRIES: usize = 8;
+/// Lua's numbers, and JSON's, are exact below 2^53. This leaves room for 10^14 batches.
+const MAX_EPOCH_START: u64 = (1 << 53) - 100_000_000_000_000;
+
+pub struct Session {
+    shared: Arc<Shared>,
+    connection: Connection,
+    witnesses: Vec<Witness>,
+    server: Server,
+    replication: String,
+    stamp: String,
+    marker: Marker,
+    /// When the replication state was last asked for, and found unchanged.
+    checked: Instant,
+    pause_ends: Option<Instant>,
+    next_change: Option<Instant>,
+}
+
+impl Session {
+    pub async fn open(shared: Arc<Shared>, init: bool) -> Result<Self> {
+        let checked = now();
+        let Primary { connection, survey, witnesses } = shared.locator.primary().await?;
+        let address = connection.address.clone();
+        let mut session = Self {
+            shared,
+            connection,
+            witnesses,
+            server: Server::default(),
+            replication: String::new(),
+            stamp: String::new(),
+            marker: Marker::default(),
+            checked,
+            pause_ends: None,
+            next_change: None,
+        };
+        in_time(&address, session.settle(survey, init)).await?;
+        session.shared.feed.follow(&address);
+        Ok(session)
+    }
+
+    pub async fn exchange(&mut self, steps: &[Step]) -> Result<Vec<Result<Outcome>>> {
+        if self.next_change.is_some_and(|due| due <= now()) {
+            self.review().await?;
+        }
+        for _ in 0..TRIES {
+            if let Some(outcomes) = self.try_batch(steps).await? {
+                return Ok(outcomes);
+            }
+            self.review().await?;
+        }
+        Err(self.unsettled())
+    }
+
+    /// Reads the marker afresh, and brings it up to date.
+    async fn review(&mut self) -> Result<()> {
+        let survey = Survey::take(&mut self.connection).await?;
+        witness::confirm(&mut self.witnesses).await?;
+        self.settle(survey, false).await
+    }
+
+    pub async fn health(&mut self) -> Result<Health> {
+        self.review().await?;
+        self.exchange(&[]).await?;
+        let target = &self.shared.locator.target;
+        let mut warnings = safety::warnings(target, self.witnesses.len(), self.marker.replicas);
+        if self.shared.wanted_max_lease(&self.marker).is_some() {
+            warnings.push("the longest lease stays as it was until every replica answers".into());
+        }
+        Ok(Health {
+            server_version: self.server.name.clone(),
+            storage_id: self.marker.storage_id.clone(),
+            max_lease: self.marker.max_lease(),
+            paused_for: self.pause_ends.map(|ends| ends - now()),
+            warnings,
+        })
+    }
+
+    /// None, with nothing done, if the marker or the server has changed.
+    async fn try_batch(&mut self, steps: &[Step]) -> Result<Option<Vec<Result<Outcome>>>> {
+        let target = &self.shared.locator.target;
+        let proof = safety::proof(target, self.witnesses.len(), self.marker.replicas);
+        let sent = now();
+        let check = proof != Proof::Unneeded
+            || self.marker.replicas > 0
+            || sent - self.checked > LONE_CHECK_INTERVAL;
+        let batch = Batch {
+            steps,
+            stamp: &self.stamp,
+            replication: if check { &self.replication } else { "" },
+            proof,
+            channel_prefix: &self.shared.channel_prefix,
+            paused_for: self.pause_ends.map(|ends| ends - sent),
+            written: Written {
+                version: 0,
+                epoch_start: self.marker.epoch_start,
+                max_lease: self.marker.max_lease(),
+            },
+        };
+        let replicas = if let Proof::Replicas(needed) = proof { needed } else { 0 };
+        // With too few replicas the write could never be confirmed, so it is not made.
+        if self.server.online_replicas < replicas {
+            let online = Survey::take(&mut self.connection).await?.server.online_replicas;
+            return if online < replicas { Err(self.short_of(online, replicas)) } else { Ok(None) };
+        }
+        let connection = &mut self.connection;
+        let (mut answer, mut acks) = call(connection, &batch.command(false), replicas).await?;
+        if matches!(&answer, Value::ServerError(error) if error.code() == "NOSCRIPT") {
+            (answer, acks) = call(connection, &batch.command(true), replicas).await?;
+        }
+        let answer = match answer {
+            Value::Nil => return Ok(None),
+            Value::ServerError(_) => connection.parse(answer)?,
+            answer => answer,
+        };
+        let (version, outcomes) = batch.outcomes(answer).ok_or_else(|| connection.unexpected())?;
+        self.shared.highest_version.fetch_max(version, Ordering::Relaxed);
+        if acks < replicas {
+            return Err(self.short_of(acks, replicas));
+        }
+        // Not beside the batch but after it, or a read could show what a deposed primary was told.
+        if !self.witnesses.is_empty() {
+            witness::confirm(&mut self.witnesses).await?;
+        }
+        if check {
+            self.checked = sent;
+        } else if now() - self.checked > 2 * LONE_CHECK_INTERVAL {
+            self.check_after_stall().await?;
+        }
+        Ok(Some(outcomes))
+    }
+
+    /// An unchecked batch that was held up may have reached a server that had changed meanwhile.
+    async fn check_after_stall(&mut self) -> Result<()> {
+        let server = Survey::take(&mut self.connection).await?.server;
+        if server.is_primary && server.replication_state() == self.replication {
+            return Ok(());
+        }
+        Err(unreachable(&self.connection.address, "changed its replication during a write"))
+    }
+
+    async fn settle(&mut self, mut survey: Survey, init: bool) -> Result<()> {
+        for _ in 0..TRIES {
+            safety::check(&self.connection.address, &survey.server)?;
+            let due = self.due_marker(&survey, init)?;
+            if let Some(marker) = self.install(&mut survey, due).await? {
+                let (timer, now) = (&self.shared.timer, now());
+                self.pause_ends = marker.pause_ends(timer, now);
+                self.next_change = marker.next_change(timer, now);
+                self.shared.remember(&marker);
+                self.replication = survey.server.replication_state();
+                (self.server, self.stamp, self.marker) = (survey.server, survey.stamp, marker);
+                return Ok(());
+            }
+            survey = Survey::take(&mut self.connection).await?;
+        }
+        Err(self.unsettled())
+    }
+
+    fn due_marker(&self, survey: &Survey, init: bool) -> Result<Marker> {
+        let shared = &self.shared;
+        let remembered = shared.remembered.lock().clone();
+        let current = survey.marker.as_ref().filter(|marker| marker.belongs_to(&survey.server));
+        let view = Viewpoint {
+            remembered: remembered.as_ref(),
+            highest_version: shared.highest_version.load(Ordering::Relaxed),
+            wanted_max_lease: match current {
+                Some(marker) if !init => shared.wanted_max_lease(marker),
+                _ => shared.configured_max_lease,
+            },
+            init,
+            new_id: &new_id(),
+            timer: &shared.timer,
+            now: now(),
+        };
+        let marker = Marker::due(survey, &view);
+        if marker.epoch_start > MAX_EPOCH_START {
+            return Err(refused(&self.connection.address, "has a clock that is centuries ahead"));
+        }
+        Ok(marker)
+    }
+
+    /// Returns the marker now in force, or none if another process changed it first.
+    async fn install(&mut self, survey: &mut Survey, due: Marker) -> Result<Option<Marker>> {
+        if survey.marker.as_ref() == Some(&due) {
+            return Ok(Some(due));
+        }
+        // A replica that is promoted must know how long to pause, before any longer lease is promised.
+        let replicas = self.shared.locator.target.replicas.unwrap_or(due.replicas);
+        let present_ms = survey.marker.as_ref().map_or(u64::MAX, |marker| marker.max_lease_ms);
+        if replicas > 0 && due.max_lease_ms > present_ms {
+            let mut warning = due.clone();
+            warning.max_lease_ms = present_ms;
+            let awaited = replicas.min(survey.server.online_replicas);
+            match self.swap(survey, &warning, awaited).await? {
+                None => return Ok(None),
+                Some(acks) if acks < replicas => return Ok(Some(warning)),
+                Some(_) => {}
+            }
+        }
+        Ok(self.swap(survey, &due, 0).await?.map(|_| due))
+    }
+
+    /// Returns how many replicas acknowledged the new marker, or none if the stamp had changed.
+    async fn swap(
+        &mut self,
+        survey: &mut Survey,
+        new: &Marker,
+        replicas: u32,
+    ) -> Result<Option<u32>> {
+        let stamp = new_id();
+        let mut command = cmd("EVAL");
+        command.arg(include_str!("mark.lua")).arg(1).arg(HASH).arg(&survey.stamp).arg(&stamp);
+        // Always past the clock, since an old promotion can no longer be told from a new replica.
+        let floor = new.epoch_start.max(survey.clock_micros.min(MAX_EPOCH_START));
+        command.arg(new.encode()).arg(layout::digits(floor));
+        let (answer, acks) = call(&mut self.connection, &command, replicas).await?;
+        let swapped: bool = self.connection.parse(answer)?;
+        if swapped {
+            survey.stamp = stamp;
+        }
+        Ok(swapped.then_some(acks))
+    }
+
+    fn short_of(&self, have: u32, needed: u32) -> Error {
+        let what = format!(
+            "reaches {have} of the {needed} replicas that it needs, so it may have been deposed; \
+             if they are gone for good, add ?replicas={have} to the URL"
+        );
+        unreachable(&self.connection.address, what)
+    }
+
+    fn unsettled(&self) -> Error {
+        unreachable(&self.connection.address, "keeps changing its marker or its replicas")
+    }
+}
+
+/// A command's answer, and how many replicas have its writes, in one round trip.
+async fn call(connection: &mut Connection, command: &Cmd, replicas: u32) -> Result<(Value, u32)> {
+    let wait = (replicas > 0).then(|| cmd("WAIT").arg(replicas).arg(ACKNOWLEDGE_TIMEOUT_MS).take());
+    let answer = connection.call_on_key(command, wait.as_ref()).await?;
+    Ok((answer, if wait.is_some() { connection.receive_as().await? } else { 0 }))
+}
+
+fn new_id() -> String {
+    format!("{:016x}", rand::random::<u64>())
+}

@@ -1,0 +1,87 @@
+//! What a server says of itself, and the marker that it has.
+
+use redis::{Cmd, Value, cmd};
+
+use super::connection::{Connection, refused};
+use super::layout::HASH;
+use super::marker::Marker;
+use crate::lock::{Result, Version};
+
+#[derive(Clone, Debug, Default)]
+pub struct Survey {
+    pub server: Server,
+    /// Changes with the marker; empty when there is none.
+    pub stamp: String,
+    pub marker: Option<Marker>,
+    /// The last version that was given out.
+    pub version: Version,
+    pub clock_micros: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Server {
+    pub name: String,
+    pub is_primary: bool,
+    pub in_cluster: bool,
+    pub run_id: String,
+    pub replication_id: String,
+    /// The history that it followed until it was promoted.
+    pub former_replication_id: Option<String>,
+    /// It has had data from a primary since it started, so its data is not just a snapshot's.
+    pub has_replicated: bool,
+    pub online_replicas: u32,
+    pub eviction_policy: String,
+}
+
+impl Survey {
+    pub fn command() -> Cmd {
+        cmd("EVAL").arg(include_str!("survey.lua")).arg(1).arg(HASH).take()
+    }
+
+    pub async fn take(connection: &mut Connection) -> Result<Self> {
+        let answer = connection.call_on_key(&Self::command(), None).await?;
+        Self::read(connection, answer)
+    }
+
+    pub fn read(connection: &Connection, answer: Value) -> Result<Self> {
+        type Field = Option<Vec<u8>>;
+        let (stamp, marker, version, clock_micros, info): (Field, Field, Field, u64, Vec<u8>) =
+            connection.parse(answer)?;
+        let server = Server::from_info(&String::from_utf8_lossy(&info)).ok_or_else(|| {
+            refused(&connection.address, "hides its run_id or master_replid from INFO")
+        })?;
+        let version = version.and_then(|digits| String::from_utf8(digits).ok()?.parse().ok());
+        let stamp = String::from_utf8_lossy(&stamp.unwrap_or_default()).into_owned();
+        let marker = marker.as_deref().map(Marker::decode).transpose()?;
+        // Without its stamp or the version, the hash has lost something, and may have lost more.
+        let marker = marker.filter(|_| version.is_some() && !stamp.is_empty());
+        Ok(Self { server, stamp, marker, version: version.unwrap_or(0), clock_micros })
+    }
+}
+
+impl Server {
+    fn from_info(info: &str) -> Option<Self> {
+        let get =
+            |name: &str| info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+        let nonzero = |name| get(name).filter(|value| value.bytes().any(|digit| digit != b'0'));
+        Some(Self {
+            name: match get("valkey_version") {
+                Some(version) => format!("Valkey {version}"),
+                None => format!("Redis {}", get("redis_version")?),
+            },
+            is_primary: get("role")? == "master",
+            in_cluster: get("redis_mode").or(get("server_mode")) == Some("cluster"),
+            run_id: nonzero("run_id")?.into(),
+            replication_id: nonzero("master_replid")?.into(),
+            former_replication_id: nonzero("master_replid2").map(Into::into),
+            has_replicated: nonzero("total_net_repl_input_bytes").is_some(),
+            online_replicas: info.matches("state=online").count() as u32,
+            eviction_policy: get("maxmemory_policy").unwrap_or_default().into(),
+        })
+    }
+
+    /// As `batch.lua` spells it.
+    pub fn replication_state(&self) -> String {
+        format!("{}{}", self.replication_id, self.online_replicas)
+    }
+}

@@ -1,0 +1,214 @@
+//! Reading a Redis URL. No error repeats any of it, since a typing slip can put a password anywhere.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use itertools::Itertools;
+use percent_encoding::percent_decode_str;
+
+use crate::lock::{Error, Result, printable};
+
+const SERVER_PORT: u16 = 6379;
+const SENTINEL_PORT: u16 = 26379;
+
+/// What a URL says.
+#[derive(Clone, Default)]
+pub struct Target {
+    pub topology: Topology,
+    pub hosts: Vec<Address>,
+    pub database: u32,
+    pub login: Login,
+    pub sentinel_login: Login,
+    pub tls: bool,
+    pub ca_file: Option<PathBuf>,
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    /// How many replicas must acknowledge a write, in place of the default.
+    pub replicas: Option<u32>,
+}
+
+/// What the hosts are.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Topology {
+    /// A primary, and perhaps its replicas.
+    #[default]
+    Standalone,
+    /// Sentinels that watch the primary of this name.
+    Sentinel(String),
+    Cluster,
+}
+
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Login {
+    pub user: Option<String>,
+    pub password: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Address {
+    pub host: String,
+    pub port: u16,
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (host, port) = (printable(&self.host), self.port);
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+impl Target {
+    pub fn parse(url: &str) -> Result<Self> {
+        let (scheme, rest) = url.split_once("://").ok_or_else(|| invalid("has no scheme"))?;
+        let (transport, topology) = scheme.split_once('+').unwrap_or((scheme, ""));
+        let (login, rest) = split_login(rest)?;
+        let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
+        let (hosts, path) = rest.split_once('/').unwrap_or((rest, ""));
+        let mut path = path.split('/').filter(|part| !part.is_empty());
+        let (topology, port) = match topology {
+            "sentinel" => {
+                let name = path.next().ok_or_else(|| {
+                    invalid("must name the primary, as in redis+sentinel://s1,s2,s3/mymaster")
+                })?;
+                (Topology::Sentinel(decode(name)?), SENTINEL_PORT)
+            }
+            "cluster" => (Topology::Cluster, SERVER_PORT),
+            _ => (Topology::Standalone, SERVER_PORT),
+        };
+        let hosts: Vec<_> =
+            hosts.split(',').map(|host| address(host.trim(), port)).try_collect()?;
+        let mut target = Self {
+            topology,
+            hosts: hosts.into_iter().unique().collect(),
+            database: path.next().map_or(Ok(0), |text| number("database", text))?,
+            login,
+            tls: matches!(transport, "rediss" | "valkeys"),
+            ..Self::default()
+        };
+        if path.next().is_some() {
+            return Err(invalid("has more after the database number"));
+        }
+        for option in query.split('&').filter(|option| !option.is_empty()) {
+            let (name, value) = option.split_once('=').unwrap_or((option, ""));
+            target.set(&name.to_ascii_lowercase(), decode(value)?)?;
+        }
+        if target.topology == Topology::Cluster && target.database != 0 {
+            return Err(invalid("names a database, and on Cluster dlock uses only database 0"));
+        }
+        if target.cert_file.is_some() != target.key_file.is_some() {
+            return Err(invalid("must have both ssl_certfile and ssl_keyfile, or neither"));
+        }
+        Ok(target)
+    }
+
+    fn set(&mut self, option: &str, value: String) -> Result<()> {
+        match option {
+            "db" => self.database = number("database", &value)?,
+            "replicas" => self.replicas = Some(number("count of replicas", &value)?),
+            "username" => self.login.user = Some(value),
+            "password" => self.login.password = Some(value),
+            "sentinel_username" => self.sentinel_login.user = Some(value),
+            "sentinel_password" => self.sentinel_login.password = Some(value),
+            "ssl_ca_certs" => self.ca_file = Some(value.into()),
+            "ssl_certfile" => self.cert_file = Some(value.into()),
+            "ssl_keyfile" => self.key_file = Some(value.into()),
+            _ => {
+                return Err(invalid(
+                    "has an unknown option; the options are db, replicas, username, password, \
+                     sentinel_username, sentinel_password, ssl_ca_certs, ssl_certfile and ssl_keyfile",
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Splits at the last `@` before the options, so that a password may hold `@`, `/` or `#` unescaped.
+fn split_login(text: &str) -> Result<(Login, &str)> {
+    let starts_option = |after: &str| {
+        after.split_once('=').is_some_and(|(name, _)| {
+            name.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'_')
+        })
+    };
+    let options = text.match_indices('?').find(|(at, _)| starts_option(&text[at + 1..]));
+    let Some(at) = text[..options.map_or(text.len(), |(at, _)| at)].rfind('@') else {
+        return Ok((Login::default(), text));
+    };
+    // As in redis-cli, a lone word is the password.
+    let (user, password) = text[..at].split_once(':').unwrap_or(("", &text[..at]));
+    let given = |part: &str| (!part.is_empty()).then(|| decode(part)).transpose();
+    Ok((Login { user: given(user)?, password: given(password)? }, &text[at + 1..]))
+}
+
+fn address(text: &str, default_port: u16) -> Result<Address> {
+    let (host, port) = match text.rsplit_once(':').filter(|_| !text.ends_with(']')) {
+        Some((host, port)) => (host, port.parse().ok().filter(|&port| port != 0)),
+        None => (text, Some(default_port)),
+    };
+    let port = port.ok_or_else(|| invalid("has a port that is not a number from 1 to 65535"))?;
+    let host = match ::url::Host::parse(host) {
+        Ok(::url::Host::Ipv6(address)) => address.to_string(),
+        Ok(host) => host.to_string(),
+        Err(_) => return Err(invalid("has a host that is empty, or is no name or address")),
+    };
+    Ok(Address { host, port })
+}
+
+fn number(what: &str, text: &str) -> Result<u32> {
+    text.parse().map_err(|_| invalid(&format!("has a {what} that is not a whole number")))
+}
+
+fn decode(text: &str) -> Result<String> {
+    let decoded = percent_decode_str(text).decode_utf8();
+    Ok(decoded.map_err(|_| invalid("has a % escape that is not UTF-8"))?.into_owned())
+}
+
+fn invalid(fault: &str) -> Error {
+    Error::Invalid(format!("the Redis URL {fault}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hosts_get_their_default_port() {
+        let hosts = |url| Target::parse(url).unwrap().hosts.iter().join(" ");
+        assert_eq!(hosts("redis://A, b:1,[::1],[::1]:2,a/"), "a:6379 b:1 [::1]:6379 [::1]:2");
+        assert_eq!(hosts("redis+sentinel://s1,s2:1/main"), "s1:26379 s2:1");
+    }
+
+    #[test]
+    fn a_sentinel_url_names_the_primary_and_the_database() {
+        let target = Target::parse("rediss+sentinel://u:p@s/main/3?sentinel_password=a@b").unwrap();
+        assert_eq!(target.topology, Topology::Sentinel("main".into()));
+        assert_eq!((target.database, target.tls), (3, true));
+        assert_eq!(target.login.user.as_deref(), Some("u"));
+        assert_eq!(target.sentinel_login.password.as_deref(), Some("a@b"));
+    }
+
+    #[test]
+    fn passwords_are_read_escaped_or_not() {
+        for url in ["redis://:a%40%2F%3F%23+@h", "redis://a@/?#+@h/0", "redis://h?password=a@/?#+"]
+        {
+            let Login { user, password } = Target::parse(url).unwrap().login;
+            assert_eq!((user, password.as_deref()), (None, Some("a@/?#+")), "{url}");
+        }
+    }
+
+    #[test]
+    fn a_bad_url_is_refused_and_not_repeated() {
+        for (url, fault) in [
+            ("redis://me:sesame", "port"),
+            ("redis://:sesame@", "host"),
+            ("redis://h/sesame", "database"),
+            ("redis://h?sesame", "unknown option"),
+            ("redis+sentinel://:sesame@h", "name the primary"),
+            ("redis+cluster://h/1", "database 0"),
+            ("rediss://h?ssl_certfile=sesame", "ssl_keyfile"),
+        ] {
+            let message = Target::parse(url).err().unwrap().to_string();
+            assert!(message.contains(fault) && !message.contains("sesame"), "{message}");
+        }
+    }
+}
