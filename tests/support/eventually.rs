@@ -87,9 +87,6 @@ impl Patience {
     }
 
     fn give_up(&self) -> ! {
-        panic!(
-            "waited {:?} for {}{}",
-            self.timeout, self.what, self.last_seen
-        );
+        panic!("waited {:?} for {}{}", self.timeout, self.what, self.last_seen);
     }
 }

@@ -1,9 +1,5 @@
 //! Servers, processes and faults for integration tests. Nothing here uses dlock's own code.
-#![allow(
-    dead_code,
-    unused_imports,
-    reason = "each test binary uses only a part of this module"
-)]
+#![allow(dead_code, unused_imports, reason = "each test binary uses only a part of this module")]
 
 pub mod env;
 mod eventually;

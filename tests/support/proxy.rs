@@ -63,19 +63,13 @@ impl Proxy {
             bytes: Default::default(),
         });
         let stop = CancellationToken::new();
-        let serving = stop
-            .clone()
-            .run_until_cancelled_owned(shared.clone().serve(listener));
+        let serving = stop.clone().run_until_cancelled_owned(shared.clone().serve(listener));
         thread::spawn(move || {
             let mut runtime = tokio::runtime::Builder::new_current_thread();
             let runtime = runtime.enable_all().build().expect("start a runtime");
             runtime.block_on(serving);
         });
-        Self {
-            address,
-            shared,
-            _stop: stop.drop_guard(),
-        }
+        Self { address, shared, _stop: stop.drop_guard() }
     }
 
     /// A proxy for the loopback server in `url`, and the same URL through that proxy.

@@ -179,10 +179,7 @@ impl Server {
 
     async fn is_ready(&self) -> bool {
         // Far cheaper than the script, which matters while a slow server starts.
-        if tokio::net::TcpStream::connect(self.address())
-            .await
-            .is_err()
-        {
+        if tokio::net::TcpStream::connect(self.address()).await.is_err() {
             return false;
         }
         tokio::process::Command::new(repository_path("scripts/server-ready"))

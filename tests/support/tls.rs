@@ -42,16 +42,14 @@ impl TestCa {
             // PostgreSQL refuses a key that others can read.
             let mut options = fs::OpenOptions::new();
             let file = options.write(true).create_new(true).mode(0o600).open(&path);
-            file.and_then(|mut file| file.write_all(pem.as_bytes()))
-                .expect("write a PEM file");
+            file.and_then(|mut file| file.write_all(pem.as_bytes())).expect("write a PEM file");
             path
         };
         let authority = new_authority();
         let issue = |role: &str, common_name: &str| {
             let key = new_key();
-            let certificate = leaf_params(common_name)
-                .signed_by(&key, &authority)
-                .expect("sign a certificate");
+            let certificate =
+                leaf_params(common_name).signed_by(&key, &authority).expect("sign a certificate");
             Identity {
                 cert_file: write(&format!("{role}.crt"), certificate.pem()),
                 key_file: write(&format!("{role}.key"), key.serialize_pem()),
@@ -78,15 +76,11 @@ fn new_authority() -> CertifiedIssuer<'static, KeyPair> {
 fn leaf_params(common_name: &str) -> CertificateParams {
     let hosts = ["127.0.0.1", "localhost"].map(String::from);
     let mut params = CertificateParams::new(hosts).expect("valid host names");
-    params
-        .distinguished_name
-        .push(DnType::CommonName, common_name);
+    params.distinguished_name.push(DnType::CommonName, common_name);
     params.use_authority_key_identifier_extension = true;
     // A replica shows its server certificate as a client.
-    params.extended_key_usages = vec![
-        ExtendedKeyUsagePurpose::ServerAuth,
-        ExtendedKeyUsagePurpose::ClientAuth,
-    ];
+    params.extended_key_usages =
+        vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
     params
 }
 

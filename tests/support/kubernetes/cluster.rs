@@ -42,12 +42,7 @@ impl Cluster {
             .await
             .expect("a usable kubeconfig");
         let client = Client::try_from(config.clone()).expect("build a client");
-        Self {
-            kubeconfig,
-            config,
-            client,
-            private,
-        }
+        Self { kubeconfig, config, client, private }
     }
 
     pub fn client(&self) -> Client {
@@ -85,8 +80,6 @@ impl Cluster {
     }
 
     fn control_plane(&mut self) -> &mut ControlPlane {
-        self.private
-            .as_mut()
-            .expect("only a private cluster may be disturbed")
+        self.private.as_mut().expect("only a private cluster may be disturbed")
     }
 }

@@ -23,10 +23,7 @@ pub struct Namespace {
 
 impl Namespace {
     pub(super) async fn create(cluster: &Cluster, name: String) -> Self {
-        let object = core::Namespace {
-            metadata: named(&name),
-            ..Default::default()
-        };
+        let object = core::Namespace { metadata: named(&name), ..Default::default() };
         Api::all(cluster.client())
             .create(&PostParams::default(), &object)
             .await
@@ -63,14 +60,8 @@ impl Namespace {
     }
 
     pub async fn create_service_account(&self, name: &str) {
-        let account = ServiceAccount {
-            metadata: named(name),
-            ..Default::default()
-        };
-        self.api()
-            .create(&PostParams::default(), &account)
-            .await
-            .expect("create a ServiceAccount");
+        let account = ServiceAccount { metadata: named(name), ..Default::default() };
+        self.api().create(&PostParams::default(), &account).await.expect("create a ServiceAccount");
     }
 
     /// A token that lasts an hour. With no audience, it is for the API server.
@@ -115,8 +106,5 @@ impl Namespace {
 }
 
 fn named(name: &str) -> ObjectMeta {
-    ObjectMeta {
-        name: Some(name.to_owned()),
-        ..Default::default()
-    }
+    ObjectMeta { name: Some(name.to_owned()), ..Default::default() }
 }
