@@ -6,10 +6,14 @@ mod backend;
 pub mod condition;
 #[cfg(feature = "operator")]
 mod crds;
+pub mod duration;
 #[cfg(feature = "operator")]
 mod lock;
+pub mod problem;
 #[cfg(feature = "operator")]
 mod rules;
+pub mod token;
+pub mod wire;
 
 #[cfg(feature = "operator")]
 pub use self::{backend::*, crds::crds, lock::*};

@@ -5,12 +5,14 @@
 
 mod completions;
 mod crds;
-mod duration;
 mod exit;
+mod openapi;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
+
+use crate::api::duration;
 
 /// Locks and leader election, on Kubernetes Leases, PostgreSQL, MySQL, Redis or ZooKeeper
 #[derive(Parser)]
@@ -18,6 +20,8 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 enum Command {
     /// Print the CustomResourceDefinitions
     Crds(crds::Args),
+    /// Print the claim API's OpenAPI document
+    Openapi(openapi::Args),
     /// Print shell completions
     Completions(completions::Args),
 }
@@ -26,6 +30,7 @@ impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Crds(args) => args.run(),
+            Self::Openapi(args) => args.run(),
             Self::Completions(args) => args.run(),
         }
     }

@@ -1,7 +1,10 @@
 //! Taking a lock from a Rust program.
 
 mod acquire;
+mod from_env;
 mod guard;
+#[cfg(feature = "remote")]
+mod remote;
 
 use std::sync::Arc;
 
@@ -9,6 +12,8 @@ use tokio_util::task::TaskTracker;
 
 pub use self::acquire::{DEFAULT_LEASE, Lock, Progress};
 pub use self::guard::{Guard, Tenure};
+#[cfg(feature = "remote")]
+pub use self::remote::{Remote, RemoteConfig};
 use crate::host::Host;
 use crate::lock::Result;
 use crate::store::{Claims, Config};

@@ -1,0 +1,49 @@
+//! What a ServiceAccount token says of itself. Nothing here checks that it is true.
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use serde::Deserialize;
+
+/// The payload of a ServiceAccount token. Times are seconds since 1970.
+#[derive(Clone, Debug, Deserialize)]
+pub struct TokenPayload {
+    /// Who issued it.
+    pub iss: String,
+    /// Whom it is meant for.
+    pub aud: Vec<String>,
+    /// When it becomes valid.
+    pub nbf: u64,
+    /// When it expires.
+    pub exp: u64,
+    /// What it is bound to.
+    #[serde(rename = "kubernetes.io")]
+    pub binding: Binding,
+}
+
+/// The objects that a token is bound to.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Binding {
+    /// Their namespace.
+    pub namespace: String,
+    /// The ServiceAccount.
+    #[serde(rename = "serviceaccount")]
+    pub account: BoundObject,
+    /// The pod, if the token was made for one.
+    pub pod: Option<BoundObject>,
+}
+
+/// One object that a token is bound to.
+#[derive(Clone, Debug, Deserialize)]
+pub struct BoundObject {
+    /// Its name.
+    pub name: String,
+    /// Its UID.
+    pub uid: String,
+}
+
+impl TokenPayload {
+    /// None unless `token` has the form of a ServiceAccount token with an audience.
+    pub fn read(token: &str) -> Option<Self> {
+        serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?).ok()
+    }
+}

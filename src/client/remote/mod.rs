@@ -1,0 +1,287 @@
+//! Claims through the operator's claim API.
+
+mod route;
+
+use std::error::Error as _;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::{HeaderValue, Method, StatusCode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::de::DeserializeOwned;
+
+use self::route::{Route, Routes};
+use crate::api::problem::Problem;
+use crate::api::token::TokenPayload;
+use crate::api::wire::{ClaimAnswer, ClaimRequest, Held, LockState, MAX_WAIT, Queue};
+use crate::lock::{Error, Grant, Key, Request, Result, Standing, Ticket, Token, printable};
+use crate::store::{Claims, Wait};
+
+/// How long past its wait an answer may take, for a caller that sets no limit of its own.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// A request that is this late is taken to hang. With a short lease it is sooner.
+const OVERDUE_MS: u64 = 1500;
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+
+/// How to reach the operator.
+#[derive(Clone, Debug)]
+pub struct RemoteConfig {
+    /// Its URL, or several with commas between them.
+    pub server: String,
+    /// Holds a ServiceAccount token with the audience `dlock`.
+    pub token_file: PathBuf,
+    /// Holds the certificates to trust in place of the system's.
+    pub ca_file: Option<PathBuf>,
+}
+
+/// The operator's claim API. A key's name is `<namespace>/<lock>`.
+///
+/// The resource decides a claim's lease and permits, and the token its owner and details.
+pub struct Remote {
+    routes: Routes,
+    /// Follows the lease of the last answer.
+    overdue_ms: AtomicU64,
+}
+
+/// One request, as it can be sent to any replica.
+struct Call {
+    method: Method,
+    path_and_query: String,
+    body: Option<Bytes>,
+    wait: Duration,
+}
+
+impl Remote {
+    /// Reads the files, and reads them again as they change. It connects when it is first used.
+    pub fn new(config: RemoteConfig) -> Result<Self> {
+        crate::store::install_crypto();
+        Ok(Self { routes: Routes::new(config)?, overdue_ms: OVERDUE_MS.into() })
+    }
+
+    /// The namespace of the token, which is the only one whose locks it may use.
+    pub fn namespace(&self) -> Result<String> {
+        let route = self.routes.current();
+        let payload = route.authorization.to_str().ok().and_then(TokenPayload::read);
+        payload.map(|payload| payload.binding.namespace).ok_or_else(|| {
+            Error::Invalid("the token file does not hold a ServiceAccount token".into())
+        })
+    }
+
+    /// Who holds a lock and who waits. Given the version of an earlier answer as `after`, it
+    /// answers at the next change, or when `wait` ends.
+    pub async fn state(&self, key: &Key, after: Option<&str>, wait: Duration) -> Result<LockState> {
+        let mut call = Call::new(Method::GET, key, None)?;
+        if let Some(after) = after {
+            call = call.with("after", after).waiting(wait);
+        }
+        parse(&self.send(&call).await?)
+    }
+
+    /// Goes on to another try only where the last one surely did nothing.
+    async fn send(&self, call: &Call) -> Result<Bytes> {
+        let mut untried_servers = self.routes.server_count();
+        let mut may_reload = true;
+        loop {
+            let attempt = self.routes.attempt();
+            let route = attempt.route.clone();
+            let error = match self.watch_exchange(&route, call).await {
+                Ok((status, body)) => {
+                    let result = interpret(&route, status, body);
+                    if !matches!(result, Err(Error::Unreachable(_))) {
+                        attempt.answered();
+                    }
+                    match result {
+                        Err(error) if status == StatusCode::UNAUTHORIZED => error,
+                        result => return result,
+                    }
+                }
+                Err(error) if error.is_connect() => {
+                    drop(attempt);
+                    untried_servers = untried_servers.saturating_sub(1);
+                    if untried_servers > 0 {
+                        continue;
+                    }
+                    transport_error(&route, &error)
+                }
+                Err(error) => return Err(transport_error(&route, &error)),
+            };
+            // The token or the CA may have been replaced a moment ago.
+            if !(std::mem::take(&mut may_reload) && self.routes.has_newer_files_than(&route)) {
+                return Err(error);
+            }
+        }
+    }
+
+    /// A late answer is still awaited, but the caller's next try must not hang in the same place.
+    async fn watch_exchange(
+        &self,
+        route: &Route,
+        call: &Call,
+    ) -> reqwest::Result<(StatusCode, Bytes)> {
+        let overdue = call.wait + Duration::from_millis(self.overdue_ms.load(Ordering::Relaxed));
+        let mut answer = std::pin::pin!(exchange(route, call));
+        if let Ok(answer) = tokio::time::timeout(overdue, &mut answer).await {
+            return answer;
+        }
+        self.routes.leave(route);
+        answer.await
+    }
+
+    async fn put(&self, call: &Call) -> Result<ClaimAnswer> {
+        let answer = parse(&self.send(call).await?)?;
+        let (ClaimAnswer::Held(Held { lease_ms, .. })
+        | ClaimAnswer::Waiting(Queue { lease_ms, .. })) = answer;
+        // A guard tries again after a fifth of its lease.
+        self.overdue_ms.store(OVERDUE_MS.min(lease_ms / 6), Ordering::Relaxed);
+        Ok(answer)
+    }
+}
+
+#[async_trait]
+impl Claims for Remote {
+    async fn claim(&self, key: &Key, request: &Arc<Request>, wait: Wait) -> Result<Standing> {
+        let mut call = Call::new(Method::PUT, key, Some(&request.ticket))?
+            .waiting(wait.duration())
+            .carrying(&ClaimRequest {
+                holder: Some(request.holder.to_string()),
+                mode: Some(request.mode.into()),
+                priority: Some(request.priority),
+                ready: Some(request.ready),
+                fencing_token: None,
+            });
+        // A wait that had to be shortened is not over, so the claim stays in the queue.
+        if matches!(wait, Wait::ThenGiveUp(duration) if duration <= MAX_WAIT) {
+            call = call.with("queue", "false");
+        }
+        match self.put(&call).await {
+            Ok(ClaimAnswer::Held(held)) => Ok(Standing::Held(held.into())),
+            Ok(ClaimAnswer::Waiting(queue)) => Ok(Standing::Waiting(queue.into())),
+            Err(Error::NotAcquired(queue)) => Ok(Standing::Busy(*queue)),
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn renew(&self, key: &Key, ticket: &Ticket, token: Token, ready: bool) -> Result<Grant> {
+        let renewal =
+            ClaimRequest { fencing_token: Some(token), ready: Some(ready), ..Default::default() };
+        let call = Call::new(Method::PUT, key, Some(ticket))?.carrying(&renewal);
+        match self.put(&call).await? {
+            ClaimAnswer::Held(held) if held.fencing_token == token => Ok(held.into()),
+            _ => Err(Error::Lost(format!("the grant with token {token} has ended"))),
+        }
+    }
+
+    async fn release(&self, key: &Key, ticket: &Ticket, keep_for: Option<Duration>) -> Result<()> {
+        let mut call = Call::new(Method::DELETE, key, Some(ticket))?;
+        if let Some(keep_for) = keep_for {
+            call = call.with("keepFor", &in_millis(keep_for));
+        }
+        self.send(&call).await.map(drop)
+    }
+
+    async fn flush(&self) {}
+}
+
+impl Call {
+    fn new(method: Method, key: &Key, claim: Option<&Ticket>) -> Result<Self> {
+        let (namespace, lock) = key.name().split_once('/').ok_or_else(|| {
+            Error::Invalid(format!(
+                "the lock \"{key}\" needs a namespace to be used through the operator"
+            ))
+        })?;
+        let escape = |text| utf8_percent_encode(text, ESCAPED);
+        let mut path = format!("/v1/namespaces/{}/locks/{}", escape(namespace), escape(lock));
+        if let Some(ticket) = claim {
+            path.push_str("/claims/");
+            path.extend(escape(&ticket.id));
+        }
+        let call = Self { method, path_and_query: path, body: None, wait: Duration::ZERO };
+        Ok(match key.tag() {
+            Some(tag) => call.with("tag", tag),
+            None => call,
+        })
+    }
+
+    fn with(mut self, name: &str, value: &str) -> Self {
+        let separator = if self.path_and_query.contains('?') { "&" } else { "?" };
+        self.path_and_query.extend([separator, name, "="]);
+        self.path_and_query.extend(utf8_percent_encode(value, ESCAPED));
+        self
+    }
+
+    fn waiting(self, wait: Duration) -> Self {
+        let wait = wait.min(MAX_WAIT);
+        if wait.is_zero() { self } else { Self { wait, ..self }.with("wait", &in_millis(wait)) }
+    }
+
+    fn carrying(self, body: &ClaimRequest) -> Self {
+        let json = serde_json::to_vec(body).expect("a claim is plain data");
+        Self { body: Some(json.into()), ..self }
+    }
+}
+
+fn in_millis(duration: Duration) -> String {
+    format!("{}ms", duration.as_nanos().div_ceil(1_000_000))
+}
+
+async fn exchange(route: &Route, call: &Call) -> reqwest::Result<(StatusCode, Bytes)> {
+    let mut request = route
+        .http
+        .request(call.method.clone(), [&route.server, call.path_and_query.as_str()].concat())
+        .header(AUTHORIZATION, route.authorization.clone())
+        .timeout(call.wait + PATIENCE);
+    if let Some(body) = &call.body {
+        let json = HeaderValue::from_static("application/json");
+        request = request.header(CONTENT_TYPE, json).body(body.clone());
+    }
+    let response = request.send().await?;
+    Ok((response.status(), response.bytes().await?))
+}
+
+fn interpret(route: &Route, status: StatusCode, body: Bytes) -> Result<Bytes> {
+    if status.is_success() {
+        return Ok(body);
+    }
+    if let Ok(problem) = serde_json::from_slice::<Problem>(&body) {
+        return Err(problem.into());
+    }
+    // This comes from something in between, such as a service mesh, or from a newer operator.
+    let text = String::from_utf8_lossy(&body[..body.len().min(300)]);
+    let message = format!("{} answered {status}: {}", route.server, printable(text.trim()));
+    let passing = [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS];
+    Err(if status.is_server_error() || passing.contains(&status) {
+        Error::Unreachable(message)
+    } else {
+        Error::Refused(message)
+    })
+}
+
+fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+    serde_json::from_slice(body).map_err(|error| {
+        let error = error.to_string();
+        Error::Refused(format!("the server does not answer as dlock does: {}", printable(&error)))
+    })
+}
+
+fn transport_error(route: &Route, error: &reqwest::Error) -> Error {
+    let mut cause = error.source().unwrap_or(error);
+    // An I/O error's `source` skips the error that it wraps.
+    while let Some(deeper) = match cause.downcast_ref::<std::io::Error>() {
+        Some(io) => io.get_ref().map(|inner| inner as _),
+        None => cause.source(),
+    } {
+        cause = deeper;
+    }
+    let server = &route.server;
+    match cause.downcast_ref::<rustls::Error>() {
+        Some(rustls::Error::InvalidCertificate(_)) => Error::Refused(format!(
+            "cannot trust the operator at {server}: {cause}; check the CA file"
+        )),
+        _ => Error::Unreachable(format!("cannot reach the operator at {server}: {cause}")),
+    }
+}

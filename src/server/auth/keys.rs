@@ -1,0 +1,175 @@
+//! Checking a token's signature without the API server.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use parking_lot::RwLock;
+use ring::signature::{self, RsaPublicKeyComponents, UnparsedPublicKey};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokio::task::JoinSet;
+
+use crate::api::token::TokenPayload;
+use crate::server::wall_clock;
+
+const REFRESH_EVERY: Duration = Duration::from_secs(600);
+const RETRY_AFTER: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(5);
+/// How far ahead of this machine's clock the API server's may be, in seconds.
+const CLOCK_LEEWAY: u64 = 60;
+
+/// The keys with which the API server signs ServiceAccount tokens, fetched while it answers.
+#[derive(Default)]
+pub struct SigningKeys(RwLock<Option<Issuer>>);
+
+struct Issuer {
+    name: String,
+    keys: Vec<PublicKey>,
+}
+
+/// A JSON Web Key. Its own type picks the algorithm, and never the token's header.
+#[derive(Deserialize)]
+#[serde(tag = "kty")]
+enum PublicKey {
+    #[serde(rename = "RSA")]
+    Rsa { n: String, e: String },
+    #[serde(rename = "EC")]
+    Elliptic { crv: String, x: String, y: String },
+    #[serde(other)]
+    Unknown,
+}
+
+impl SigningKeys {
+    pub async fn start(client: kube::Client, upkeep: &mut JoinSet<()>) -> Arc<Self> {
+        let keys = Arc::new(Self::default());
+        let mut pause = keys.refresh(&client).await;
+        let refreshed = keys.clone();
+        upkeep.spawn(async move {
+            loop {
+                tokio::time::sleep(pause).await;
+                pause = refreshed.refresh(&client).await;
+            }
+        });
+        keys
+    }
+
+    /// Says when to do it again.
+    async fn refresh(&self, client: &kube::Client) -> Duration {
+        match Issuer::fetch(client).await {
+            Ok(issuer) => *self.0.write() = Some(issuer),
+            Err(error) if self.0.read().is_none() => {
+                tracing::warn!(
+                    "without signing keys, only tokens seen before will work while the API server is away: {error:#}"
+                );
+                return RETRY_AFTER;
+            }
+            Err(_) => {}
+        }
+        REFRESH_EVERY
+    }
+
+    /// Whether this cluster signed the token, and it has not expired.
+    pub fn vouch_for(&self, token: &str, payload: &TokenPayload) -> bool {
+        self.0
+            .read()
+            .as_ref()
+            .is_some_and(|issuer| issuer.vouches_for(token, payload, wall_clock()))
+    }
+}
+
+impl Issuer {
+    async fn fetch(client: &kube::Client) -> anyhow::Result<Self> {
+        #[derive(Deserialize)]
+        struct Discovery {
+            issuer: String,
+        }
+        #[derive(Deserialize)]
+        struct KeySet {
+            keys: Vec<PublicKey>,
+        }
+        let Discovery { issuer } = get(client, "/.well-known/openid-configuration").await?;
+        let KeySet { keys } = get(client, "/openid/v1/jwks").await?;
+        Ok(Self { name: issuer, keys })
+    }
+
+    fn vouches_for(&self, token: &str, payload: &TokenPayload, now: u64) -> bool {
+        let Some((signed, signature)) = token.rsplit_once('.') else { return false };
+        payload.iss == self.name
+            && payload.nbf <= now + CLOCK_LEEWAY
+            && now < payload.exp
+            && self.keys.iter().any(|key| key.verify(signed.as_bytes(), signature).is_some())
+    }
+}
+
+async fn get<T: DeserializeOwned>(client: &kube::Client, path: &str) -> anyhow::Result<T> {
+    let request = client.request(http::Request::get(path).body(Vec::new())?);
+    let answer = tokio::time::timeout(TIMEOUT, request).await.context("no answer came")?;
+    answer.with_context(|| format!("cannot get {path}"))
+}
+
+impl PublicKey {
+    fn verify(&self, message: &[u8], signature: &str) -> Option<()> {
+        let decode = |text: &str| URL_SAFE_NO_PAD.decode(text).ok();
+        let signature = decode(signature)?;
+        match self {
+            Self::Rsa { n, e } => RsaPublicKeyComponents { n: decode(n)?, e: decode(e)? }
+                .verify(&signature::RSA_PKCS1_2048_8192_SHA256, message, &signature)
+                .ok(),
+            Self::Elliptic { crv, x, y } => {
+                let algorithm = match crv.as_str() {
+                    "P-256" => &signature::ECDSA_P256_SHA256_FIXED,
+                    "P-384" => &signature::ECDSA_P384_SHA384_FIXED,
+                    _ => return None,
+                };
+                let uncompressed_point = [vec![4], decode(x)?, decode(y)?].concat();
+                UnparsedPublicKey::new(algorithm, uncompressed_point)
+                    .verify(message, &signature)
+                    .ok()
+            }
+            Self::Unknown => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ring::rand::SystemRandom;
+    use ring::signature::{ECDSA_P256_SHA256_FIXED_SIGNING as ALGORITHM, EcdsaKeyPair, KeyPair};
+    use serde_json::json;
+
+    use super::*;
+
+    fn new_key() -> EcdsaKeyPair {
+        let pkcs8 = EcdsaKeyPair::generate_pkcs8(&ALGORITHM, &SystemRandom::new()).unwrap();
+        EcdsaKeyPair::from_pkcs8(&ALGORITHM, pkcs8.as_ref(), &SystemRandom::new()).unwrap()
+    }
+
+    fn token(key: &EcdsaKeyPair, issuer: &str) -> String {
+        let payload = json!({
+            "iss": issuer, "aud": ["dlock"], "nbf": 1000, "exp": 2000,
+            "kubernetes.io": {"namespace": "a", "serviceaccount": {"name": "b", "uid": "c"}},
+        });
+        let signed = format!("e30.{}", URL_SAFE_NO_PAD.encode(payload.to_string()));
+        let signature = key.sign(&SystemRandom::new(), signed.as_bytes()).unwrap();
+        format!("{signed}.{}", URL_SAFE_NO_PAD.encode(signature))
+    }
+
+    #[test]
+    fn only_this_clusters_unexpired_tokens_are_vouched_for() {
+        let key = new_key();
+        let (x, y) = key.public_key().as_ref()[1..].split_at(32);
+        let (x, y) = (URL_SAFE_NO_PAD.encode(x), URL_SAFE_NO_PAD.encode(y));
+        let keys = vec![PublicKey::Unknown, PublicKey::Elliptic { crv: "P-256".into(), x, y }];
+        let issuer = Issuer { name: "here".into(), keys };
+        let vouched =
+            |token: &str, now| issuer.vouches_for(token, &TokenPayload::read(token).unwrap(), now);
+        assert!(vouched(&token(&key, "here"), 1500));
+        assert!(!vouched(&token(&key, "here"), 2000));
+        assert!(!vouched(&token(&key, "here"), 900));
+        assert!(!vouched(&token(&key, "elsewhere"), 1500));
+        assert!(!vouched(&token(&new_key(), "here"), 1500));
+    }
+}

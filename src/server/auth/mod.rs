@@ -1,0 +1,214 @@
+//! Who a request comes from.
+//!
+//! The API server reviews each token once, and its verdict is remembered until the token expires.
+//! While it does not answer, a token's signature is enough to keep the claims that exist.
+
+mod keys;
+mod review;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use compact_str::{CompactString, format_compact};
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+use http::HeaderMap;
+use http::header::AUTHORIZATION;
+use parking_lot::Mutex;
+use ring::digest::{SHA256, digest};
+use tokio::task::JoinSet;
+
+use self::keys::SigningKeys;
+use self::review::{Reviewer, Verdict};
+use crate::api::problem::{Problem, ProblemType};
+use crate::api::token::{BoundObject, TokenPayload};
+use crate::api::wire::AUDIENCE;
+use crate::host;
+use crate::lock::{Instant, Ticket, printable};
+
+const MAX_TOKEN_BYTES: usize = 8 * 1024;
+const MAX_REMEMBERED: usize = 50_000;
+/// How long a well-signed token waits for its review.
+const REVIEW_PATIENCE: Duration = Duration::from_millis(250);
+const SWEEP_EVERY: Duration = Duration::from_secs(60);
+
+/// A ServiceAccount, and the pod that its token was made for.
+#[derive(Debug)]
+pub struct Caller {
+    pub namespace: String,
+    pub account: String,
+    pub pod: Option<BoundObject>,
+    owner: CompactString,
+}
+
+impl Caller {
+    fn new(payload: &TokenPayload) -> Self {
+        let binding = payload.binding.clone();
+        // Names repeat over time, and in clusters that share a backend. UIDs do not.
+        let uid = &binding.pod.as_ref().unwrap_or(&binding.account).uid;
+        let owner = format_compact!("{}/{uid}", binding.account.name);
+        Self {
+            namespace: binding.namespace,
+            account: binding.account.name,
+            pod: binding.pod,
+            owner,
+        }
+    }
+
+    /// Names this caller's claim `id`.
+    pub fn ticket(&self, id: &str) -> Ticket {
+        Ticket { id: id.into(), owner: self.owner.clone() }
+    }
+}
+
+/// Why a caller is believed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Proof {
+    /// The API server accepted its token.
+    Review,
+    /// The API server has not answered, but it signed the token.
+    Signature,
+}
+
+pub struct Authenticator {
+    reviewer: Reviewer,
+    keys: Arc<SigningKeys>,
+    /// By the token's digest, so that no token stays in memory.
+    checks: Mutex<HashMap<[u8; 32], Arc<Check>>>,
+}
+
+/// One review of a token, which every request with that token shares.
+struct Check {
+    caller: Arc<Caller>,
+    started: Instant,
+    is_signed: bool,
+    /// The verdict, and until when it stands.
+    review: Shared<BoxFuture<'static, (Verdict, Instant)>>,
+}
+
+impl Check {
+    fn is_over(&self, now: Instant) -> bool {
+        self.review.peek().is_some_and(|(_, until)| now >= *until)
+    }
+
+    fn is_accepted(&self) -> bool {
+        matches!(self.review.peek(), Some((Verdict::Accepted, _)))
+    }
+
+    async fn proof(&self) -> Result<Proof, Problem> {
+        if self.is_accepted() {
+            return Ok(Proof::Review);
+        }
+        if !self.is_signed {
+            return self.review.clone().await.0.into_result().map(|()| Proof::Review);
+        }
+        let patience = self.started + REVIEW_PATIENCE - host::now();
+        match tokio::time::timeout(patience, self.review.clone()).await {
+            Err(_) | Ok((Verdict::NoAnswer(_), _)) => Ok(Proof::Signature),
+            Ok((verdict, _)) => verdict.into_result().map(|()| Proof::Review),
+        }
+    }
+}
+
+impl Authenticator {
+    pub async fn start(client: kube::Client, upkeep: &mut JoinSet<()>) -> Arc<Self> {
+        let keys = SigningKeys::start(client.clone(), upkeep).await;
+        let this =
+            Arc::new(Self { reviewer: Reviewer::new(client), keys, checks: Mutex::default() });
+        let swept = this.clone();
+        upkeep.spawn(async move {
+            loop {
+                tokio::time::sleep(SWEEP_EVERY).await;
+                let now = host::now();
+                swept.checks.lock().retain(|_, check| !check.is_over(now));
+            }
+        });
+        this
+    }
+
+    /// Who sent a request for a lock in `namespace`.
+    pub async fn caller_in(
+        &self,
+        namespace: &str,
+        headers: &HeaderMap,
+    ) -> Result<(Arc<Caller>, Proof), Problem> {
+        let check = self.check(bearer_token(headers)?)?;
+        let proof = check.proof().await?;
+        if check.caller.namespace != namespace {
+            let (own, other) = (&check.caller.namespace, printable(namespace));
+            let why = format!("the token is from namespace {own}, and the lock is in {other}");
+            return Err(ProblemType::Forbidden.because(why));
+        }
+        Ok((check.caller.clone(), proof))
+    }
+
+    /// Fails unless the API server itself accepts the request's token.
+    pub async fn await_review(&self, headers: &HeaderMap) -> Result<(), Problem> {
+        let review = self.check(bearer_token(headers)?)?.review.clone();
+        review.await.0.into_result()
+    }
+
+    fn check(&self, token: &str) -> Result<Arc<Check>, Problem> {
+        let name = digest(&SHA256, token.as_bytes()).as_ref().try_into().expect("32 bytes");
+        let now = host::now();
+        let standing = |checks: &HashMap<[u8; 32], Arc<Check>>| {
+            checks.get(&name).filter(|check| !check.is_over(now)).cloned()
+        };
+        if let Some(check) = standing(&self.checks.lock()) {
+            return Ok(check);
+        }
+        let payload = read_payload(token)?;
+        let is_signed = self.keys.vouch_for(token, &payload);
+        let mut checks = self.checks.lock();
+        if let Some(check) = standing(&checks) {
+            return Ok(check);
+        }
+        let caller = Arc::new(Caller::new(&payload));
+        let review = self.reviewer.review(token, payload, is_signed).boxed().shared();
+        // It goes on when the requests that wait for it have given up.
+        tokio::spawn(review.clone());
+        let check = Arc::new(Check { caller, started: now, is_signed, review });
+        if checks.len() >= MAX_REMEMBERED {
+            make_room(&mut checks, now);
+        }
+        checks.insert(name, check.clone());
+        Ok(check)
+    }
+}
+
+/// Bad tokens go first, so that a flood of them cannot push out good ones.
+fn make_room(checks: &mut HashMap<[u8; 32], Arc<Check>>, now: Instant) {
+    checks.retain(|_, check| check.is_accepted() && !check.is_over(now));
+    let excess = checks.len().saturating_sub(MAX_REMEMBERED * 9 / 10);
+    checks.extract_if(|_, _| true).take(excess).for_each(drop);
+}
+
+fn unauthenticated(why: impl Into<String>) -> Problem {
+    ProblemType::Unauthenticated.because(why)
+}
+
+fn bearer_token(headers: &HeaderMap) -> Result<&str, Problem> {
+    let header = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
+    match header.and_then(|header| header.split_once(' ')) {
+        Some((_, token)) if token.len() > MAX_TOKEN_BYTES => {
+            Err(unauthenticated(format!("the token is above the limit of {MAX_TOKEN_BYTES} bytes")))
+        }
+        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => Ok(token.trim()),
+        _ => Err(unauthenticated(format!(
+            "send \"Authorization: Bearer\" and a ServiceAccount token with the audience {AUDIENCE}"
+        ))),
+    }
+}
+
+fn read_payload(token: &str) -> Result<TokenPayload, Problem> {
+    let payload = TokenPayload::read(token);
+    payload.filter(|payload| payload.aud.iter().any(|audience| audience == AUDIENCE)).ok_or_else(
+        || {
+            unauthenticated(format!(
+                "this is not a ServiceAccount token with the audience {AUDIENCE}; project one into \
+             the pod, or run: kubectl create token default --audience {AUDIENCE}"
+            ))
+        },
+    )
+}

@@ -1,0 +1,117 @@
+//! Asking the API server about a token.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, TokenReviewStatus};
+use kube::Api;
+use kube::api::PostParams;
+use prometheus::IntCounterVec;
+use tokio::sync::Semaphore;
+
+use super::unauthenticated;
+use crate::api::problem::{Problem, ProblemType};
+use crate::api::token::TokenPayload;
+use crate::api::wire::AUDIENCE;
+use crate::lock::Instant;
+use crate::server::wall_clock;
+use crate::{host, metrics};
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+/// How long anything but acceptance stands, so that a caller's retries do not each cost a review.
+const ASK_AGAIN_AFTER: Duration = Duration::from_secs(1);
+
+static REVIEWS: LazyLock<IntCounterVec> = LazyLock::new(|| {
+    let help = "Tokens that the claim API asked the API server about, by its verdict.";
+    metrics::counter("dlock_api_token_reviews_total", help, &["verdict"])
+});
+
+#[derive(Clone, Debug)]
+pub enum Verdict {
+    Accepted,
+    Rejected(Arc<str>),
+    NoAnswer(Arc<str>),
+}
+
+impl Verdict {
+    pub fn into_result(self) -> Result<(), Problem> {
+        match self {
+            Self::Accepted => Ok(()),
+            Self::Rejected(why) => {
+                Err(unauthenticated(format!("the API server rejects the token: {why}")))
+            }
+            Self::NoAnswer(why) => Err(ProblemType::Unavailable
+                .because(format!("the API server cannot check the token now: {why}"))),
+        }
+    }
+}
+
+pub struct Reviewer {
+    reviews: Api<TokenReview>,
+    signed_turns: Arc<Semaphore>,
+    /// Tokens with no known signature queue apart, so that forged ones delay no others.
+    unsigned_turns: Arc<Semaphore>,
+}
+
+impl Reviewer {
+    pub fn new(client: kube::Client) -> Self {
+        Self {
+            reviews: Api::all(client),
+            signed_turns: Arc::new(Semaphore::new(32)),
+            unsigned_turns: Arc::new(Semaphore::new(8)),
+        }
+    }
+
+    /// The verdict, and until when it stands.
+    pub fn review(
+        &self,
+        token: &str,
+        payload: TokenPayload,
+        is_signed: bool,
+    ) -> impl Future<Output = (Verdict, Instant)> + use<> {
+        let reviews = self.reviews.clone();
+        let turns = if is_signed { &self.signed_turns } else { &self.unsigned_turns }.clone();
+        let spec = TokenReviewSpec {
+            audiences: Some(vec![AUDIENCE.into()]),
+            token: token.to_owned().into(),
+        };
+        async move {
+            let ask = async {
+                let _turn = turns.acquire().await;
+                reviews
+                    .create(&PostParams::default(), &TokenReview { spec, ..Default::default() })
+                    .await
+            };
+            let verdict = match tokio::time::timeout(TIMEOUT, ask).await {
+                Ok(Ok(review)) => judge(review.status.unwrap_or_default(), &payload),
+                Ok(Err(kube::Error::Api(status))) => Verdict::NoAnswer(status.message.into()),
+                Ok(Err(error)) => Verdict::NoAnswer(error.to_string().into()),
+                Err(_) => Verdict::NoAnswer(format!("no answer came within {TIMEOUT:?}").into()),
+            };
+            let (label, stands_for) = match verdict {
+                Verdict::Accepted => ("accepted", time_left(&payload, wall_clock())),
+                Verdict::Rejected(_) => ("rejected", Duration::ZERO),
+                Verdict::NoAnswer(_) => ("none", Duration::ZERO),
+            };
+            REVIEWS.with_label_values(&[label]).inc();
+            (verdict, host::now() + stands_for.max(ASK_AGAIN_AFTER))
+        }
+    }
+}
+
+fn judge(status: TokenReviewStatus, payload: &TokenPayload) -> Verdict {
+    let user = status.user.and_then(|user| user.username);
+    // An authenticator that knows nothing of audiences leaves them out.
+    let is_for_us = status.audiences.iter().flatten().any(|audience| audience == AUDIENCE);
+    let binding = &payload.binding;
+    let claimed = format!("system:serviceaccount:{}:{}", binding.namespace, binding.account.name);
+    if status.authenticated == Some(true) && is_for_us && user == Some(claimed) {
+        return Verdict::Accepted;
+    }
+    Verdict::Rejected(status.error.as_deref().unwrap_or("it is not a ServiceAccount's").into())
+}
+
+/// However far behind this machine's clock is, a token lasts no longer than it was issued for.
+fn time_left(payload: &TokenPayload, now: u64) -> Duration {
+    Duration::from_secs(payload.exp.saturating_sub(now.max(payload.nbf)))
+}

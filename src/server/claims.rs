@@ -1,0 +1,229 @@
+//! Joining, renewing and releasing.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::State;
+use http::{HeaderMap, StatusCode};
+
+use super::auth::{Caller, Proof};
+use super::input::{self, ClaimPath, ClaimQuery, RawPath, ReleaseQuery};
+use super::locks::{Intent, Target};
+use super::{ClaimApi, routes};
+use crate::api::problem::{Problem, ProblemType};
+use crate::api::wire::{ClaimAnswer, ClaimRequest};
+use crate::host;
+use crate::lock::{Error, Grant, Instant, Request, Standing, Ticket, Token, detail};
+use crate::store::Wait;
+
+/// Join the queue, or renew
+///
+/// Answers when the claim is granted or `wait` ends. It is safe to repeat. With `fencingToken` it
+/// only renews that grant.
+#[utoipa::path(
+    put,
+    path = routes::CLAIM,
+    tag = "locks",
+    params(ClaimPath, ClaimQuery),
+    request_body = Option<ClaimRequest>,
+    responses(
+        (status = 200, description = "Held", body = ClaimAnswer),
+        (status = 202, description = "Waiting; ask again within a lease", body = ClaimAnswer),
+        (status = 409, description = "With queue=false: not granted in time", body = Problem,
+            content_type = "application/problem+json"),
+        (status = 410, description = "The claim is gone or revoked", body = Problem,
+            content_type = "application/problem+json"),
+        (status = 413, description = "The body is above 16 KiB", body = Problem,
+            content_type = "application/problem+json"),
+    )
+)]
+pub async fn claim(
+    State(api): State<Arc<ClaimApi>>,
+    path: RawPath<ClaimPath>,
+    request: axum::extract::Request,
+) -> Result<(StatusCode, Json<ClaimAnswer>), Problem> {
+    let arrived = host::now();
+    let (head, body) = request.into_parts();
+    let (name, id) = input::claim_path(path)?;
+    let (caller, proof) = api.authenticator.caller_in(&name.namespace, &head.headers).await?;
+    let query: ClaimQuery = input::query(&head.uri)?;
+    let asked = input::claim_request(body).await?;
+    let intent = if asked.fencing_token.is_some() { Intent::Renew } else { Intent::Join };
+    let target = api.locks.target(&name, query.tag.as_deref(), &caller, intent).await?;
+    let ticket = caller.ticket(&id);
+    api.locks.check_not_inherited(&target, &ticket).await?;
+    let claiming = Claiming { api: &api, caller: &caller, target, ticket, arrived };
+    let standing = match asked.fencing_token {
+        Some(token) => Standing::Held(claiming.renew(token, asked.ready.unwrap_or(true)).await?),
+        None => {
+            claiming.check_proof(proof, &head.headers).await?;
+            claiming.join(asked, &query).await?
+        }
+    };
+    match standing {
+        Standing::Held(grant) => Ok((StatusCode::OK, Json(ClaimAnswer::Held(grant.into())))),
+        Standing::Waiting(queue) => {
+            Ok((StatusCode::ACCEPTED, Json(ClaimAnswer::Waiting(queue.into()))))
+        }
+        Standing::Busy(queue) => Err(Error::NotAcquired(Box::new(queue)).into()),
+    }
+}
+
+/// Release, or leave the queue
+///
+/// It is safe to repeat.
+#[utoipa::path(
+    delete,
+    path = routes::CLAIM,
+    tag = "locks",
+    params(ClaimPath, ReleaseQuery),
+    responses((status = 204, description = "The claim is gone"))
+)]
+pub async fn release(
+    State(api): State<Arc<ClaimApi>>,
+    path: RawPath<ClaimPath>,
+    request: axum::extract::Request,
+) -> Result<StatusCode, Problem> {
+    let (head, _) = request.into_parts();
+    let (name, id) = input::claim_path(path)?;
+    let (caller, _) = api.authenticator.caller_in(&name.namespace, &head.headers).await?;
+    let query: ReleaseQuery = input::query(&head.uri)?;
+    let ticket = caller.ticket(&id);
+    for target in api.locks.release_targets(&name, query.tag.as_deref())? {
+        target.backend.release(&target.key, &ticket, query.keep_for).await?;
+        if query.keep_for.is_none() {
+            api.quotas.tally(&name.namespace, &target.key, &ticket).clear();
+        }
+    }
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// A PUT whose caller may use its lock.
+struct Claiming<'a> {
+    api: &'a ClaimApi,
+    caller: &'a Caller,
+    target: Target,
+    ticket: Ticket,
+    arrived: Instant,
+}
+
+impl Claiming<'_> {
+    async fn renew(&self, token: Token, ready: bool) -> Result<Grant, Problem> {
+        let Target { backend, key, .. } = &self.target;
+        let called = host::now();
+        let grant = backend.renew(key, &self.ticket, token, ready).await?;
+        self.api.quotas.tally(&self.caller.namespace, key, &self.ticket).keep(grant.lease, called);
+        Ok(counted_from_arrival(grant, called - self.arrived))
+    }
+
+    /// A signature cannot show that its pod still exists, so it is not enough for a new claim.
+    async fn check_proof(&self, proof: Proof, headers: &HeaderMap) -> Result<(), Problem> {
+        if proof == Proof::Signature && !self.is_in_queue().await? {
+            self.api.authenticator.await_review(headers).await?;
+        }
+        Ok(())
+    }
+
+    async fn is_in_queue(&self) -> Result<bool, Problem> {
+        let record = self.target.backend.inspect(&self.target.key).await?;
+        Ok(record.find(&self.ticket.id).is_some_and(|claim| claim.request.ticket == self.ticket))
+    }
+
+    async fn join(&self, asked: ClaimRequest, query: &ClaimQuery) -> Result<Standing, Problem> {
+        let (ClaimApi { quotas, locks, .. }, namespace) = (self.api, &self.caller.namespace);
+        let request = Arc::new(self.request(asked)?);
+        let tally = quotas.tally(namespace, &self.target.key, &self.ticket);
+        let open_wait = quotas.open_wait(namespace, query.wait)?;
+        if let Err(full) = tally.reserve(query.wait + request.lease, host::now()) {
+            // It may have joined through another replica.
+            if !self.is_in_queue().await? {
+                return Err(full.into());
+            }
+        }
+        let wait = match query.queue {
+            Some(false) => Wait::ThenGiveUp(query.wait),
+            _ => Wait::ThenStay(query.wait),
+        };
+        let standing = self.wait_for_grant(&request, wait).await;
+        match &standing {
+            Ok(Standing::Held(_) | Standing::Waiting(_)) | Err(Error::Unreachable(_)) => {
+                tally.keep(request.lease, host::now());
+            }
+            Ok(Standing::Busy(_)) | Err(_) => tally.clear(),
+        }
+        if open_wait.is_some()
+            && let Err(refusal) = locks.readmit(&self.target, self.caller)
+        {
+            // An earlier answer may have said Held, so only a claim that waits can be taken out.
+            if matches!(standing, Ok(Standing::Waiting(_))) {
+                self.target.backend.release(&self.target.key, &self.ticket, None).await?;
+            }
+            return Err(refusal);
+        }
+        match standing? {
+            Standing::Waiting(_) if matches!(wait, Wait::ThenGiveUp(_)) => {
+                let why = "this replica is shutting down; the claim keeps its place, so ask again";
+                Err(ProblemType::Unavailable.because(why))
+            }
+            standing => Ok(standing),
+        }
+    }
+
+    /// At shutdown it renews the claim and answers, so that the caller has a lease in which to
+    /// reach another replica.
+    async fn wait_for_grant(&self, request: &Arc<Request>, wait: Wait) -> Result<Standing, Error> {
+        if wait.duration().is_zero() {
+            return self.ask(request, wait).await;
+        }
+        match self.api.closing.run_until_cancelled(self.ask(request, wait)).await {
+            Some(standing) => standing,
+            None => self.ask(request, Wait::ThenStay(Duration::ZERO)).await,
+        }
+    }
+
+    async fn ask(&self, request: &Arc<Request>, wait: Wait) -> Result<Standing, Error> {
+        let delay = host::now() - self.arrived;
+        Ok(match self.target.backend.claim(&self.target.key, request, wait).await? {
+            Standing::Held(grant) => Standing::Held(counted_from_arrival(grant, delay)),
+            standing => standing,
+        })
+    }
+
+    fn request(&self, asked: ClaimRequest) -> Result<Request, Problem> {
+        let (caller, lock) = (self.caller, &self.target.lock);
+        let spec = lock.spec.as_ref().map_err(Clone::clone)?;
+        let mut details = BTreeMap::from([
+            (detail::CLUSTER.into(), self.api.locks.catalog.cluster().name.as_str().into()),
+            (detail::LOCK_UID.into(), lock.uid.as_str().into()),
+        ]);
+        if let Some(pod) = &caller.pod {
+            details
+                .insert(detail::POD.into(), [&*caller.namespace, "/", &*pod.name].concat().into());
+            details.insert(detail::POD_UID.into(), pod.uid.as_str().into());
+        }
+        let own_name = caller.pod.as_ref().map_or(&caller.account, |pod| &pod.name);
+        Ok(Request {
+            ticket: self.ticket.clone(),
+            holder: asked.holder.as_ref().unwrap_or(own_name).into(),
+            mode: asked.mode.map(Into::into).unwrap_or_default(),
+            permits: spec.permits,
+            priority: asked.priority.unwrap_or(0),
+            lease: spec.lease(),
+            heartbeat: None,
+            ready: asked.ready.unwrap_or(true),
+            details,
+        })
+    }
+}
+
+/// The backend counts validity from its own call, which came `delay` after the request did.
+/// A short delay is left out, so that a prompt answer is valid for exactly a lease.
+fn counted_from_arrival(grant: Grant, delay: Duration) -> Grant {
+    if delay > grant.lease / 10 {
+        Grant { valid_for: grant.valid_for + delay, ..grant }
+    } else {
+        grant
+    }
+}

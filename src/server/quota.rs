@@ -1,0 +1,171 @@
+//! Limits on what one namespace may ask of one replica.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use compact_str::CompactString;
+use parking_lot::Mutex;
+use prometheus::IntGauge;
+use tokio::task::JoinSet;
+
+use super::Options;
+use crate::lock::{Error, Instant, Key, Result, Ticket};
+use crate::{host, metrics};
+
+/// A claim counts for a lease after its last request here, since its release may go to another
+/// replica. With long leases, claims that are long gone would then fill the count.
+const LONGEST_COUNTED: Duration = Duration::from_secs(300);
+const SWEEP_EVERY: Duration = Duration::from_secs(1);
+
+static OPEN_WAITS: LazyLock<IntGauge> = LazyLock::new(|| {
+    let help = "Requests to the claim API that are waiting.";
+    metrics::gauge("dlock_api_open_waits", help, &[]).with_label_values::<&str>(&[])
+});
+
+pub struct Quotas {
+    max_claims: usize,
+    max_waits: usize,
+    hasher: RandomState,
+    namespaces: Mutex<HashMap<CompactString, Usage>>,
+}
+
+#[derive(Default)]
+struct Usage {
+    /// When each claim stops counting, by its hash.
+    claims: HashMap<u64, Instant>,
+    waits: usize,
+}
+
+/// One claim's entry in its namespace's count.
+pub struct Tally<'a> {
+    quotas: &'a Quotas,
+    namespace: &'a str,
+    hash: u64,
+}
+
+/// Counts as one wait until it is dropped.
+pub struct OpenWait<'a> {
+    quotas: &'a Quotas,
+    namespace: &'a str,
+}
+
+impl Quotas {
+    fn new(max_claims: usize, max_waits: usize) -> Self {
+        Self { max_claims, max_waits, hasher: RandomState::new(), namespaces: Mutex::default() }
+    }
+
+    pub fn start(options: &Options, upkeep: &mut JoinSet<()>) -> Arc<Self> {
+        let (claims, waits) = (options.max_claims_per_namespace, options.max_waits_per_namespace);
+        let quotas = Arc::new(Self::new(claims.get(), waits.get()));
+        let swept = quotas.clone();
+        upkeep.spawn(async move {
+            loop {
+                tokio::time::sleep(SWEEP_EVERY).await;
+                swept.sweep(host::now());
+            }
+        });
+        quotas
+    }
+
+    fn sweep(&self, now: Instant) {
+        self.namespaces.lock().retain(|_, usage| {
+            usage.claims.retain(|_, until| now < *until);
+            usage.claims.shrink_to(usage.claims.len() * 4);
+            usage.waits > 0 || !usage.claims.is_empty()
+        });
+    }
+
+    fn with_usage<T>(&self, namespace: &str, change: impl FnOnce(&mut Usage) -> T) -> T {
+        change(self.namespaces.lock().entry(namespace.into()).or_default())
+    }
+
+    pub fn tally<'a>(&'a self, namespace: &'a str, key: &Key, ticket: &Ticket) -> Tally<'a> {
+        Tally {
+            quotas: self,
+            namespace,
+            hash: self.hasher.hash_one((key, &ticket.id, &ticket.owner)),
+        }
+    }
+
+    /// Counts a request that may wait this long; none if it does not wait at all.
+    pub fn open_wait<'a>(
+        &'a self,
+        namespace: &'a str,
+        wait: Duration,
+    ) -> Result<Option<OpenWait<'a>>> {
+        if wait.is_zero() {
+            return Ok(None);
+        }
+        self.with_usage(namespace, |usage| {
+            if usage.waits >= self.max_waits {
+                return Err(full(namespace, self.max_waits, "waits"));
+            }
+            usage.waits += 1;
+            OPEN_WAITS.inc();
+            Ok(Some(OpenWait { quotas: self, namespace }))
+        })
+    }
+}
+
+impl Tally<'_> {
+    /// Counts a claim for `lasting`, unless it is new and the namespace is at its limit.
+    pub fn reserve(&self, lasting: Duration, now: Instant) -> Result<()> {
+        let limit = self.quotas.max_claims;
+        self.quotas.with_usage(self.namespace, |usage| {
+            if usage.claims.len() >= limit && !usage.claims.contains_key(&self.hash) {
+                return Err(full(self.namespace, limit, "claims"));
+            }
+            usage.count(self.hash, lasting, now);
+            Ok(())
+        })
+    }
+
+    /// Counts a claim that exists. The limit never ends one.
+    pub fn keep(&self, lasting: Duration, now: Instant) {
+        self.quotas.with_usage(self.namespace, |usage| usage.count(self.hash, lasting, now));
+    }
+
+    pub fn clear(&self) {
+        self.quotas.with_usage(self.namespace, |usage| usage.claims.remove(&self.hash));
+    }
+}
+
+impl Usage {
+    fn count(&mut self, hash: u64, lasting: Duration, now: Instant) {
+        self.claims.insert(hash, now + lasting.min(LONGEST_COUNTED));
+    }
+}
+
+impl Drop for OpenWait<'_> {
+    fn drop(&mut self) {
+        self.quotas.with_usage(self.namespace, |usage| usage.waits -= 1);
+        OPEN_WAITS.dec();
+    }
+}
+
+fn full(namespace: &str, limit: usize, what: &str) -> Error {
+    Error::Full(format!(
+        "namespace {namespace} is at the limit of {limit} {what} (--max-{what}-per-namespace)"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_claim_that_is_never_released_stops_counting_after_its_lease() {
+        let (quotas, key) = (Quotas::new(1, 1), Key::from_stored("a/lock"));
+        let tally =
+            |id: &str| quotas.tally("a", &key, &Ticket { id: id.into(), owner: "me".into() });
+        let (lease, start) = (Duration::from_secs(15), Instant::default());
+        tally("first").reserve(lease, start).unwrap();
+        quotas.sweep(start + lease / 2);
+        assert!(matches!(tally("second").reserve(lease, start), Err(Error::Full(_))));
+        quotas.sweep(start + lease);
+        assert!(quotas.namespaces.lock().is_empty());
+        tally("second").reserve(lease, start + lease).unwrap();
+    }
+}

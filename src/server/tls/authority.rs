@@ -1,0 +1,162 @@
+//! The operator's own certificate authorities, and when one follows another.
+//!
+//! Half-way through an authority's life its successor joins the bundle, and half-way through the
+//! rest the successor starts to serve. So a bundle is good for a quarter of a life after it is read.
+
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use rcgen::{
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose,
+};
+use serde::{Deserialize, Serialize};
+
+const FORMAT: u32 = 1;
+/// Certificates start this many seconds early, for clients whose clocks are behind.
+const BACKDATING: u64 = 86_400;
+
+/// Oldest first. Times are seconds since 1970.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Authorities(Vec<Authority>);
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Authority {
+    certificate: String,
+    key: String,
+    created: u64,
+    serves_from: u64,
+    expires: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    version: u32,
+    authorities: T,
+}
+
+impl Authorities {
+    pub fn decode(json: &[u8]) -> anyhow::Result<Self> {
+        // The parser's own message could quote a key.
+        const DAMAGED: &str = "it is damaged";
+        let stored: Stored<serde_json::Value> =
+            serde_json::from_slice(json).ok().context(DAMAGED)?;
+        ensure!(stored.version == FORMAT, "it is from a newer release (format {})", stored.version);
+        Ok(Self(serde_json::from_value(stored.authorities).ok().context(DAMAGED)?))
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        serde_json::to_vec(&Stored { version: FORMAT, authorities: &self.0 }).expect("plain data")
+    }
+
+    /// The authorities as they should be at `now`.
+    pub fn rotated(mut self, now: u64, lifetime: Duration) -> anyhow::Result<Self> {
+        self.0.retain(|authority| now < authority.expires);
+        let serves_from = match self.0.last() {
+            None => 0,
+            Some(newest) if now >= newest.half_way() => now.midpoint(newest.expires),
+            Some(_) => return Ok(self),
+        };
+        // Where the lifetime was shortened, the successor must still outlast its wait.
+        let expires =
+            (now + lifetime.as_secs()).max(serves_from + serves_from.saturating_sub(now) * 3);
+        self.0.push(Authority::generate(now, serves_from, expires)?);
+        Ok(self)
+    }
+
+    /// The one whose certificates are served.
+    pub fn serving(&self, now: u64) -> Option<&Authority> {
+        self.0.iter().rfind(|authority| authority.serves_from <= now).or(self.0.first())
+    }
+
+    pub fn bundle(&self) -> String {
+        self.0.iter().map(|authority| authority.certificate.as_str()).collect()
+    }
+
+    /// When something is next due.
+    pub fn next_change(&self, now: u64) -> Option<u64> {
+        let times = self.0.iter().flat_map(|a| [a.serves_from, a.half_way(), a.expires]);
+        times.filter(|time| *time > now).min()
+    }
+}
+
+impl Authority {
+    fn generate(created: u64, serves_from: u64, expires: u64) -> anyhow::Result<Self> {
+        let name = format!("dlock authority {:016x}", rand::random::<u64>());
+        let mut params = params(Vec::new(), &name, created, expires)?;
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+        let key = KeyPair::generate()?;
+        let certificate = params.self_signed(&key)?.pem();
+        Ok(Self { certificate, key: key.serialize_pem(), created, serves_from, expires })
+    }
+
+    fn half_way(&self) -> u64 {
+        self.created.midpoint(self.expires)
+    }
+
+    /// A new server certificate and its key, in PEM. Each replica makes its own.
+    pub fn issue(&self, hosts: &[String]) -> anyhow::Result<(String, String)> {
+        let issuer = Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(&self.key)?)?;
+        let mut params = params(hosts.to_vec(), "dlock", self.created, self.expires)?;
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        let key = KeyPair::generate()?;
+        Ok((params.signed_by(&key, &issuer)?.pem(), key.serialize_pem()))
+    }
+}
+
+fn params(
+    hosts: Vec<String>,
+    name: &str,
+    from: u64,
+    until: u64,
+) -> anyhow::Result<CertificateParams> {
+    const YEAR_9999: u64 = 253_370_764_800;
+    let time = |seconds: u64| {
+        rcgen::date_time_ymd(1970, 1, 1) + Duration::from_secs(seconds.min(YEAR_9999))
+    };
+    let mut params = CertificateParams::new(hosts).context("a host name is not valid")?;
+    params.distinguished_name.push(DnType::CommonName, name);
+    (params.not_before, params.not_after) = (time(from.saturating_sub(BACKDATING)), time(until));
+    Ok(params)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIFE: Duration = Duration::from_secs(100);
+
+    #[test]
+    fn a_bundle_is_good_for_a_quarter_of_a_life() {
+        let (mut authorities, mut bundles) = (Authorities::default(), Vec::new());
+        for now in 0..400 {
+            authorities = authorities.rotated(now, LIFE).unwrap();
+            bundles.push(authorities.bundle());
+            let serving = authorities.serving(now).unwrap();
+            assert!(now < serving.expires && authorities.0.len() <= 2);
+            assert!(
+                bundles.iter().rev().take(25).all(|bundle| bundle.contains(&serving.certificate))
+            );
+        }
+        assert_ne!(bundles.first(), bundles.last());
+    }
+
+    #[test]
+    fn an_operator_that_was_down_for_a_whole_life_starts_afresh() {
+        let authorities =
+            Authorities::default().rotated(0, LIFE).unwrap().rotated(500, LIFE).unwrap();
+        assert_eq!(authorities.serving(500).unwrap().created, 500);
+    }
+
+    #[test]
+    fn a_newer_format_is_refused() {
+        let authorities = Authorities::default().rotated(0, LIFE).unwrap();
+        assert!(Authorities::decode(&authorities.encode()).unwrap() == authorities);
+        let newer = Authorities::decode(br#"{"version": 2, "authorities": {}}"#);
+        assert!(newer.err().unwrap().to_string().contains("newer"));
+    }
+}

@@ -1,0 +1,77 @@
+//! Keeping the listener's certificate current, and telling clients what to trust.
+
+mod authority;
+mod publish;
+mod secret;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum_server::tls_rustls::RustlsConfig;
+use futures::StreamExt;
+use kube::runtime::{WatchStreamExt, watcher};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use self::secret::Source;
+use super::Options;
+use crate::catalog::Catalog;
+
+/// The bundle's key, in Secrets and ConfigMaps.
+const CA_KEY: &str = "ca.crt";
+const RETRY_AFTER: Duration = Duration::from_secs(2);
+/// The longest time between two looks, in case the wall clock steps or a copy is deleted.
+const RECHECK_EVERY: Duration = Duration::from_secs(3600);
+
+pub struct Tls {
+    /// A change applies to new connections, and leaves open ones alone.
+    pub config: RustlsConfig,
+    pub bundle: watch::Receiver<Arc<str>>,
+}
+
+impl Tls {
+    /// Waits for as long as there is no certificate: whatever issues the user's may still be at work.
+    pub async fn start(
+        options: &Options,
+        catalog: &Arc<Catalog>,
+        upkeep: &mut JoinSet<()>,
+    ) -> Self {
+        let mut source = Source::new(options, catalog.client(), &catalog.settings().namespace);
+        let identity = load_patiently(&mut source).await;
+        let config = RustlsConfig::from_config(identity.config);
+        let (announce, bundle) = watch::channel(identity.bundle);
+        upkeep.spawn(follow(source, config.clone(), announce));
+        upkeep.spawn(publish::to_namespaces(catalog.clone(), bundle.clone()));
+        if let Some(name) = named(options.webhook_configuration.as_deref()) {
+            upkeep.spawn(publish::to_webhooks(catalog.client(), name.to_owned(), bundle.clone()));
+        }
+        Self { config, bundle }
+    }
+}
+
+/// An empty flag, as a template leaves it, names nothing.
+fn named(flag: Option<&str>) -> Option<&str> {
+    flag.map(str::trim).filter(|name| !name.is_empty())
+}
+
+async fn load_patiently(source: &mut Source) -> secret::Identity {
+    loop {
+        match source.load().await {
+            Ok(identity) => return identity,
+            Err(error) => tracing::warn!("{error:#}"),
+        }
+        tokio::time::sleep(RETRY_AFTER).await;
+    }
+}
+
+async fn follow(mut source: Source, config: RustlsConfig, announce: watch::Sender<Arc<str>>) {
+    let mut edits =
+        watcher::watch_object(source.secrets.clone(), &source.name).default_backoff().boxed();
+    loop {
+        let pause = source.until_due().map_or(RECHECK_EVERY, |due| due.min(RECHECK_EVERY));
+        let _ = tokio::time::timeout(pause, edits.next()).await;
+        let identity = load_patiently(&mut source).await;
+        config.reload_from_config(identity.config);
+        announce.send_if_modified(|bundle| std::mem::replace(bundle, identity.bundle) != *bundle);
+    }
+}

@@ -1,0 +1,120 @@
+//! Copying the CA bundle to where pods and the API server read it.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use compact_str::CompactString;
+use futures::StreamExt;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::Api;
+use kube::api::{Patch, PatchParams};
+use kube::runtime::{WatchStreamExt, watcher};
+use serde_json::json;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::{CA_KEY, RECHECK_EVERY, RETRY_AFTER};
+use crate::catalog::{Catalog, LockObject};
+
+const CONFIG_MAP: &str = "dlock-ca";
+const FIELD_MANAGER: &str = "dlock";
+
+/// Keeps a ConfigMap in each namespace that has a lock which takes claims.
+pub async fn to_namespaces(catalog: Arc<Catalog>, mut bundle: watch::Receiver<Arc<str>>) {
+    let mut pause = RETRY_AFTER;
+    loop {
+        let pem = bundle.borrow_and_update().clone();
+        let (mut changes, mut done) = (catalog.changes(), HashSet::<CompactString>::new());
+        let mut again_at = Instant::now() + RECHECK_EVERY;
+        loop {
+            let name = tokio::select! {
+                Some(name) = changes.next() => name,
+                Ok(()) = bundle.changed() => break,
+                () = sleep_until(again_at) => break,
+            };
+            let namespace = &name.namespace;
+            match catalog.lock(&name) {
+                Some(lock) if takes_claims(&lock) && done.insert(namespace.clone()) => {
+                    if let Err(error) = apply(&catalog, namespace, &pem).await {
+                        tracing::warn!(%namespace, "cannot write ConfigMap {CONFIG_MAP}: {error}");
+                        if again_at > Instant::now() + pause {
+                            again_at = Instant::now() + pause;
+                            pause = (pause * 2).min(RECHECK_EVERY / 12);
+                        }
+                    }
+                }
+                // The namespace may be deleted next, and made again.
+                None if done.contains(namespace) && catalog.locks_in(namespace).is_empty() => {
+                    done.remove(namespace);
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+fn takes_claims(lock: &LockObject) -> bool {
+    !lock.deleting
+        && lock.spec.as_ref().is_ok_and(|spec| spec.holder.is_none() && spec.pod_selector.is_none())
+}
+
+/// Server-side apply lets RBAC limit even the creation to this one name.
+async fn apply(catalog: &Catalog, namespace: &str, pem: &str) -> kube::Result<()> {
+    let config_map = json!({
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": {"name": CONFIG_MAP, "labels": {"app.kubernetes.io/managed-by": "dlock"}},
+        "data": {CA_KEY: pem},
+    });
+    let config_maps = Api::<ConfigMap>::namespaced(catalog.client(), namespace);
+    let params = PatchParams::apply(FIELD_MANAGER).force();
+    config_maps.patch(CONFIG_MAP, &params, &Patch::Apply(config_map)).await.map(drop)
+}
+
+/// Keeps the `caBundle` of each webhook in the configuration `name`, whenever that exists.
+pub async fn to_webhooks(
+    client: kube::Client,
+    name: String,
+    mut bundle: watch::Receiver<Arc<str>>,
+) {
+    let configurations = Api::<MutatingWebhookConfiguration>::all(client);
+    let mut edits = watcher::watch_object(configurations.clone(), &name).default_backoff().boxed();
+    loop {
+        let wanted = ByteString(bundle.borrow_and_update().as_bytes().to_vec());
+        match set_bundle(&configurations, &name, wanted).await {
+            Ok(false) => tokio::select! {
+                _ = edits.next() => {}
+                Ok(()) = bundle.changed() => {}
+            },
+            // During a rollout, replicas may disagree. They must not fight at full speed.
+            Ok(true) => sleep(RETRY_AFTER / 4).await,
+            Err(error) => {
+                tracing::warn!(
+                    "cannot set the caBundle of MutatingWebhookConfiguration {name}: {error}"
+                );
+                sleep(RETRY_AFTER).await;
+            }
+        }
+    }
+}
+
+/// Whether it had to write.
+async fn set_bundle(
+    configurations: &Api<MutatingWebhookConfiguration>,
+    name: &str,
+    wanted: ByteString,
+) -> kube::Result<bool> {
+    let webhooks = configurations.get_opt(name).await?.and_then(|found| found.webhooks);
+    let stale: Vec<_> = (webhooks.into_iter().flatten())
+        .filter(|webhook| webhook.client_config.ca_bundle.as_ref() != Some(&wanted))
+        .map(|webhook| json!({"name": webhook.name, "clientConfig": {"caBundle": wanted}}))
+        .collect();
+    if stale.is_empty() {
+        return Ok(false);
+    }
+    let params = PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..Default::default() };
+    configurations.patch(name, &params, &Patch::Strategic(json!({"webhooks": stale}))).await?;
+    Ok(true)
+}
