@@ -21,6 +21,9 @@ pub mod postgres;
 #[cfg(feature = "redis")]
 pub mod redis;
 
+#[cfg(any(feature = "mysql", feature = "postgres"))]
+pub(crate) mod sql;
+
 #[cfg(feature = "zookeeper")]
 pub mod zookeeper;
 

@@ -1,11 +1,20 @@
-//! Not built yet.
+//! Records as rows in MySQL or MariaDB.
+
+mod connect;
+mod dialect;
+mod write;
 
 use std::sync::Arc;
 
+pub(crate) use self::connect::Servers;
+use super::sql::{Pool, Primary, SqlStore};
 use super::{Config, RecordStore};
-use crate::lock::{Error, Result};
+use crate::lock::Result;
 
-/// Not built yet.
-pub fn open(_config: &Config) -> Result<Arc<dyn RecordStore>> {
-    Err(Error::Invalid("the mysql store is not built yet".into()))
+/// The tables that the store needs, as a script for the `mysql` client.
+pub const SCHEMA: &str = include_str!("schema.sql");
+
+/// The store for a `mysql://` URL. It connects when first used.
+pub fn open(config: &Config) -> Result<Arc<dyn RecordStore>> {
+    Ok(Arc::new(SqlStore(Pool::new(Primary::new(Servers::new(config)?, config.max_lease)))))
 }

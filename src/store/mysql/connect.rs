@@ -1,0 +1,109 @@
+//! Connecting to MySQL or MariaDB, and what their errors mean.
+
+use async_trait::async_trait;
+use sqlx::error::DatabaseError;
+use sqlx::mysql::{MySqlConnectOptions, MySqlDatabaseError, MySqlSslMode};
+use sqlx::{ConnectOptions, MySqlConnection};
+
+use crate::lock::{Error, Result};
+use crate::store::Config;
+use crate::store::sql::{self, Address, Answer, Connection, Fault, Host, TlsMode, TlsSettings};
+
+/// The servers that a URL names, and how to log in to each.
+pub struct Servers {
+    pub hosts: Vec<Host>,
+    options: Vec<MySqlConnectOptions>,
+}
+
+impl Servers {
+    pub fn new(config: &Config) -> Result<Self> {
+        let mut address = Address::parse(&config.url, 3306)?;
+        let tls = TlsSettings::take(&mut address, &config.tls)?;
+        if let Some(path) = address.take(&["socket", "unixsocket", "localsocket"]) {
+            address.hosts = vec![Host { name: path, port: 3306 }];
+        }
+        // rustls speaks nothing older than TLS 1.2, which is what these are used to ask for.
+        address.take(&["enabledtlsprotocols", "tlsversions"]);
+        address.refuse_unmet_security()?;
+        let database = address.database.as_deref().ok_or_else(|| {
+            Error::Invalid("the backend URL names no database: write mysql://host/database".into())
+        })?;
+        // The driver's own session settings would cost a round trip.
+        let mut options = MySqlConnectOptions::new()
+            .database(database)
+            .pipes_as_concat(false)
+            .no_engine_substitution(false)
+            .timezone(None)
+            .set_names(false)
+            .disable_statement_logging();
+        if let Some(user) = &address.user {
+            options = options.username(user);
+        }
+        if let Some(password) = &address.password {
+            options = options.password(password);
+        }
+        let options = secure(options, &tls);
+        let at = |host: &Host| match host.name.starts_with('/') {
+            true => options.clone().socket(&host.name),
+            false => options.clone().host(&host.name).port(host.port),
+        };
+        Ok(Self { options: address.hosts.iter().map(at).collect(), hosts: address.hosts })
+    }
+
+    pub async fn connect(&self, host: usize) -> Result<Box<dyn Connection>, Fault> {
+        Ok(Box::new(self.options[host].connect().await.map_err(fault)?))
+    }
+}
+
+fn secure(mut options: MySqlConnectOptions, tls: &TlsSettings) -> MySqlConnectOptions {
+    options = options.ssl_mode(match tls.mode.unwrap_or(TlsMode::IfOffered) {
+        TlsMode::Off => MySqlSslMode::Disabled,
+        TlsMode::IfOffered => MySqlSslMode::Preferred,
+        TlsMode::Unverified => MySqlSslMode::Required,
+        TlsMode::VerifyCa => MySqlSslMode::VerifyCa,
+        TlsMode::VerifyFull => MySqlSslMode::VerifyIdentity,
+    });
+    // PAM and cloud identity logins send the password as it is, so only to a verified server.
+    options = options.enable_cleartext_plugin(tls.mode >= Some(TlsMode::VerifyCa));
+    if let Some(ca) = &tls.certificates.ca {
+        options = options.ssl_ca_from_pem(ca.clone());
+    }
+    if let Some((certificate, key)) = &tls.certificates.identity {
+        options = options.ssl_client_cert_from_pem(certificate).ssl_client_key_from_pem(key);
+    }
+    options
+}
+
+#[async_trait]
+impl Connection for MySqlConnection {
+    async fn run(&mut self, script: String) -> Result<Vec<Answer>, Fault> {
+        let answers = sql::run(self, script, |done| (done.rows_affected(), done.last_insert_id()));
+        answers.await.map_err(fault)
+    }
+
+    async fn close(self: Box<Self>) {
+        let _ = sqlx::Connection::close(*self).await;
+    }
+}
+
+fn fault(error: sqlx::Error) -> Fault {
+    Fault::new(error, sort)
+}
+
+fn sort(error: &dyn DatabaseError, message: String) -> Fault {
+    match error.try_downcast_ref().map_or(0, MySqlDatabaseError::number) {
+        1146 => Fault::Missing(message),
+        // The null by which a write stops itself; a deadlock; a cluster's certification conflict.
+        1048 | 1213 | 3101 => Fault::Again(message),
+        // Shutting down, killed, timed out, or read-only.
+        1047 | 1053 | 1152 | 1158..=1161 | 1290 | 1317 | 1792 | 1836 | 1927 | 3032 | 4031 => {
+            Fault::Gone(message)
+        }
+        // Lack of disk, memory or connections; lock and statement time-outs; a failed commit.
+        1021 | 1037 | 1040 | 1041 | 1114 | 1135 | 1180 | 1203 | 1205 | 1226 | 1969 | 3024
+        | 3100 => Error::Unreachable(message).into(),
+        // A syntax error quotes the script, and means only that the server is too old.
+        1064 => Error::Refused("dlock needs MySQL 8.0 or MariaDB 10.5, or later".into()).into(),
+        _ => Error::Refused(message).into(),
+    }
+}

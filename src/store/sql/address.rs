@@ -1,0 +1,163 @@
+//! A database's URL, in the forms that libpq, JDBC and other drivers take.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use percent_encoding::percent_decode_str;
+
+use crate::lock::{Error, Result, printable};
+use crate::store::BackendUrl;
+
+/// One server.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Host {
+    /// A name, an IP address, or the path of a Unix socket.
+    pub name: String,
+    pub port: u16,
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", printable(&self.name), self.port)
+    }
+}
+
+/// The parts of a URL, unescaped. No error repeats any of them that could be a password.
+pub struct Address {
+    pub hosts: Vec<Host>,
+    pub user: Option<String>,
+    pub password: Option<String>,
+    pub database: Option<String>,
+    /// By name in lower case, without `-` and `_`: drivers differ in little else.
+    parameters: BTreeMap<String, String>,
+}
+
+impl Address {
+    pub fn parse(url: &BackendUrl, default_port: u16) -> Result<Self> {
+        let rest = url.expose().split_once("://").map_or("", |(_, rest)| rest);
+        let (credentials, rest) = split_credentials(rest);
+        let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
+        let (hosts, database) = rest.split_once('/').unwrap_or((rest, ""));
+        let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
+        let mut parameters = BTreeMap::new();
+        for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+            let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+            parameters.insert(name.to_ascii_lowercase().replace(['-', '_'], ""), unescape(value)?);
+        }
+        let mut part = |name: &str, written: &str| -> Result<Option<String>> {
+            let text = parameters.remove(name).map_or_else(|| unescape(written), Ok)?;
+            Ok(Some(text).filter(|text| !text.is_empty()))
+        };
+        let (user, password) = (part("user", user)?, part("password", password)?);
+        let database = part("dbname", database.trim_end_matches('/'))?;
+        let port = part("port", "")?.map_or(Ok(default_port), |port| parse_port(&port))?;
+        let hosts = part("host", hosts)?.ok_or_else(|| invalid("has no host"))?;
+        let hosts = hosts.split(',').map(|host| parse_host(host, port)).collect::<Result<_>>()?;
+        Ok(Self { hosts, user, password, database, parameters })
+    }
+
+    /// Removes a parameter that has any of these names, and gives its value.
+    pub fn take(&mut self, names: &[&str]) -> Option<String> {
+        names.iter().filter_map(|name| self.parameters.remove(*name)).reduce(|first, _| first)
+    }
+
+    /// Other drivers' tuning is ignored, but a demand for security must not be.
+    pub fn refuse_unmet_security(&self) -> Result<()> {
+        const SIGNS: [&str; 6] = ["ssl", "tls", "cert", "keystore", "truststore", "requireauth"];
+        let demands = |(name, value): &(&String, &String)| {
+            SIGNS.iter().any(|sign| name.contains(sign))
+                || (["channelbinding", "gssencmode"].contains(&name.as_str())
+                    && *value == "require")
+        };
+        self.parameters.iter().find(demands).map_or(Ok(()), |(name, _)| {
+            Err(invalid(&format!(
+                "has the parameter {}, which dlock cannot honour: for TLS use sslmode, and PEM \
+                 files in sslrootcert, sslcert and sslkey",
+                printable(name)
+            )))
+        })
+    }
+}
+
+/// People leave `@`, `/` and `?` unescaped in passwords, and `@` in parameters.
+fn split_credentials(text: &str) -> (&str, &str) {
+    let in_parameter = |at: usize| text[..at].split_once('?').is_some_and(|(_, q)| q.contains('='));
+    let end = text.rmatch_indices('@').map(|(at, _)| at).find(|at| !in_parameter(*at));
+    end.map_or(("", text), |at| (&text[..at], &text[at + 1..]))
+}
+
+fn parse_host(text: &str, default_port: u16) -> Result<Host> {
+    let text = text.trim();
+    let (name, port) = match text.rsplit_once(':') {
+        Some((name, port)) if !text.ends_with(']') => (name, parse_port(port)?),
+        _ => (text, default_port),
+    };
+    let name = name.trim_start_matches('[').trim_end_matches(']');
+    let fits = |c: char| c.is_alphanumeric() || "-_.:%".contains(c);
+    if name.is_empty() || !(name.starts_with('/') || name.chars().all(fits)) {
+        return Err(invalid("has a host that is empty or is not a host name"));
+    }
+    Ok(Host { name: name.to_owned(), port })
+}
+
+fn parse_port(text: &str) -> Result<u16> {
+    let port = text.parse().ok().filter(|port| *port > 0);
+    port.ok_or_else(|| invalid("has a port that is not a number from 1 to 65535"))
+}
+
+fn unescape(text: &str) -> Result<String> {
+    let text = percent_decode_str(text).decode_utf8().ok().filter(|text| !text.contains('\0'));
+    text.map(String::from).ok_or_else(|| invalid("has an escape that is not text: write % as %25"))
+}
+
+pub(super) fn invalid(fault: &str) -> Error {
+    Error::Invalid(format!("the backend URL {fault}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(url: &str) -> Result<Address> {
+        Address::parse(&url.parse()?, 5432)
+    }
+
+    #[test]
+    fn hosts_have_their_own_ports() {
+        let address = parse("postgres://a,b:6432,[::1],[::2]:7,%2Frun%2Fpg/app").unwrap();
+        let hosts: Vec<_> = address.hosts.iter().map(Host::to_string).collect();
+        assert_eq!(hosts, ["a:5432", "b:6432", "::1:5432", "::2:7", "/run/pg:5432"]);
+        assert_eq!(address.database.as_deref(), Some("app"));
+    }
+
+    #[test]
+    fn passwords_are_read_escaped_or_not() {
+        for (url, password) in [
+            ("postgres://me:p%40ss%2F@db/app", "p@ss/"),
+            ("postgres://me:p@s/s?#:@db/app\r\n", "p@s/s?#:"),
+            ("jdbc:postgresql://db/app?user=me&password=a@b+c", "a@b+c"),
+            ("postgres://me:x@db/app?application_name=a@b", "x"),
+            ("postgres:///app?host=db&user=me&password=100%", "100%"),
+        ] {
+            let address = parse(url).unwrap();
+            assert_eq!(address.password.as_deref(), Some(password));
+            assert_eq!((address.user.as_deref(), &*address.hosts[0].name), (Some("me"), "db"));
+        }
+    }
+
+    #[test]
+    fn a_bad_url_names_its_fault_and_not_its_password() {
+        for (url, fault) in [
+            ("postgres://me:sesame/app", "port"),
+            ("postgres://me:sesame@db:99999/app", "port"),
+            ("postgres://me:sesame@/app", "no host"),
+            ("postgres://me:sesame@a,,b/app", "empty"),
+            ("postgres://me:sesame%ff@db/app", "escape"),
+            ("mysql://db/app?trustCertificateKeyStorePassword=sesame", "cannot honour"),
+        ] {
+            let error = parse(url).and_then(|url| url.refuse_unmet_security()).unwrap_err();
+            let message = error.to_string();
+            assert!(message.contains(fault) && !message.contains("sesame"), "{message}");
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Running statements as text, several to a round trip.
+//!
+//! Nothing is prepared, so a pooler may pass each script to a different server process, and a new
+//! connection is ready at once. Users' text enters a script only through [`hex`].
+
+use std::io::ErrorKind;
+use std::str::FromStr;
+
+use async_trait::async_trait;
+use futures::TryStreamExt;
+use sqlx::error::DatabaseError;
+use sqlx::{AssertSqlSafe, ColumnIndex, Database, Decode, Either, Executor, Row as _};
+
+use crate::lock::{Error, Result, printable};
+
+/// A connection to one server. After a fault, or a call that was dropped, it must not be used.
+#[async_trait]
+pub trait Connection: Send {
+    /// Runs the statements in one round trip, and answers for each.
+    async fn run(&mut self, script: String) -> Result<Vec<Answer>, Fault>;
+
+    /// Says goodbye, which keeps a complaint out of the server's log.
+    async fn close(self: Box<Self>);
+}
+
+/// What came of one statement.
+#[derive(Debug, Default)]
+pub struct Answer {
+    pub rows: Vec<Row>,
+    pub rows_affected: u64,
+    /// The `AUTO_INCREMENT` value that it drew, or 0.
+    pub insert_id: u64,
+}
+
+/// A row's columns, as text.
+#[derive(Debug)]
+pub struct Row(Vec<Option<String>>);
+
+impl Row {
+    pub fn is_null(&self, column: usize) -> bool {
+        self.0.get(column).is_none_or(Option::is_none)
+    }
+
+    pub fn text(&self, column: usize) -> Result<&str> {
+        self.0.get(column).and_then(Option::as_deref).ok_or_else(unexpected)
+    }
+
+    pub fn parse<T: FromStr>(&self, column: usize) -> Result<T> {
+        self.text(column)?.parse().map_err(|_| unexpected())
+    }
+
+    pub fn flag(&self, column: usize) -> Result<bool> {
+        Ok(matches!(self.text(column)?, "t" | "1"))
+    }
+
+    /// A column that was selected in hexadecimal.
+    pub fn bytes(&self, column: usize) -> Result<Vec<u8>> {
+        let digit = |byte: u8| char::from(byte).to_digit(16).map(|digit| digit as u8);
+        let (pairs, _) = self.text(column)?.as_bytes().as_chunks();
+        let bytes = pairs.iter().map(|&[high, low]| Some(digit(high)? << 4 | digit(low)?));
+        bytes.collect::<Option<_>>().ok_or_else(unexpected)
+    }
+}
+
+pub(super) fn unexpected() -> Error {
+    Error::Corrupt("dlock's tables hold something that it did not write".into())
+}
+
+/// Bytes in hexadecimal, which is safe between quotes whatever the server's settings.
+pub fn hex(bytes: impl AsRef<[u8]>) -> String {
+    const DIGITS: &[u8; 16] = b"0123456789abcdef";
+    let mut text = String::with_capacity(bytes.as_ref().len() * 2);
+    for byte in bytes.as_ref() {
+        text.push(DIGITS[usize::from(byte >> 4)].into());
+        text.push(DIGITS[usize::from(byte & 15)].into());
+    }
+    text
+}
+
+/// Why a script failed.
+#[derive(Debug)]
+pub enum Fault {
+    /// A table or function is not there.
+    Missing(String),
+    /// Nothing was written, and another try may work: a deadlock, or a marker that changed.
+    Again(String),
+    /// The connection broke, or its server is no longer the primary. Another may work.
+    Gone(String),
+    /// Anything else.
+    Other(Error),
+}
+
+impl Fault {
+    /// Sorts the driver's errors, and leaves the server's own to `sort`.
+    pub fn new(error: sqlx::Error, sort: fn(&dyn DatabaseError, String) -> Self) -> Self {
+        let shown = |error: &dyn std::fmt::Display| printable(&error.to_string()).into_owned();
+        match &error {
+            sqlx::Error::Database(error) => sort(error.as_ref(), shown(&error.message())),
+            // This is how rustls reports a certificate that either side rejects.
+            sqlx::Error::Io(error) if error.kind() == ErrorKind::InvalidData => {
+                Error::Refused(format!("TLS failed: {}", shown(error))).into()
+            }
+            sqlx::Error::Io(error) => Self::Gone(shown(error)),
+            sqlx::Error::Tls(error) => {
+                Error::Refused(format!("TLS failed: {}", shown(error))).into()
+            }
+            sqlx::Error::Configuration(error) => Error::Refused(shown(error)).into(),
+            error => Self::Gone(shown(error)),
+        }
+    }
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::Missing(message) => Self::Refused(message),
+            Fault::Again(message) | Fault::Gone(message) => Self::Unreachable(message),
+            Fault::Other(error) => error,
+        }
+    }
+}
+
+/// [`Connection::run`] for any driver. `counts` gives the rows affected and the id drawn.
+pub async fn run<'c, DB>(
+    connection: impl Executor<'c, Database = DB>,
+    script: String,
+    counts: fn(&DB::QueryResult) -> (u64, u64),
+) -> sqlx::Result<Vec<Answer>>
+where
+    DB: Database,
+    usize: ColumnIndex<DB::Row>,
+    for<'r> String: Decode<'r, DB>,
+{
+    let (mut answers, mut rows) = (Vec::new(), Vec::new());
+    // The stream ends only when the server is ready again, and so after the commit.
+    let mut stream = connection.fetch_many(sqlx::raw_sql(AssertSqlSafe(script)));
+    while let Some(item) = stream.try_next().await? {
+        match item {
+            Either::Left(result) => {
+                let (rows_affected, insert_id) = counts(&result);
+                answers.push(Answer { rows: std::mem::take(&mut rows), rows_affected, insert_id });
+            }
+            Either::Right(row) => {
+                let columns = (0..row.len()).map(|column| row.try_get_unchecked(column));
+                rows.push(Row(columns.collect::<sqlx::Result<_>>()?));
+            }
+        }
+    }
+    Ok(answers)
+}

@@ -1,0 +1,209 @@
+//! Deciding what the marker should say. Nothing here does I/O or reads a clock.
+
+use std::time::Duration;
+
+use super::{Marker, Survey};
+use crate::lock::{Instant, Version};
+use crate::store::{DEFAULT_MAX_LEASE, PauseTimer};
+
+/// What the caller knows that a survey cannot show.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Knowledge {
+    Nothing,
+    /// If the storage was never used, nobody holds a lock in it.
+    NobodyHolds,
+    /// The counter of versions has gone back.
+    CounterWasReset,
+}
+
+/// What this process brings to a survey. All of it dates from before the survey was sent.
+#[derive(Clone, Debug, Default)]
+pub struct Memory {
+    /// The marker that it last worked under.
+    pub marker: Option<Marker>,
+    /// The highest version that it has written.
+    pub highest: Version,
+}
+
+impl Memory {
+    /// Whether the server's own epoch is one that another server has since ended.
+    pub fn outdates(&self, Survey { facts, marker, .. }: &Survey) -> bool {
+        let is_later = |known: &Marker| known.epoch_start > marker.epoch_start;
+        marker.server == facts.server && self.marker.as_ref().is_some_and(is_later)
+    }
+}
+
+/// A marker to store, with its revision and perhaps its storage id still to be drawn.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Amendment {
+    pub marker: Marker,
+    /// It begins an epoch, whose versions are at least this.
+    pub floor: Option<Version>,
+}
+
+/// One process's rules for amending markers.
+#[derive(Debug, Default)]
+pub struct Epochs {
+    /// The longest lease that this process was told to store.
+    pub max_lease: Option<Duration>,
+    timer: PauseTimer,
+}
+
+impl Epochs {
+    pub fn new(max_lease: Option<Duration>) -> Self {
+        let whole_ms =
+            |lease: Duration| Duration::new(lease.as_secs(), lease.subsec_millis() * 1_000_000);
+        Self { max_lease: max_lease.map(whole_ms), timer: PauseTimer::default() }
+    }
+
+    /// What is left of the marker's pause. `now` must be after the marker was read.
+    pub fn pause_left(&self, marker: &Marker, now: Instant) -> Option<Duration> {
+        let epoch = || format!("{} {}", marker.storage_id, marker.epoch_start);
+        marker.paused.then(|| self.timer.remaining(&epoch(), marker.longest_lease, now))
+    }
+
+    /// The change that the marker needs, if any.
+    pub fn amend(
+        &self,
+        survey: &Survey,
+        memory: &Memory,
+        knowledge: Knowledge,
+        now: Instant,
+    ) -> Option<Amendment> {
+        let Survey { facts, marker: old, has_records } = survey;
+        let known = memory.marker.as_ref();
+        let first_use = old.storage_id.is_empty();
+        let new_epoch = first_use
+            || old.server != facts.server
+            || (!old.boot.is_empty() && old.boot != facts.boot)
+            || known.is_some_and(|known| known.storage_id != old.storage_id)
+            || memory.outdates(survey)
+            || knowledge == Knowledge::CounterWasReset;
+
+        let mut new = old.clone();
+        if first_use {
+            new.max_lease = known.map_or(DEFAULT_MAX_LEASE, |known| known.max_lease);
+        }
+        // Not at every survey, or two processes that disagree would take turns for ever.
+        if new_epoch || known.is_none() {
+            new.max_lease = self.max_lease.unwrap_or(new.max_lease);
+        }
+        new.longest_lease = new.longest_lease.max(new.max_lease);
+        // A server with replicas may come back from a restart to find that one took its place.
+        let restart_may_lose = !facts.durable || facts.promoted || facts.has_replicas;
+        if restart_may_lose || !old.boot.is_empty() {
+            new.boot.clone_from(&facts.boot);
+        }
+
+        if new_epoch {
+            new.server.clone_from(&facts.server);
+            // A first use that never reached this server, when it was a replica, looks like none.
+            let maybe_used = facts.promoted || known.is_some() || *has_records;
+            new.paused = !first_use || (maybe_used && knowledge != Knowledge::NobodyHolds);
+            if new.paused {
+                // The change that allowed longer leases may be among the lost writes.
+                let remembered = known.map(|known| known.longest_lease);
+                let lost = remembered.or(first_use.then_some(DEFAULT_MAX_LEASE));
+                new.longest_lease = new.longest_lease.max(lost.unwrap_or_default());
+            }
+            let highest = memory.highest.max(known.map_or(0, |known| known.epoch_start));
+            return Some(Amendment { marker: new, floor: Some(facts.clock.max(highest) + 1) });
+        }
+        if let Some(left) = self.pause_left(old, now) {
+            new.paused = !left.is_zero();
+        } else if new == *old && old.longest_lease > old.max_lease {
+            // The limit was lowered. Leases from before that end within the old limit.
+            if self.timer.remaining(&old.revision.to_string(), old.longest_lease, now).is_zero() {
+                new.longest_lease = old.max_lease;
+            }
+        }
+        (new != *old).then_some(Amendment { marker: new, floor: None })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::survey::Facts;
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    fn unused() -> Survey {
+        let (server, boot) = ("a".into(), "1".into());
+        let facts = Facts { server, boot, clock: 1000, durable: true, ..Facts::default() };
+        Survey { facts, ..Survey::default() }
+    }
+
+    /// Stores amendments as a server would, and says whether an epoch began.
+    fn settle(epochs: &Epochs, survey: &mut Survey, memory: &Memory, seconds: u32) -> bool {
+        let (start, now) = (survey.marker.epoch_start, Instant(SECOND * seconds));
+        while let Some(Amendment { marker, floor }) =
+            epochs.amend(survey, memory, Knowledge::Nothing, now)
+        {
+            let epoch_start = floor.map_or(marker.epoch_start, |floor| floor.max(start + 1));
+            let revision = marker.revision + 1;
+            survey.marker = Marker { storage_id: "s".into(), revision, epoch_start, ..marker };
+        }
+        survey.marker.epoch_start != start
+    }
+
+    fn used() -> Survey {
+        let mut survey = unused();
+        settle(&Epochs::default(), &mut survey, &Memory::default(), 0);
+        survey
+    }
+
+    #[test]
+    fn a_first_use_pauses_only_where_an_earlier_one_may_be_lost() {
+        assert!(!used().marker.paused);
+        let mut promoted = unused();
+        promoted.facts.promoted = true;
+        for (knowledge, paused) in [(Knowledge::Nothing, true), (Knowledge::NobodyHolds, false)] {
+            let amendment = Epochs::default().amend(
+                &promoted,
+                &Memory::default(),
+                knowledge,
+                Instant::default(),
+            );
+            assert_eq!(amendment.unwrap().marker.paused, paused);
+        }
+    }
+
+    #[test]
+    fn a_restart_is_an_epoch_only_where_it_may_lose_writes() {
+        for (durable, has_replicas) in [(true, false), (false, false), (true, true)] {
+            let (epochs, mut survey) = (Epochs::default(), used());
+            survey.facts = Facts { durable, has_replicas, ..survey.facts };
+            assert!(!settle(&epochs, &mut survey, &Memory::default(), 0));
+            survey.facts = Facts { boot: "2".into(), ..unused().facts };
+            let began = settle(&epochs, &mut survey, &Memory::default(), 0);
+            assert_eq!(began, !durable || has_replicas);
+        }
+    }
+
+    #[test]
+    fn a_pause_covers_leases_from_before_the_limit_was_lowered() {
+        let (epochs, memory, mut survey) = (Epochs::new(Some(SECOND)), Memory::default(), used());
+        settle(&epochs, &mut survey, &memory, 0);
+        assert_eq!(survey.marker.max_lease, SECOND);
+
+        let mut failed_over = survey.clone();
+        failed_over.facts.server = "b".into();
+        for (seconds, paused) in [(5, true), (34, true), (35, false)] {
+            settle(&epochs, &mut failed_over, &memory, seconds);
+            assert_eq!(failed_over.marker.paused, paused);
+        }
+
+        settle(&epochs, &mut survey, &memory, 30);
+        assert_eq!(survey.marker.longest_lease, SECOND);
+    }
+
+    #[test]
+    fn going_back_to_an_earlier_server_begins_an_epoch_above_the_later_one() {
+        let mut survey = used();
+        let later = Marker { server: "b".into(), epoch_start: 5000, ..survey.marker.clone() };
+        let memory = Memory { marker: Some(later), highest: 6000 };
+        assert!(settle(&Epochs::default(), &mut survey, &memory, 0));
+        assert!(survey.marker.paused && survey.marker.epoch_start > 6000);
+    }
+}

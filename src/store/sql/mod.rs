@@ -1,0 +1,25 @@
+//! What the PostgreSQL and MySQL stores share: everything but the text of their statements.
+//!
+//! One row, the marker, says which epoch the storage is in. Each connection surveys the server and
+//! the marker, and settles any disagreement between them. Every later statement carries a check
+//! that both are still as surveyed, and does nothing if they are not.
+
+mod address;
+mod connection;
+mod dialect;
+mod epoch;
+mod exchange;
+mod pool;
+mod primary;
+mod store;
+mod survey;
+mod tls;
+
+pub use address::{Address, Host};
+pub use connection::{Answer, Connection, Fault, Row, hex, run};
+pub use dialect::{Dialect, Swap};
+pub use pool::Pool;
+pub use primary::Primary;
+pub use store::{SqlStore, shape};
+pub use survey::{Marker, Survey};
+pub use tls::{TlsMode, TlsSettings};

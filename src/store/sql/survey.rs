@@ -1,0 +1,146 @@
+//! What a server says of itself, and what its marker says of it.
+
+use std::time::Duration;
+
+use super::connection::unexpected;
+use super::{Answer, Connection, Dialect, Fault, Row};
+use crate::lock::{Error, Result, Version};
+
+const SCHEMA_VERSION: u32 = 1;
+
+/// A server, as it is now.
+#[derive(Clone, Debug, Default)]
+pub struct Facts {
+    pub version: String,
+    /// It differs after any failover.
+    pub server: String,
+    /// It differs after any restart.
+    pub boot: String,
+    /// Microseconds since 1970.
+    pub clock: u64,
+    /// A commit outlasts a power cut.
+    pub durable: bool,
+    /// It was once a replica.
+    pub promoted: bool,
+    pub has_replicas: bool,
+    /// It confirms no commit that a replica has not.
+    pub fenced: bool,
+}
+
+impl Facts {
+    fn read(answer: Option<&Answer>) -> Result<Self, Fault> {
+        let row = answer.and_then(|answer| answer.rows.first()).ok_or_else(unexpected)?;
+        if !row.flag(0)? {
+            return Err(Fault::Gone("the server is read-only, so it is not the primary".into()));
+        }
+        Ok(Self {
+            version: row.text(1)?.to_owned(),
+            server: name(row, 2)?,
+            boot: name(row, 3)?,
+            clock: row.parse(4)?,
+            durable: row.flag(5)?,
+            promoted: row.flag(6)?,
+            has_replicas: row.flag(7)?,
+            fenced: row.flag(8)?,
+        })
+    }
+}
+
+/// The one row of `dlock_state`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Marker {
+    /// Drawn at random for each change, so that no two histories share one.
+    pub revision: i64,
+    /// Empty until the first use.
+    pub storage_id: String,
+    /// The server that the epoch belongs to.
+    pub server: String,
+    /// Its boot, or empty where a restart loses nothing.
+    pub boot: String,
+    pub epoch_start: Version,
+    pub paused: bool,
+    pub max_lease: Duration,
+    /// The longest lease that may still be running, and so the length of a pause.
+    pub longest_lease: Duration,
+}
+
+impl Marker {
+    pub const COLUMNS: &str = "schema_version, revision, storage_id, server, boot, epoch_start, \
+                               paused, max_lease_ms, longest_lease_ms";
+
+    fn read(row: &Row) -> Result<Self> {
+        let schema_version: u32 = row.parse(0)?;
+        if schema_version != SCHEMA_VERSION {
+            return Err(Error::Corrupt(format!(
+                "dlock's tables have schema version {schema_version}, and this release uses \
+                 version {SCHEMA_VERSION}: upgrade dlock"
+            )));
+        }
+        Ok(Self {
+            revision: row.parse(1)?,
+            storage_id: name(row, 2)?,
+            server: name(row, 3)?,
+            boot: name(row, 4)?,
+            epoch_start: row.parse(5)?,
+            paused: row.flag(6)?,
+            max_lease: Duration::from_millis(row.parse(7)?),
+            longest_lease: Duration::from_millis(row.parse(8)?),
+        })
+    }
+
+    /// The `SET` list that stores it, apart from `epoch_start`, which only the server can draw.
+    pub fn assignments(&self) -> String {
+        let Self { revision, storage_id, server, boot, paused, .. } = self;
+        format!(
+            "revision = {revision}, storage_id = '{storage_id}', server = '{server}', \
+             boot = '{boot}', paused = {paused}, max_lease_ms = {}, longest_lease_ms = {}",
+            self.max_lease.as_millis(),
+            self.longest_lease.as_millis(),
+        )
+    }
+
+    /// The condition that the stored marker is still this one.
+    pub fn is_unchanged(&self) -> String {
+        format!("schema_version = {SCHEMA_VERSION} AND revision = {}", self.revision)
+    }
+}
+
+/// A column that is safe to put back between quotes.
+fn name(row: &Row, column: usize) -> Result<String> {
+    let text = row.text(column)?;
+    let plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
+    plain.then(|| text.to_owned()).ok_or_else(unexpected)
+}
+
+/// A primary and its marker, seen together.
+#[derive(Clone, Debug, Default)]
+pub struct Survey {
+    pub facts: Facts,
+    pub marker: Marker,
+    pub has_records: bool,
+}
+
+impl Survey {
+    pub async fn take(dialect: &dyn Dialect, link: &mut dyn Connection) -> Result<Self, Fault> {
+        let mut answers = link.run(dialect.select_facts() + &dialect.select_marker()).await?;
+        let row = answers.pop().and_then(|mut answer| answer.rows.pop());
+        let facts = Facts::read(answers.last())?;
+        let row = row.ok_or_else(|| Fault::Missing("the table dlock_state is empty".into()))?;
+        Ok(Self { facts, marker: Marker::read(&row)?, has_records: row.flag(9)? })
+    }
+}
+
+/// Makes the schema, on a primary only: a privileged user could write to a MySQL replica too.
+pub async fn create_schema(dialect: &dyn Dialect, link: &mut dyn Connection) -> Result<(), Fault> {
+    Facts::read(link.run(dialect.select_facts()).await?.last())?;
+    match link.run(dialect.create_schema()).await {
+        Ok(_) => Ok(()),
+        Err(Fault::Other(Error::Refused(why)) | Fault::Missing(why)) => {
+            Err(Fault::Other(Error::Refused(format!(
+                "cannot create dlock's tables ({why}): have an administrator run `dlock init`, \
+                 and grant this user access to them"
+            ))))
+        }
+        Err(fault) => Err(fault),
+    }
+}
