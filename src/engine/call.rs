@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use crate::lock::{Error, Grant, Instant, Key, Op, Record, Request, Result};
+use crate::lock::{Error, Grant, Instant, Key, Op, Record, Request, Result, Token};
 use crate::store::{Change, Listener, Pace};
 
 pub type Reply<T> = oneshot::Sender<Result<T>>;
@@ -81,6 +81,9 @@ pub struct Waiter {
     pub renewed: Instant,
     /// What that renewal bought.
     pub lease: Duration,
+    /// A grant with a lower token was brought back by a failover. In the writes that were lost it
+    /// may have expired, and a later one been made, so the claim must start again.
+    pub least_token: Token,
     pub reply: Reply<Verdict>,
 }
 

@@ -84,6 +84,7 @@ impl Core {
                 gives_up,
                 renewed: arrived,
                 lease: request.lease,
+                least_token: 0,
                 reply,
             };
             KeyCommand::Call(Call::new(op, Asker::Waiter(waiter)))

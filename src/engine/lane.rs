@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::quality::FixedState;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::call::{Command, KeyCommand};
@@ -21,7 +22,7 @@ pub struct Lane {
     core: Arc<Core>,
     index: usize,
     beat: Beat,
-    entries: HashMap<Key, Entry>,
+    entries: HashMap<Key, Entry, FixedState>,
     timers: BTreeSet<(Instant, Key)>,
     /// Keys with something to do, renewals first. A key may be listed after its turn has passed.
     urgent: VecDeque<Key>,
@@ -44,9 +45,10 @@ impl Lane {
         Self {
             // Fewer bits keep records short, and are plenty to tell a key's writers apart.
             beat: Beat { writer: core.host.random() >> 15, count: 0 },
+            // Seeded by the host, so that a simulation replays exactly.
+            entries: HashMap::with_hasher(FixedState::with_seed(core.host.random())),
             core,
             index,
-            entries: HashMap::new(),
             timers: BTreeSet::new(),
             urgent: VecDeque::new(),
             due: VecDeque::new(),
@@ -130,9 +132,10 @@ impl Lane {
     }
 
     fn make_all_due(&mut self) {
-        // Sorted, so that a simulation replays exactly.
-        for key in self.entries.keys().cloned().collect::<BTreeSet<_>>() {
-            self.make_due(key);
+        for (key, entry) in &mut self.entries {
+            if !std::mem::replace(&mut entry.is_due, true) {
+                self.due.push_back(key.clone());
+            }
         }
     }
 

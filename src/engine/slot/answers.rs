@@ -72,13 +72,8 @@ impl Slot {
         waiter.request = claim.request.clone();
         waiter.lease = bought(claim, write);
         if let Some((sent, written)) = write.filter(|_| claim.request.heartbeat.is_none()) {
-            // In the writes that the backend lost, this grant may have expired and a later one
-            // been made. Its owner shows no token, so it may never have held: it must start again.
-            if claim.token().is_some_and(|token| token < written.epoch_start) {
-                let why = "it was granted before the backend failed over";
-                let _ = waiter.reply.send(Err(Error::Lost(why.into())));
-                return;
-            }
+            waiter.least_token =
+                if claim.holding.is_some() { written.epoch_start } else { written.version };
             // A prompt answer counts from the call's arrival, and so is valid for exactly a lease.
             if sent - waiter.arrived > waiter.lease / 10 {
                 waiter.renewed = sent;
@@ -101,6 +96,9 @@ impl Slot {
             let fresh = waiter.request.heartbeat.is_some() || now < waiter.renewed + lease / 2;
             let verdict = match held(&waiter) {
                 _ if waiter.reply.is_closed() => continue,
+                Some(claim) if claim.token() < Some(waiter.least_token) => {
+                    Err(Error::Lost("it was granted before the backend failed over".into()))
+                }
                 Some(claim) if fresh => claim.check_live().map(|()| {
                     let valid_for = waiter.renewed - waiter.arrived + lease;
                     Verdict::Held(Grant {

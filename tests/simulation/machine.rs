@@ -1,0 +1,145 @@
+//! Simulated machines: each has its own clocks, and can be frozen, cut off or killed.
+
+use std::future::poll_fn;
+use std::ops::Range;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use dlock::host::Host;
+use dlock::lock::{Instant, WallTime};
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+
+/// True time and chance, which all machines share.
+pub struct World {
+    start: tokio::time::Instant,
+    chance: Mutex<SmallRng>,
+    /// While this is set, messages are lost, repeated and held up.
+    pub stormy: Mutex<bool>,
+}
+
+impl World {
+    pub fn new(seed: u64) -> Arc<Self> {
+        let chance = SmallRng::seed_from_u64(seed).into();
+        Arc::new(Self { start: tokio::time::Instant::now(), chance, stormy: true.into() })
+    }
+
+    pub fn now(&self) -> Duration {
+        self.start.elapsed()
+    }
+
+    pub fn pick(&self, range: Range<u64>) -> u64 {
+        self.chance.lock().random_range(range)
+    }
+
+    pub fn one_of<'a, T>(&self, items: &'a [T]) -> &'a T {
+        &items[self.pick(0..items.len() as u64) as usize]
+    }
+
+    pub fn percent(&self, chance: u64) -> bool {
+        self.pick(0..100) < chance
+    }
+
+    /// Between these many hundredths of `whole`.
+    pub fn part_of(&self, whole: Duration, percent: Range<u64>) -> Duration {
+        whole * self.pick(percent.start * 10..percent.end * 10) as u32 / 1000
+    }
+}
+
+pub struct Machine {
+    pub world: Arc<World>,
+    boot: Duration,
+    rate: f64,
+    pub state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub wall_offset_ms: u64,
+    pub dead: bool,
+    pub cannot_send_until: Duration,
+    pub cannot_hear_until: Duration,
+    freezes: u32,
+    sleepers: Vec<Waker>,
+}
+
+impl Machine {
+    pub fn new(world: &Arc<World>) -> Arc<Self> {
+        let state =
+            State { wall_offset_ms: 1_800_000_000_000 + world.pick(0..200), ..State::default() };
+        Arc::new(Self {
+            world: world.clone(),
+            boot: Duration::from_secs(world.pick(100..100_000)),
+            // Any two clocks are within the 2% that dlock allows for.
+            rate: 0.991 + world.pick(0..19) as f64 / 1000.0,
+            state: Arc::new(state.into()),
+        })
+    }
+
+    pub fn host(self: &Arc<Self>) -> Arc<dyn Host> {
+        self.clone()
+    }
+
+    /// Its tasks stop, and its clocks go on.
+    pub fn freeze(&self, duration: Duration) {
+        let state = self.state.clone();
+        state.lock().freezes += 1;
+        tokio::spawn(async move {
+            tokio::time::sleep(duration).await;
+            let mut state = state.lock();
+            state.freezes -= 1;
+            state.sleepers.drain(..).for_each(Waker::wake);
+        });
+    }
+
+    pub fn kill(&self) {
+        self.state.lock().dead = true;
+    }
+
+    pub fn is_dead(&self) -> bool {
+        self.state.lock().dead
+    }
+}
+
+impl Host for Machine {
+    fn now(&self) -> Instant {
+        Instant(self.boot + self.world.now().mul_f64(self.rate))
+    }
+
+    fn wall(&self) -> WallTime {
+        WallTime(self.state.lock().wall_offset_ms) + self.world.now()
+    }
+
+    fn random(&self) -> u64 {
+        self.world.pick(0..u64::MAX)
+    }
+
+    fn spawn(&self, mut task: BoxFuture<'static, ()>) {
+        if self.is_dead() {
+            return;
+        }
+        let state = self.state.clone();
+        tokio::spawn(poll_fn(move |context| {
+            {
+                let mut state = state.lock();
+                if state.dead {
+                    return Poll::Ready(());
+                }
+                if state.freezes > 0 {
+                    state.sleepers.push(context.waker().clone());
+                    return Poll::Pending;
+                }
+            }
+            task.as_mut().poll(context)
+        }));
+    }
+
+    fn sleep_until(&self, time: Instant) -> tokio::time::Sleep {
+        let left = (time - self.now()).min(Duration::from_secs(86_400));
+        let rounding = Duration::from_micros(u64::from(!left.is_zero()));
+        tokio::time::sleep(left.div_f64(self.rate) + rounding)
+    }
+}
