@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::rules;
-use crate::store::DEFAULT_MAX_LEASE;
+use crate::store::{self, DEFAULT_MAX_LEASE};
 
 /// Where the storage is, and who may use it.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -143,6 +143,18 @@ pub enum Compatibility {
     SetNX,
     Curator,
     ClientGo,
+}
+
+impl From<Compatibility> for store::Compatibility {
+    fn from(compatibility: Compatibility) -> Self {
+        match compatibility {
+            Compatibility::LockTable => Self::LockTable,
+            Compatibility::ShedLock => Self::ShedLock,
+            Compatibility::SetNX => Self::SetNX,
+            Compatibility::Curator => Self::Curator,
+            Compatibility::ClientGo => Self::ClientGo,
+        }
+    }
 }
 
 /// What the operator last saw.

@@ -15,6 +15,8 @@ use tokio_util::sync::CancellationToken;
 
 /// Small pages keep the memory of a list small.
 const PAGE_SIZE: u32 = 100;
+/// Bounds how long a connection that died in silence goes unnoticed.
+const WATCH_SECONDS: u32 = 90;
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 /// Short, since a stale cache delays every new lock after an outage.
 const LONGEST_RETRY: Duration = Duration::from_secs(3);
@@ -41,6 +43,10 @@ impl<N: Ord + Clone, V: PartialEq> Cache<N, V> {
         self.listed.cancelled().await;
     }
 
+    pub fn is_listed(&self) -> bool {
+        self.listed.is_cancelled()
+    }
+
     /// Follows the objects for ever, and calls `changed` with the names of those that did.
     pub async fn follow<K>(
         &self,
@@ -51,7 +57,7 @@ impl<N: Ord + Clone, V: PartialEq> Cache<N, V> {
     ) where
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
     {
-        let mut events = pin!(watcher::watcher(api, config.page_size(PAGE_SIZE)));
+        let mut events = pin!(watcher::watcher(api, config.page_size(PAGE_SIZE).timeout(WATCH_SECONDS)));
         let mut listing = BTreeMap::new();
         let mut retry = FIRST_RETRY;
         while let Some(event) = events.next().await {
@@ -62,8 +68,9 @@ impl<N: Ord + Clone, V: PartialEq> Cache<N, V> {
                     listing.insert(name, Arc::new(value));
                 }
                 Ok(Event::InitDone) => {
-                    changed(&self.replace(std::mem::take(&mut listing)));
+                    let names = self.replace(std::mem::take(&mut listing));
                     self.listed.cancel();
+                    changed(&names);
                     retry = FIRST_RETRY;
                 }
                 Ok(Event::Apply(object)) => {

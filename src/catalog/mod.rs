@@ -1,26 +1,43 @@
 //! What every replica of the operator knows: cached resources, and the live backends.
 
+mod backend;
+mod binding;
 mod cache;
 mod changes;
+mod keeper;
+mod link;
 mod lock;
+mod measured;
 mod not_ready;
+mod report;
 mod resolve;
+mod state;
+mod watches;
 
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Namespace;
-use kube::core::DeserializeGuard;
-use kube::runtime::watcher;
 use kube::{Api, Client};
+use parking_lot::RwLock;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
-use crate::api::DistributedLock;
 use crate::store::Backend;
+use backend::{BackendObject, SecretData};
+use binding::Replica;
 use cache::Cache;
 pub use changes::Changes;
 use changes::Subscribers;
 pub use lock::{BUILT_IN, LockName, LockObject};
+use measured::Measured;
 pub use not_ready::{NotReady, Reason};
 pub use resolve::Resolved;
+use state::Kept;
+
+/// A new replica should serve every backend that works, but not wait for one that hangs.
+const LONGEST_WAIT_FOR_BACKENDS: Duration = Duration::from_secs(3);
 
 /// Which objects this replica serves, and who it is.
 #[derive(Clone, Debug)]
@@ -51,40 +68,52 @@ pub struct Catalog {
     client: Client,
     settings: Settings,
     cluster: Cluster,
+    replica: Replica,
     built_in: Arc<dyn Backend>,
     locks: Cache<LockName, LockObject>,
+    backends: Cache<String, BackendObject>,
+    secrets: Cache<String, SecretData>,
+    /// The labels of each.
+    namespaces: Cache<String, BTreeMap<String, String>>,
+    /// Whoever also locks a cache takes this first.
+    kept: RwLock<HashMap<String, Kept>>,
     subscribers: Subscribers,
+    backends_changed: watch::Sender<()>,
+    closing: CancellationToken,
+    tasks: TaskTracker,
 }
 
 impl Catalog {
-    /// Starts the watches, and returns once each has listed its objects.
-    pub async fn start(
-        client: Client,
-        settings: Settings,
-        built_in: Arc<dyn Backend>,
-    ) -> kube::Result<Arc<Self>> {
-        let system = Api::<Namespace>::all(client.clone()).get_metadata("kube-system").await?;
-        let id = system.metadata.uid.unwrap_or_default();
+    /// Starts the watches, and returns once each has listed its objects, however long that takes.
+    pub async fn start(client: Client, settings: Settings, built_in: Arc<dyn Backend>) -> Arc<Self> {
+        let id = watches::cluster_id(&client).await;
         let name = settings.cluster_name.clone().unwrap_or_else(|| id.chars().take(8).collect());
         let catalog = Arc::new(Self {
             client,
-            settings,
             cluster: Cluster { id, name },
-            built_in,
+            replica: Replica::this_process(settings.pod_name.clone()),
+            settings,
+            built_in: Measured::wrap(BUILT_IN, built_in),
             locks: Cache::default(),
+            backends: Cache::default(),
+            secrets: Cache::default(),
+            namespaces: Cache::default(),
+            kept: RwLock::default(),
             subscribers: Subscribers::default(),
+            backends_changed: watch::Sender::new(()),
+            closing: CancellationToken::new(),
+            tasks: TaskTracker::new(),
         });
-        let this = catalog.clone();
-        tokio::spawn(async move {
-            let compact = |object: DeserializeGuard<DistributedLock>| {
-                let lock = LockObject::from(object);
-                (lock.name.clone(), lock)
-            };
-            let changed = |names: &[LockName]| this.subscribers.tell(names);
-            this.locks.follow(this.served(), watcher::Config::default(), compact, changed).await;
-        });
-        catalog.locks.listed().await;
-        Ok(catalog)
+        catalog.start_watches().await;
+        let _ = tokio::time::timeout(LONGEST_WAIT_FOR_BACKENDS, catalog.backends_checked()).await;
+        catalog
+    }
+
+    async fn backends_checked(&self) {
+        let mut changes = self.backends_changed.subscribe();
+        while self.kept.read().values().any(|kept| kept.state.describes.is_none()) {
+            let _ = changes.changed().await;
+        }
     }
 
     /// The client for the API server.
@@ -143,6 +172,16 @@ impl Catalog {
 
     /// Lets go of every backend before the process ends. Claims stay, for other replicas to renew.
     pub async fn close(&self) {
-        self.built_in.flush().await;
+        self.closing.cancel();
+        self.tasks.close();
+        tokio::join!(self.built_in.flush(), self.tasks.wait());
+    }
+
+    fn tell_locks(&self, affected: impl Fn(&LockObject) -> bool) {
+        let names: Vec<_> = {
+            let locks = self.locks.read();
+            locks.values().filter(|lock| affected(lock)).map(|lock| lock.name.clone()).collect()
+        };
+        self.subscribers.tell(&names);
     }
 }

@@ -37,6 +37,8 @@ pub enum Reason {
     BackendRefused,
     /// The backend names other storage or keys than before, and earlier holders may still be at work.
     BackendMoving,
+    /// This replica cannot record in the API server which storage it uses, so it uses none that is new.
+    NotRegistered,
 }
 
 impl Reason {
@@ -52,6 +54,7 @@ impl Reason {
             Self::BackendUnreachable => "BackendUnreachable",
             Self::BackendRefused => "BackendRefused",
             Self::BackendMoving => "BackendMoving",
+            Self::NotRegistered => "NotRegistered",
         }
     }
 }
@@ -65,6 +68,20 @@ impl NotReady {
     pub(super) fn unreadable(cause: &str) -> Self {
         let advice = "mend it, or apply this release's CRDs";
         Self::new(Reason::InvalidSpec, format!("the object cannot be read ({cause}): {advice}"))
+    }
+
+    pub(super) fn connecting() -> Self {
+        Self::new(Reason::Connecting, "the operator is connecting to it")
+    }
+
+    pub(super) fn no_backend(name: &str) -> Self {
+        let message = format!("there is no LockBackend {name}: ask an administrator to create it");
+        Self::new(Reason::BackendNotFound, message)
+    }
+
+    /// The same cause, as a lock on the backend `name` reports it.
+    pub(super) fn of_backend(&self, name: &str) -> Self {
+        Self { reason: self.reason, message: format!("LockBackend {name}: {self}").into() }
     }
 
     /// The `Ready` condition that says so.

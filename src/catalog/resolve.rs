@@ -3,9 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use kube::core::SelectorExt;
+
 use super::{Catalog, LockObject, NotReady, Reason};
+use crate::api::KeyScope;
 use crate::lock::{Key, Result};
 use crate::store::Backend;
+
+const BUILT_IN_MAX_LEASE: Duration = Duration::from_secs(3600);
 
 /// Where a lock is kept.
 #[derive(Clone)]
@@ -59,11 +64,43 @@ impl Catalog {
             return Ok(Resolved {
                 backend: self.built_in.clone(),
                 key: Key::new(Some(namespace), key, None)?,
-                max_lease: Duration::from_secs(3600),
+                max_lease: BUILT_IN_MAX_LEASE,
                 trouble: None,
             });
         };
-        let message = format!("there is no LockBackend {name}: ask an administrator to create it");
-        Err(NotReady::new(Reason::BackendNotFound, message))
+        self.admit(namespace, name)?;
+        let kept = self.kept.read();
+        let state = kept.get(name).map(|kept| &kept.state);
+        let trouble = state.and_then(|state| Some(state.trouble.as_ref()?.of_backend(name)));
+        let Some(route) = state.and_then(|state| state.route.as_ref()) else {
+            return Err(trouble.unwrap_or_else(|| NotReady::connecting().of_backend(name)));
+        };
+        let prefix = (route.key_scope == KeyScope::Namespace).then_some(namespace);
+        Ok(Resolved {
+            backend: route.link.clone(),
+            key: Key::new(prefix, key, None)?,
+            max_lease: route.max_lease,
+            trouble,
+        })
+    }
+
+    fn admit(&self, namespace: &str, name: &str) -> Result<(), NotReady> {
+        let backend = self.backends.read().get(name).cloned();
+        let backend = backend.ok_or_else(|| NotReady::no_backend(name))?;
+        let (_, selector) = backend.spec.as_ref().map_err(|problem| problem.of_backend(name))?;
+        if selector.selects_all() {
+            return Ok(());
+        }
+        match self.namespaces.read().get(namespace) {
+            Some(labels) if selector.matches(labels) => Ok(()),
+            Some(_) => Err(NotReady::new(
+                Reason::NamespaceNotAllowed,
+                format!(
+                    "the namespaceSelector of LockBackend {name} leaves out the namespace \
+                     {namespace}: ask an administrator to allow it"
+                ),
+            )),
+            None => Err(NotReady::new(Reason::Connecting, "the namespace has not been seen yet")),
+        }
     }
 }

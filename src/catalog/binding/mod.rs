@@ -1,0 +1,172 @@
+//! Keeps the replicas from using one `LockBackend` on two storages at once.
+//!
+//! A replica that is cut off from the API server goes on serving the storage that it knows, for any
+//! length of time, so no wait alone makes a move safe. Instead each replica signs the backend's
+//! binding before it uses a storage, and signs off after it has stopped. The binding moves to other
+//! storage only when nobody has been signed on for the longest lease. It is a ConfigMap, so it
+//! outlives both the operator and the `LockBackend`.
+
+mod registry;
+mod replica;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::api::{Compatibility, KeyScope};
+pub(super) use registry::{Registry, Wait};
+pub(super) use replica::Replica;
+
+/// For clocks that drift, and for the reconciler to unmark pods.
+const MARGIN: Duration = Duration::from_secs(2);
+
+/// Where a backend's locks are. Claims in one place do not exclude claims in another.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Place {
+    pub storage_id: String,
+    pub key_scope: KeyScope,
+    pub compatibility: Option<Compatibility>,
+    pub table: Option<String>,
+}
+
+/// What a replica wants to use.
+pub(super) struct Wish {
+    pub place: Place,
+    pub max_lease: Duration,
+    /// It is using this very connection already. A new storage id then means lost data, not a
+    /// move, and the store's own pause deals with that.
+    pub in_use: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Binding {
+    place: Place,
+    /// The longest that was ever allowed in this place.
+    longest_lease: Duration,
+    /// Who may be using it, by id.
+    replicas: BTreeMap<String, Replica>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum Step {
+    /// The wish is met.
+    Done,
+    /// Replace the binding, or delete it, and decide again.
+    Write(Option<Binding>),
+    /// Others may still be using the old place.
+    AwaitReplicas,
+    /// Leases that were promised in the old place may run for this much longer.
+    AwaitLeases(Duration),
+}
+
+/// The next step towards `wish`; with none, towards having no binding.
+/// `unchanged_for` is how long this replica has seen this very version of the binding.
+fn decide(
+    binding: Option<&Binding>,
+    unchanged_for: Duration,
+    me: &Replica,
+    wish: Option<&Wish>,
+) -> Step {
+    let signed = |mut replicas: BTreeMap<_, _>, wish: &Wish, longest_lease: Duration| {
+        replicas.insert(me.id.clone(), me.clone());
+        let longest_lease = longest_lease.max(wish.max_lease);
+        Binding { place: wish.place.clone(), longest_lease, replicas }
+    };
+    let fresh = || wish.map(|wish| signed(BTreeMap::new(), wish, Duration::ZERO));
+    let Some(binding) = binding else {
+        return if wish.is_some() { Step::Write(fresh()) } else { Step::Done };
+    };
+    let signed_on = binding.replicas.contains_key(&me.id);
+    if let Some(wish) = wish.filter(|wish| wish.place == binding.place || wish.in_use && signed_on)
+    {
+        let next = signed(binding.replicas.clone(), wish, binding.longest_lease);
+        return if next == *binding { Step::Done } else { Step::Write(Some(next)) };
+    }
+    if signed_on {
+        return Step::Write(Some(binding.without(&[&me.id])));
+    }
+    if !binding.replicas.is_empty() {
+        return Step::AwaitReplicas;
+    }
+    match (binding.longest_lease + MARGIN).saturating_sub(unchanged_for) {
+        Duration::ZERO => Step::Write(fresh()),
+        left => Step::AwaitLeases(left),
+    }
+}
+
+impl Binding {
+    fn without(&self, ids: &[&String]) -> Self {
+        let mut binding = self.clone();
+        binding.replicas.retain(|id, _| !ids.contains(&id));
+        binding
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LEASE: Duration = Duration::from_secs(30);
+    const FOR_EVER: Duration = Duration::from_secs(1 << 30);
+
+    fn wish(storage: &str) -> Wish {
+        let place = Place {
+            storage_id: storage.into(),
+            key_scope: KeyScope::Namespace,
+            compatibility: None,
+            table: None,
+        };
+        Wish { place, max_lease: LEASE, in_use: false }
+    }
+
+    fn written(binding: Option<&Binding>, me: &Replica, wish: &Wish) -> Binding {
+        match decide(binding, Duration::ZERO, me, Some(wish)) {
+            Step::Write(Some(binding)) => binding,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn a_move_waits_for_every_replica_and_then_for_the_longest_lease() {
+        let (a, b) = (Replica::this_process(None), Replica::this_process(None));
+        let both = written(Some(&written(None, &a, &wish("old"))), &b, &wish("old"));
+        assert_eq!(decide(Some(&both), Duration::ZERO, &a, Some(&wish("old"))), Step::Done);
+
+        let new = Wish { max_lease: Duration::from_secs(1), ..wish("new") };
+        let only_b = written(Some(&both), &a, &new);
+        assert_eq!(decide(Some(&only_b), FOR_EVER, &a, Some(&new)), Step::AwaitReplicas);
+
+        let vacant = written(Some(&only_b), &b, &new);
+        assert_eq!(decide(Some(&vacant), LEASE, &a, Some(&new)), Step::AwaitLeases(MARGIN));
+        let moved = Step::Write(Some(written(None, &a, &new)));
+        assert_eq!(decide(Some(&vacant), LEASE + MARGIN, &a, Some(&new)), moved);
+    }
+
+    #[test]
+    fn a_deleted_backend_keeps_its_binding_until_its_leases_are_over() {
+        let me = Replica::this_process(None);
+        let vacant = written(None, &me, &wish("old")).without(&[&me.id]);
+        assert_eq!(decide(Some(&vacant), LEASE, &me, None), Step::AwaitLeases(MARGIN));
+        assert_eq!(decide(Some(&vacant), FOR_EVER, &me, None), Step::Write(None));
+    }
+
+    #[test]
+    fn a_shorter_limit_does_not_forget_the_longer_one() {
+        let me = Replica::this_process(None);
+        let binding = written(None, &me, &wish("db"));
+        let shorter = Wish { max_lease: LEASE / 2, ..wish("db") };
+        assert_eq!(decide(Some(&binding), Duration::ZERO, &me, Some(&shorter)), Step::Done);
+    }
+
+    #[test]
+    fn only_a_replica_that_is_signed_on_follows_a_storage_that_lost_its_id() {
+        let (me, struck_off) = (Replica::this_process(None), Replica::this_process(None));
+        let binding = written(None, &me, &wish("before"));
+        let after = Wish { in_use: true, ..wish("after") };
+        assert_eq!(written(Some(&binding), &me, &after).place, after.place);
+        let step = decide(Some(&binding), FOR_EVER, &struck_off, Some(&after));
+        assert_eq!(step, Step::AwaitReplicas);
+    }
+}

@@ -1,0 +1,206 @@
+//! A backend whose connection can be replaced under its users, or taken away from them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::StreamExt;
+use futures::stream::BoxStream;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::lock::{
+    Error, Grant, HeartbeatRef, Key, Record, Request, Result, Standing, Ticket, Token,
+};
+use crate::store::{
+    Backend, Claims, Following, Health, Heartbeat, Listener, Pace, Pulse, Wait,
+};
+
+type Connection = Option<Arc<dyn Backend>>;
+
+/// Leads to one storage for its whole life. Once it is closed, it makes and extends no promise.
+pub(super) struct Link {
+    connection: watch::Sender<Connection>,
+    closed: CancellationToken,
+    followers: Arc<Mutex<Followers>>,
+}
+
+#[derive(Default)]
+struct Followers {
+    next_id: u64,
+    by_id: HashMap<u64, Follower>,
+}
+
+struct Follower {
+    key: Key,
+    pace: Pace,
+    listener: Listener,
+    following: Option<Following>,
+}
+
+impl Follower {
+    fn attach(&mut self, connection: &Connection) {
+        self.following = None;
+        match connection {
+            Some(backend) => {
+                self.following = Some(backend.follow(&self.key, self.pace, self.listener.clone()));
+            }
+            None => (self.listener)(&self.key, Err(closed())),
+        }
+    }
+}
+
+fn closed() -> Error {
+    Error::Unreachable("the LockBackend was deleted, or now names other storage".into())
+}
+
+impl Link {
+    pub fn new(connection: Arc<dyn Backend>) -> Self {
+        Self {
+            connection: watch::Sender::new(Some(connection)),
+            closed: CancellationToken::new(),
+            followers: Arc::default(),
+        }
+    }
+
+    /// Carries on over another connection to the same storage.
+    pub fn switch_to(&self, connection: Arc<dyn Backend>) {
+        self.replace(Some(connection));
+    }
+
+    pub fn close(&self) {
+        self.closed.cancel();
+        self.replace(None);
+    }
+
+    fn replace(&self, connection: Connection) {
+        let mut followers = self.followers.lock();
+        self.connection.send_replace(connection.clone());
+        followers.by_id.values_mut().for_each(|follower| follower.attach(&connection));
+    }
+
+    fn connection(&self) -> Result<Arc<dyn Backend>> {
+        self.connection.borrow().clone().ok_or_else(closed)
+    }
+
+    /// A call that waits may be granted long after it began, so closing must end it.
+    async fn while_open<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let result = self.closed.run_until_cancelled(call).await;
+        result.filter(|_| !self.closed.is_cancelled()).ok_or_else(closed)?
+    }
+}
+
+#[async_trait]
+impl Claims for Link {
+    async fn claim(&self, key: &Key, request: &Arc<Request>, wait: Wait) -> Result<Standing> {
+        self.while_open(self.connection()?.claim(key, request, wait)).await
+    }
+
+    async fn renew(&self, key: &Key, ticket: &Ticket, token: Token, ready: bool) -> Result<Grant> {
+        self.while_open(self.connection()?.renew(key, ticket, token, ready)).await
+    }
+
+    async fn release(&self, key: &Key, ticket: &Ticket, keep_for: Option<Duration>) -> Result<()> {
+        self.connection()?.release(key, ticket, keep_for).await
+    }
+
+    async fn flush(&self) {
+        if let Ok(connection) = self.connection() {
+            connection.flush().await;
+        }
+    }
+}
+
+#[async_trait]
+impl Backend for Link {
+    async fn inspect(&self, key: &Key) -> Result<Arc<Record>> {
+        self.connection()?.inspect(key).await
+    }
+
+    fn list(&self, prefix: &str) -> BoxStream<'static, Result<(Key, Result<Arc<Record>>)>> {
+        match self.connection() {
+            Ok(connection) => connection.list(prefix),
+            Err(error) => futures::stream::iter([Err(error)]).boxed(),
+        }
+    }
+
+    fn follow(&self, key: &Key, pace: Pace, listener: Listener) -> Following {
+        let mut follower = Follower { key: key.clone(), pace, listener, following: None };
+        let mut followers = self.followers.lock();
+        follower.attach(&self.connection().ok());
+        let id = followers.next_id;
+        followers.next_id += 1;
+        followers.by_id.insert(id, follower);
+        let followers = self.followers.clone();
+        Following::new(move || {
+            let follower = followers.lock().by_id.remove(&id);
+            drop(follower);
+        })
+    }
+
+    async fn revoke(&self, key: &Key, holder: &str, reason: &str) -> Result<()> {
+        self.connection()?.revoke(key, holder, reason).await
+    }
+
+    fn heartbeat(&self, namespace: &str, owner: &str, lease: Duration) -> Heartbeat {
+        let (pulses, heartbeat) = watch::channel(None);
+        let (namespace, owner) = (namespace.to_owned(), owner.to_owned());
+        let begin = move |backend: Arc<dyn Backend>| backend.heartbeat(&namespace, &owner, lease);
+        let connections = self.connection.subscribe();
+        tokio::spawn(async move {
+            tokio::select! {
+                () = pulses.closed() => {}
+                () = relay(connections, begin, lease, &pulses) => _ = pulses.send_replace(None),
+            }
+        });
+        heartbeat
+    }
+
+    async fn adopt(&self, key: &Key, ticket: &Ticket, heartbeat: &HeartbeatRef) -> Result<()> {
+        self.while_open(self.connection()?.adopt(key, ticket, heartbeat)).await
+    }
+
+    async fn health(&self) -> Result<Health> {
+        self.connection()?.health().await
+    }
+
+    async fn init(&self) -> Result<()> {
+        self.connection()?.init().await
+    }
+}
+
+/// Passes on the pulses of each connection in turn, until the link is closed.
+async fn relay(
+    mut connections: watch::Receiver<Connection>,
+    begin: impl Fn(Arc<dyn Backend>) -> Heartbeat,
+    lease: Duration,
+    pulses: &watch::Sender<Option<Pulse>>,
+) {
+    let mut current = connections.borrow_and_update().clone().map(&begin);
+    while let Some(mut heartbeat) = current {
+        // Until the new connection has a pulse, the last one of the old connection stands.
+        if heartbeat.borrow_and_update().is_some() {
+            heartbeat.mark_changed();
+        }
+        current = loop {
+            tokio::select! {
+                biased;
+                changed = connections.changed() => {
+                    break changed.ok().and_then(|()| connections.borrow_and_update().clone()).map(&begin);
+                }
+                Ok(()) = heartbeat.changed() => {
+                    pulses.send_replace(heartbeat.borrow_and_update().clone());
+                }
+            }
+        };
+        if current.is_some() {
+            // Where a heartbeat is a session, its claims need time to be adopted by the new one.
+            tokio::spawn(async move {
+                tokio::time::sleep(lease).await;
+                drop(heartbeat);
+            });
+        }
+    }
+}

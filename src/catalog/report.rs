@@ -1,0 +1,105 @@
+//! The status of each `LockBackend`.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kube::Api;
+use kube::api::{Patch, PatchParams};
+use serde_json::json;
+use tokio::time::{sleep, timeout};
+
+use super::backend::BackendObject;
+use super::state::State;
+use super::{Catalog, NotReady};
+use crate::api::condition::{self, READY, Verdict};
+use crate::api::{LockBackend, LockBackendStatus};
+
+const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Also lets the cache see a write before the next comparison.
+const PAUSE_AFTER_WRITING: Duration = Duration::from_millis(500);
+
+impl Catalog {
+    /// Keeps the status of every `LockBackend` up to date until it is dropped.
+    /// Replicas may see a backend differently, so only the one that reconciles runs it.
+    pub async fn report_backends(&self) {
+        let mut changes = self.backends_changed.subscribe();
+        loop {
+            changes.mark_unchanged();
+            let stale = self.stale_statuses();
+            if stale.is_empty() {
+                let _ = changes.changed().await;
+                continue;
+            }
+            for (name, version, status) in stale {
+                match timeout(WRITE_TIMEOUT, self.write_status(&name, version, status)).await {
+                    Ok(Ok(())) => {}
+                    Ok(Err(kube::Error::Api(status))) if matches!(status.code, 404 | 409) => {}
+                    Ok(Err(error)) => tracing::warn!(backend = name, %error, "cannot write status"),
+                    Err(error) => tracing::warn!(backend = name, %error, "cannot write status"),
+                }
+            }
+            sleep(PAUSE_AFTER_WRITING).await;
+        }
+    }
+
+    fn stale_statuses(&self) -> Vec<(String, String, LockBackendStatus)> {
+        let (kept, now) = (self.kept.read(), Timestamp::now());
+        let backends = self.backends.read();
+        let stale = backends.iter().filter_map(|(name, object)| {
+            let status = status(object, &kept.get(name)?.state, now)?;
+            let stale = object.status.as_ref() != Some(&status);
+            stale.then(|| (name.clone(), object.resource_version.clone(), status))
+        });
+        stale.collect()
+    }
+
+    async fn write_status(
+        &self,
+        name: &str,
+        version: String,
+        status: LockBackendStatus,
+    ) -> kube::Result<()> {
+        let operations = json!([
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": version},
+            {"op": "add", "path": "/status", "value": status},
+        ]);
+        let operations = serde_json::from_value(operations).map_err(kube::Error::SerdeError)?;
+        let api = Api::<LockBackend>::all(self.client());
+        api.patch_status(name, &PatchParams::default(), &Patch::Json::<()>(operations)).await?;
+        Ok(())
+    }
+}
+
+/// None until the keeper has checked this version of the object.
+fn status(object: &BackendObject, state: &State, now: Timestamp) -> Option<LockBackendStatus> {
+    let (uid, generation) = state.describes.as_ref()?;
+    if (uid, *generation) != (&object.uid, object.generation) {
+        return None;
+    }
+    let message = match state.paused_until {
+        Some(_) => "the backend answers, but may have lost writes: grants resume at pausedUntil",
+        None => "the backend answers",
+    };
+    let ready = Verdict { type_: READY, status: true, reason: "Reachable", message };
+    let verdict = state.trouble.as_ref().map_or(ready, NotReady::verdict);
+    let previous = object.status.as_ref().map_or(&[][..], |status| &status.conditions);
+
+    let mut warnings = state.health.as_ref().map_or(Vec::new(), |health| health.warnings.clone());
+    let url = object.spec.as_ref().ok().and_then(|(spec, _)| spec.url.as_deref());
+    if url.is_some_and(has_password) {
+        warnings.push("url holds a password, which its readers can see: use secretRef".into());
+    }
+    Some(LockBackendStatus {
+        reachable: state.health.is_some(),
+        server_version: state.health.as_ref().map(|health| health.server_version.clone()),
+        paused_until: state.paused_until.map(condition::time),
+        warnings,
+        observed_generation: Some(object.generation),
+        conditions: vec![verdict.after(previous, object.generation, now)],
+    })
+}
+
+fn has_password(url: &str) -> bool {
+    let user = url.split_once("://").and_then(|(_, rest)| rest.rsplit_once('@'));
+    user.is_some_and(|(user, _)| user.contains(':')) || url.contains("password=")
+}

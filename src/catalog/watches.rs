@@ -1,0 +1,94 @@
+//! Fills the catalog's caches from the API server.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{Namespace, Secret};
+use kube::core::DeserializeGuard;
+use kube::runtime::watcher::Config;
+use kube::{Api, Client, ResourceExt};
+
+use super::backend::BackendObject;
+use super::{Catalog, LockName, LockObject};
+use crate::api::DistributedLock;
+
+/// `kube-system` cannot be deleted, so its UID lasts as long as the cluster.
+pub(super) async fn cluster_id(client: &Client) -> String {
+    let namespaces = Api::<Namespace>::all(client.clone());
+    loop {
+        let request = namespaces.get_metadata("kube-system");
+        let error = match tokio::time::timeout(Duration::from_secs(10), request).await {
+            Ok(Ok(system)) => return system.uid().unwrap_or_default(),
+            Ok(Err(error)) => error.to_string(),
+            Err(error) => error.to_string(),
+        };
+        tracing::warn!(error, "cannot read the namespace kube-system; will try again");
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+impl Catalog {
+    /// Returns once every cache is filled.
+    pub(super) async fn start_watches(self: &Arc<Self>) {
+        self.spawn_watch(self.clone().watch_locks());
+        self.spawn_watch(self.clone().watch_namespaces());
+        self.spawn_watch(self.clone().watch_backends());
+        self.spawn_watch(self.clone().watch_secrets());
+        self.locks.listed().await;
+        self.namespaces.listed().await;
+        self.backends.listed().await;
+        self.secrets.listed().await;
+        self.instruct_keepers();
+    }
+
+    fn spawn_watch(&self, watch: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.closing.clone().run_until_cancelled_owned(watch));
+    }
+
+    async fn watch_locks(self: Arc<Self>) {
+        let compact = |object: DeserializeGuard<DistributedLock>| {
+            let lock = LockObject::from(object);
+            (lock.name.clone(), lock)
+        };
+        let changed = |names: &[LockName]| self.subscribers.tell(names);
+        self.locks.follow(self.served(), Config::default(), compact, changed).await;
+    }
+
+    async fn watch_namespaces(self: Arc<Self>) {
+        let only = self.settings.watch_namespace.as_ref();
+        let field_selector = only.map(|name| format!("metadata.name={name}"));
+        let compact = |object: Namespace| (object.name_any(), object.labels().clone());
+        let changed = |namespaces: &[String]| {
+            let locks = namespaces.iter().flat_map(|namespace| self.locks_in(namespace));
+            let locks = locks.filter(|lock| lock.backend_ref().is_some());
+            self.subscribers.tell(&locks.map(|lock| lock.name.clone()).collect::<Vec<_>>());
+        };
+        let config = Config { field_selector, ..Config::default() };
+        self.namespaces.follow(Api::all(self.client()), config, compact, changed).await;
+    }
+
+    async fn watch_backends(self: Arc<Self>) {
+        let label_selector = self.settings.backend_selector.clone();
+        let changed = |names: &[String]| {
+            // Before then, every Secret would seem to be missing.
+            if self.secrets.is_listed() {
+                self.instruct_keepers();
+            }
+            self.tell_locks(|lock| names.iter().any(|name| lock.backend_ref() == Some(name)));
+            self.backends_changed.send_replace(());
+        };
+        let config = Config { label_selector, ..Config::default() };
+        self.backends.follow(Api::all(self.client()), config, BackendObject::named, changed).await;
+    }
+
+    async fn watch_secrets(self: Arc<Self>) {
+        let api = Api::namespaced(self.client(), &self.settings.namespace);
+        // Helm keeps whole releases in Secrets.
+        let config = Config::default().fields("type!=helm.sh/release.v1");
+        let compact = |secret: Secret| {
+            let name = secret.name_any();
+            (name, secret.data.into_iter().flatten().map(|(key, value)| (key, value.0)).collect())
+        };
+        self.secrets.follow(api, config, compact, |_| self.instruct_keepers()).await;
+    }
+}
