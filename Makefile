@@ -1,9 +1,13 @@
 export RUST_TEST_THREADS ?= 4
 
-.PHONY: help lint test services-up services-down
+.PHONY: help generate lint test services-up services-down
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+generate: ## Write the CRDs, the manifests and the reference pages from their sources
+	REGENERATE=1 cargo test --locked --test generated
+	scripts/generate-chart
 
 lint: ## Check formatting, and lint the Rust, shell and Python
 	scripts/tools lint

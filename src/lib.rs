@@ -30,6 +30,9 @@ pub mod cli;
 pub mod metrics;
 #[cfg(feature = "operator")]
 #[doc(hidden)]
+pub mod operator;
+#[cfg(feature = "operator")]
+#[doc(hidden)]
 pub mod server;
 
 pub use client::{Client, Guard, Lock};

@@ -31,6 +31,637 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 
 ---
+# Source: dlock/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    helm.sh/resource-policy: keep
+  labels:
+    app.kubernetes.io/instance: dlock
+    app.kubernetes.io/name: dlock
+    app.kubernetes.io/version: 0.1.0
+  name: distributedlocks.dlock.dev
+spec:
+  group: dlock.dev
+  names:
+    kind: DistributedLock
+    plural: distributedlocks
+    shortNames:
+    - dlock
+    singular: distributedlock
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.holders[0].name
+      name: Holder
+      type: string
+    - jsonPath: .status.holders[0].fencingToken
+      name: Token
+      type: integer
+    - jsonPath: .status.waiters
+      name: Waiters
+      type: integer
+    - jsonPath: .status.backend
+      name: Backend
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A lock, a semaphore, or an election among pods.
+        properties:
+          spec:
+            default: {}
+            description: What is locked, and who takes it. With neither `podSelector`
+              nor `holder`, programs claim it through the operator's API.
+            properties:
+              backendRef:
+                description: The LockBackend that keeps the lock. Without it, Kubernetes
+                  Leases do. Immutable.
+                nullable: true
+                properties:
+                  name:
+                    description: The LockBackend's name.
+                    maxLength: 63
+                    minLength: 1
+                    type: string
+                required:
+                - name
+                type: object
+              holdFor:
+                description: 'Required with `holder`: the lock is released this long
+                  after the grant, such as `30m`, or never, with `forever`. It may
+                  be extended, but not shortened.'
+                maxLength: 32
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: holdFor must be forever, or a duration of at least 1s,
+                    such as 30m or 1h30m
+                  rule: self.lowerAscii() == 'forever' || self.matches('^(([0-9]+([.][0-9]*)?|[.][0-9]+)(ns|us|µs|ms|s|m|h))+$')
+                    && duration(self) >= duration('1s')
+                - message: 'holdFor may be extended, but not shortened: to release
+                    now, delete the object'
+                  rule: self.lowerAscii() == 'forever' || oldSelf.lowerAscii() !=
+                    'forever' && duration(self) >= duration(oldSelf)
+              holder:
+                description: Takes the lock under this name, once. Immutable.
+                maxLength: 253
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: holder must have 1 to 253 bytes, and no control character
+                  rule: size(bytes(self)) <= 253 && self.matches(r'^\P{Cc}+$')
+              key:
+                description: Objects with the same backend and key are the same lock.
+                  By default it is the object's name. Immutable.
+                maxLength: 448
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: key must have 1 to 448 bytes, and no control character
+                  rule: size(bytes(self)) <= 448 && self.matches(r'^\P{Cc}+$')
+              leaseDuration:
+                default: 15s
+                description: 'How long a holder keeps the lock after its last renewal:
+                  at least `1s`, and at most the backend''s limit. An edit never shortens
+                  a lease already promised.'
+                maxLength: 32
+                type: string
+                x-kubernetes-validations:
+                - message: leaseDuration must be a duration from 1s to 1h, such as
+                    15s or 1m30s
+                  rule: self.matches('^(([0-9]+([.][0-9]*)?|[.][0-9]+)(ns|us|µs|ms|s|m|h))+$')
+                    && duration(self) >= duration('1s') && duration(self) <= duration('1h')
+              mode:
+                default: Exclusive
+                description: 'With `holder`: `Shared` holds beside other shared holders.
+                  Immutable.'
+                enum:
+                - Exclusive
+                - Shared
+                type: string
+              permits:
+                default: 1
+                description: How many may hold at once. Above 1, the lock is a semaphore.
+                format: int32
+                maximum: 2147483647
+                minimum: 1
+                type: integer
+              podSelector:
+                description: Elects the holder among these pods. It must not be empty,
+                  and excludes `holder`.
+                nullable: true
+                properties:
+                  matchExpressions:
+                    description: matchExpressions is a list of label selector requirements.
+                      The requirements are ANDed.
+                    items:
+                      description: A label selector requirement is a selector that
+                        contains values, a key, and an operator that relates the key
+                        and values.
+                      properties:
+                        key:
+                          description: key is the label key that the selector applies
+                            to.
+                          type: string
+                        operator:
+                          description: operator represents a key's relationship to
+                            a set of values. Valid operators are In, NotIn, Exists
+                            and DoesNotExist.
+                          type: string
+                        values:
+                          description: values is an array of string values. If the
+                            operator is In or NotIn, the values array must be non-empty.
+                            If the operator is Exists or DoesNotExist, the values
+                            array must be empty. This array is replaced during a strategic
+                            merge patch.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: matchLabels is a map of {key,value} pairs. A single
+                      {key,value} in the matchLabels map is equivalent to an element
+                      of matchExpressions, whose key field is "key", the operator
+                      is "In", and the values array contains only "value". The requirements
+                      are ANDed.
+                    type: object
+                type: object
+                x-kubernetes-validations:
+                - message: podSelector must not be empty
+                  rule: has(self.matchLabels) && size(self.matchLabels) > 0 || has(self.matchExpressions)
+                    && size(self.matchExpressions) > 0
+                - message: podSelector.matchExpressions needs the operator In or NotIn
+                    with values, or Exists or DoesNotExist without
+                  rule: '!has(self.matchExpressions) || self.matchExpressions.all(e,
+                    has(e.values) && size(e.values) > 0 ? e.operator in [''In'', ''NotIn'']
+                    : e.operator in [''Exists'', ''DoesNotExist''])'
+              serviceAccountNames:
+                description: The ServiceAccounts that may claim through the API. By
+                  default, all in the namespace may.
+                items:
+                  type: string
+                minItems: 1
+                nullable: true
+                type: array
+            type: object
+            x-kubernetes-validations:
+            - fieldPath: .podSelector
+              message: 'podSelector and holder exclude each other: remove one'
+              rule: '!has(self.podSelector) || !has(self.holder)'
+            - fieldPath: .holdFor
+              message: 'holdFor is required with holder: give a duration such as 30m,
+                or forever'
+              rule: '!has(self.holder) || has(self.holdFor)'
+            - fieldPath: .holdFor
+              message: holdFor needs holder
+              rule: has(self.holder) || !has(self.holdFor)
+            - fieldPath: .mode
+              message: mode Shared needs holder; a claim through the API gives its
+                own mode
+              rule: has(self.holder) || !has(self.mode) || self.mode == 'Exclusive'
+            - fieldPath: .backendRef
+              message: 'backendRef is immutable: delete the object and create it again'
+              rule: has(self.backendRef) == has(oldSelf.backendRef) && (!has(self.backendRef)
+                || self.backendRef == oldSelf.backendRef)
+            - fieldPath: .key
+              message: 'key is immutable: delete the object and create it again'
+              rule: has(self.key) == has(oldSelf.key) && (!has(self.key) || self.key
+                == oldSelf.key)
+            - fieldPath: .holder
+              message: 'holder is immutable: delete the object and create it again'
+              rule: has(self.holder) == has(oldSelf.holder) && (!has(self.holder)
+                || self.holder == oldSelf.holder)
+            - fieldPath: .mode
+              message: 'mode is immutable: delete the object and create it again'
+              rule: has(self.mode) == has(oldSelf.mode) && (!has(self.mode) || self.mode
+                == oldSelf.mode)
+          status:
+            description: What the operator last saw. Renewals and tagged claims do
+              not change it.
+            nullable: true
+            properties:
+              backend:
+                description: The LockBackend's name, or `kubernetes` for the built-in
+                  backend.
+                nullable: true
+                type: string
+              conditions:
+                description: '`Ready`: the spec is usable and the backend answers.
+                  `Acquired`: with `holder` or `podSelector`, this object holds the
+                  lock; otherwise, someone does.'
+                items:
+                  description: Condition contains details for one aspect of the current
+                    state of this API Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: lastTransitionTime is the last time the condition
+                        transitioned from one status to another. This should be when
+                        the underlying condition changed.  If that is not known, then
+                        using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: message is a human readable message indicating
+                        details about the transition. This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: observedGeneration represents the .metadata.generation
+                        that the condition was set based upon. For instance, if .metadata.generation
+                        is currently 12, but the .status.conditions[x].observedGeneration
+                        is 9, the condition is out of date with respect to the current
+                        state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: reason contains a programmatic identifier indicating
+                        the reason for the condition's last transition. Producers
+                        of specific condition types may define expected values and
+                        meanings for this field, and whether the values are considered
+                        a guaranteed API. The value should be a CamelCase string.
+                        This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              holders:
+                description: Who holds the lock.
+                items:
+                  description: One holder.
+                  properties:
+                    fencingToken:
+                      description: For an exclusive holder, it is above that of every
+                        earlier holder of the key.
+                      format: int64
+                      type: integer
+                    mode:
+                      description: Whether it holds alone, or beside other shared
+                        holders.
+                      enum:
+                      - Exclusive
+                      - Shared
+                      type: string
+                    name:
+                      description: The pod's name, or the name that the holder gave.
+                      type: string
+                    since:
+                      description: When the lock was granted.
+                      format: date-time
+                      type: string
+                  required:
+                  - fencingToken
+                  - mode
+                  - name
+                  - since
+                  type: object
+                type: array
+              key:
+                description: The key, as the backend has it.
+                nullable: true
+                type: string
+              observedGeneration:
+                description: The `metadata.generation` that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+              transitions:
+                default: 0
+                description: How often it has changed hands.
+                format: int64
+                type: integer
+              waiters:
+                default: 0
+                description: How many wait for it.
+                format: int64
+                type: integer
+            type: object
+        required:
+        - spec
+        title: DistributedLock
+        type: object
+        x-kubernetes-validations:
+        - message: metadata.name must have at most 63 characters
+          rule: size(self.metadata.name) <= 63
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+# Source: dlock/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    helm.sh/resource-policy: keep
+  labels:
+    app.kubernetes.io/instance: dlock
+    app.kubernetes.io/name: dlock
+    app.kubernetes.io/version: 0.1.0
+  name: lockbackends.dlock.dev
+spec:
+  group: dlock.dev
+  names:
+    kind: LockBackend
+    plural: lockbackends
+    singular: lockbackend
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.serverVersion
+      name: Server
+      type: string
+    - jsonPath: .status.pausedUntil
+      name: Paused until
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: 'Storage for locks: PostgreSQL, MySQL, Redis, ZooKeeper or Kubernetes
+          Leases.'
+        properties:
+          spec:
+            description: Where the storage is, and who may use it.
+            properties:
+              compatibility:
+                description: 'Also excludes programs that lock this other way. It
+                  needs `keyScope: Shared`.'
+                enum:
+                - LockTable
+                - ShedLock
+                - SetNX
+                - Curator
+                - ClientGo
+                - null
+                nullable: true
+                type: string
+              keyScope:
+                default: Namespace
+                description: With `Namespace`, keys are `<namespace>/<key>`. `Shared`
+                  uses them as written.
+                enum:
+                - Namespace
+                - Shared
+                type: string
+              maxLeaseDuration:
+                default: 30s
+                description: The longest lease, which is also how long new grants
+                  pause after the backend may have lost writes. It is kept in the
+                  backend, and binds every client. On Redis it is at most `30s`.
+                maxLength: 32
+                type: string
+                x-kubernetes-validations:
+                - message: maxLeaseDuration must be a duration from 1s to 1h, such
+                    as 15s or 1m30s
+                  rule: self.matches('^(([0-9]+([.][0-9]*)?|[.][0-9]+)(ns|us|µs|ms|s|m|h))+$')
+                    && duration(self) >= duration('1s') && duration(self) <= duration('1h')
+              namespaceSelector:
+                description: The namespaces whose locks may use this backend; `{}`
+                  is all of them.
+                properties:
+                  matchExpressions:
+                    description: matchExpressions is a list of label selector requirements.
+                      The requirements are ANDed.
+                    items:
+                      description: A label selector requirement is a selector that
+                        contains values, a key, and an operator that relates the key
+                        and values.
+                      properties:
+                        key:
+                          description: key is the label key that the selector applies
+                            to.
+                          type: string
+                        operator:
+                          description: operator represents a key's relationship to
+                            a set of values. Valid operators are In, NotIn, Exists
+                            and DoesNotExist.
+                          type: string
+                        values:
+                          description: values is an array of string values. If the
+                            operator is In or NotIn, the values array must be non-empty.
+                            If the operator is Exists or DoesNotExist, the values
+                            array must be empty. This array is replaced during a strategic
+                            merge patch.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: matchLabels is a map of {key,value} pairs. A single
+                      {key,value} in the matchLabels map is equivalent to an element
+                      of matchExpressions, whose key field is "key", the operator
+                      is "In", and the values array contains only "value". The requirements
+                      are ANDed.
+                    type: object
+                type: object
+                x-kubernetes-validations:
+                - message: namespaceSelector.matchExpressions needs the operator In
+                    or NotIn with values, or Exists or DoesNotExist without
+                  rule: '!has(self.matchExpressions) || self.matchExpressions.all(e,
+                    has(e.values) && size(e.values) > 0 ? e.operator in [''In'', ''NotIn'']
+                    : e.operator in [''Exists'', ''DoesNotExist''])'
+              secretRef:
+                description: A Secret in the operator's namespace that holds the URL.
+                  A change to it drops no lock.
+                nullable: true
+                properties:
+                  key:
+                    default: url
+                    description: The key whose value is the URL.
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                  name:
+                    description: The Secret's name.
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                required:
+                - name
+                type: object
+              table:
+                description: The table of those programs, for `LockTable` and `ShedLock`.
+                maxLength: 255
+                minLength: 1
+                nullable: true
+                type: string
+              tls:
+                description: Turns TLS on, with these certificates in place of the
+                  system's roots.
+                nullable: true
+                properties:
+                  secretRef:
+                    description: A Secret in the operator's namespace with `ca.crt`,
+                      and optionally `tls.crt` and `tls.key`.
+                    properties:
+                      name:
+                        description: The Secret's name.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    type: object
+                required:
+                - secretRef
+                type: object
+              url:
+                description: '`postgres://`, `mysql://`, `redis://`, `rediss://`,
+                  `redis+sentinel://`, `redis+cluster://`, `zk://h1,h2/root` or `kubernetes`.
+                  A URL with a password belongs in `secretRef`.'
+                nullable: true
+                type: string
+            required:
+            - namespaceSelector
+            type: object
+            x-kubernetes-validations:
+            - fieldPath: .url
+              message: 'url or secretRef: give just one'
+              rule: has(self.url) != has(self.secretRef)
+            - fieldPath: .keyScope
+              message: keyScope must be Shared with compatibility, because other programs
+                know no namespaces
+              rule: '!has(self.compatibility) || self.keyScope == ''Shared'''
+            - fieldPath: .table
+              message: table needs compatibility LockTable or ShedLock
+              rule: '!has(self.table) || has(self.compatibility) && self.compatibility
+                in [''LockTable'', ''ShedLock'']'
+          status:
+            description: What the operator last saw.
+            nullable: true
+            properties:
+              conditions:
+                description: '`Ready`: the spec is usable and the backend answers.'
+                items:
+                  description: Condition contains details for one aspect of the current
+                    state of this API Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: lastTransitionTime is the last time the condition
+                        transitioned from one status to another. This should be when
+                        the underlying condition changed.  If that is not known, then
+                        using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: message is a human readable message indicating
+                        details about the transition. This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: observedGeneration represents the .metadata.generation
+                        that the condition was set based upon. For instance, if .metadata.generation
+                        is currently 12, but the .status.conditions[x].observedGeneration
+                        is 9, the condition is out of date with respect to the current
+                        state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: reason contains a programmatic identifier indicating
+                        the reason for the condition's last transition. Producers
+                        of specific condition types may define expected values and
+                        meanings for this field, and whether the values are considered
+                        a guaranteed API. The value should be a CamelCase string.
+                        This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              observedGeneration:
+                description: The `metadata.generation` that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+              pausedUntil:
+                description: 'No new grant is made until then: the backend may have
+                  lost writes, or was moved to other storage.'
+                format: date-time
+                nullable: true
+                type: string
+              reachable:
+                default: false
+                description: Whether the server answers, and accepts the operator.
+                type: boolean
+              serverVersion:
+                description: The server's product and version.
+                nullable: true
+                type: string
+              warnings:
+                description: What an administrator should know, such as a set-up that
+                  hides a deposed primary.
+                items:
+                  type: string
+                type: array
+            type: object
+        required:
+        - spec
+        title: LockBackend
+        type: object
+        x-kubernetes-validations:
+        - message: metadata.name must have at most 63 characters
+          rule: size(self.metadata.name) <= 63
+    served: true
+    storage: true
+    subresources:
+      status: {}
+
+---
 # Source: dlock/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -134,6 +765,10 @@ metadata:
     app.kubernetes.io/instance: "dlock"
     app.kubernetes.io/version: "0.1.0"
 rules:
+  # One for each LockBackend records which storage the replicas use.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, create, update, delete]
   # RBAC cannot limit `create` to one name.
   - apiGroups: [""]
     resources: [secrets]
@@ -224,6 +859,7 @@ spec:
             - operator
             - --listen=0.0.0.0:8443
             - --metrics-listen=0.0.0.0:8080
+            - --shutdown-delay=2s
             - --namespace=dlock-system
             - --service=dlock
             - --tls-secret=dlock-tls

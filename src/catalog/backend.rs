@@ -44,7 +44,9 @@ impl BackendObject {
 fn with_selector(spec: LockBackendSpec) -> Result<(LockBackendSpec, Selector), NotReady> {
     match Selector::try_from(spec.namespace_selector.clone()) {
         Ok(selector) => Ok((spec, selector)),
-        Err(error) => Err(NotReady::new(Reason::InvalidSpec, format!("namespaceSelector: {error}"))),
+        Err(error) => {
+            Err(NotReady::new(Reason::InvalidSpec, format!("namespaceSelector: {error}")))
+        }
     }
 }
 

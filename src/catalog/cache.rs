@@ -57,7 +57,8 @@ impl<N: Ord + Clone, V: PartialEq> Cache<N, V> {
     ) where
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
     {
-        let mut events = pin!(watcher::watcher(api, config.page_size(PAGE_SIZE).timeout(WATCH_SECONDS)));
+        let mut events =
+            pin!(watcher::watcher(api, config.page_size(PAGE_SIZE).timeout(WATCH_SECONDS)));
         let mut listing = BTreeMap::new();
         let mut retry = FIRST_RETRY;
         while let Some(event) = events.next().await {

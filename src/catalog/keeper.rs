@@ -83,9 +83,11 @@ impl Keeper {
                     Err(problem.clone())
                 }
             };
-            let unanswered = matches!(&outcome, Err(why) if why.reason == Reason::BackendUnreachable);
+            let unanswered =
+                matches!(&outcome, Err(why) if why.reason == Reason::BackendUnreachable);
             // One missed check is not worth rewriting the status of every lock.
-            self.missed_a_check = unanswered && self.state.trouble.is_none() && !self.missed_a_check;
+            self.missed_a_check =
+                unanswered && self.state.trouble.is_none() && !self.missed_a_check;
             let pause = if outcome.is_ok() { CHECK_EVERY } else { RETRY_EVERY };
             if !self.missed_a_check {
                 self.state.trouble = outcome.err();
@@ -145,7 +147,8 @@ impl Keeper {
         }
 
         let covering = self.active.as_ref();
-        let covering = covering.filter(|old| old.place == wish.place && old.max_lease >= wish.max_lease);
+        let covering =
+            covering.filter(|old| old.place == wish.place && old.max_lease >= wish.max_lease);
         let mut confirmed = covering.map(|old| old.confirmed);
         if confirmed.is_none_or(|then| then.elapsed() > CONFIRM_BINDING_EVERY) {
             match self.registry.pursue(Some(&wish)).await {
@@ -158,7 +161,9 @@ impl Keeper {
                 Err(error) if confirmed.is_some() => {
                     tracing::debug!(backend = self.name, "{error:#}");
                 }
-                Err(error) => return Err(NotReady::new(Reason::NotRegistered, format!("{error:#}"))),
+                Err(error) => {
+                    return Err(NotReady::new(Reason::NotRegistered, format!("{error:#}")));
+                }
             }
         }
 

@@ -14,9 +14,7 @@ use tokio_util::sync::CancellationToken;
 use crate::lock::{
     Error, Grant, HeartbeatRef, Key, Record, Request, Result, Standing, Ticket, Token,
 };
-use crate::store::{
-    Backend, Claims, Following, Health, Heartbeat, Listener, Pace, Pulse, Wait,
-};
+use crate::store::{Backend, Claims, Following, Health, Heartbeat, Listener, Pace, Pulse, Wait};
 
 type Connection = Option<Arc<dyn Backend>>;
 
@@ -152,7 +150,7 @@ impl Backend for Link {
         tokio::spawn(async move {
             tokio::select! {
                 () = pulses.closed() => {}
-                () = relay(connections, begin, lease, &pulses) => _ = pulses.send_replace(None),
+                () = relay(connections, begin, lease, &pulses) => drop(pulses.send_replace(None)),
             }
         });
         heartbeat

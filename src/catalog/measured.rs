@@ -16,7 +16,7 @@ use crate::store::{Backend, Claims, Following, Health, Heartbeat, Listener, Pace
 static LATENCY: LazyLock<HistogramVec> = LazyLock::new(|| {
     let help = "How long a backend took over a request. Claims that may wait are left out.";
     let labels = ["backend", "operation"];
-    metrics::histogram("dlock_backend_request_duration_seconds", help, &labels, metrics::LATENCY)
+    metrics::histogram("dlock_backend_request_seconds", help, &labels, metrics::LATENCY)
 });
 
 static ERRORS: LazyLock<IntCounterVec> = LazyLock::new(|| {
@@ -25,7 +25,7 @@ static ERRORS: LazyLock<IntCounterVec> = LazyLock::new(|| {
 });
 
 static READY: LazyLock<IntGaugeVec> = LazyLock::new(|| {
-    metrics::gauge("dlock_backend_ready", "1 while a LockBackend is ready.", &["backend"])
+    metrics::gauge("dlock_backend_up", "1 while a LockBackend is ready.", &["backend"])
 });
 
 static PAUSED: LazyLock<IntGaugeVec> = LazyLock::new(|| {

@@ -85,7 +85,11 @@ pub struct Catalog {
 
 impl Catalog {
     /// Starts the watches, and returns once each has listed its objects, however long that takes.
-    pub async fn start(client: Client, settings: Settings, built_in: Arc<dyn Backend>) -> Arc<Self> {
+    pub async fn start(
+        client: Client,
+        settings: Settings,
+        built_in: Arc<dyn Backend>,
+    ) -> Arc<Self> {
         let id = watches::cluster_id(&client).await;
         let name = settings.cluster_name.clone().unwrap_or_else(|| id.chars().take(8).collect());
         let catalog = Arc::new(Self {

@@ -7,6 +7,7 @@ mod completions;
 mod crds;
 mod exit;
 mod openapi;
+mod operator;
 
 use std::process::ExitCode;
 
@@ -18,6 +19,8 @@ use crate::api::duration;
 #[derive(Parser)]
 #[command(name = "dlock", version, max_term_width = 100)]
 enum Command {
+    /// Run the operator
+    Operator(Box<operator::Args>),
     /// Print the CustomResourceDefinitions
     Crds(crds::Args),
     /// Print the claim API's OpenAPI document
@@ -29,6 +32,7 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Operator(args) => args.run(),
             Self::Crds(args) => args.run(),
             Self::Openapi(args) => args.run(),
             Self::Completions(args) => args.run(),

@@ -54,6 +54,10 @@ kind: Role
 metadata:
   {{- include "dlock.metadata" . | nindent 2 }}
 rules:
+  # One for each LockBackend records which storage the replicas use.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, create, update, delete]
   # RBAC cannot limit `create` to one name.
   - apiGroups: [""]
     resources: [secrets]

@@ -124,7 +124,8 @@ impl Registry {
             resource_version,
             ..Default::default()
         };
-        let (map, params) = (ConfigMap { metadata, data, ..Default::default() }, PostParams::default());
+        let (map, params) =
+            (ConfigMap { metadata, data, ..Default::default() }, PostParams::default());
         if exists {
             self.maps.replace(&self.name, &params, &map).await.map(drop)
         } else {

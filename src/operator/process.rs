@@ -1,0 +1,128 @@
+//! One replica of the operator, from start to shutdown.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::monitoring;
+use crate::catalog::{Catalog, Settings};
+use crate::engine::Engine;
+use crate::host::Host;
+use crate::store::kubernetes::{Scope, Store, Watch};
+
+/// Together these stay within Kubernetes's default grace period of 30 seconds.
+const LONGEST_DRAIN: Duration = Duration::from_secs(10);
+const LONGEST_CLOSE: Duration = Duration::from_secs(6);
+
+/// What a replica is started with.
+pub struct Options {
+    /// The API server.
+    pub cluster: kube::Config,
+    /// What it serves.
+    pub settings: Settings,
+    /// Where metrics and probes are served.
+    pub metrics_listen: SocketAddr,
+    /// How long it goes on serving after it is told to stop.
+    pub shutdown_delay: Duration,
+}
+
+/// What runs until `shutdown`. A task that ends sooner stops the process.
+type Tasks = JoinSet<Result<()>>;
+
+/// Runs until SIGTERM or SIGINT, or until a part fails.
+pub async fn run(options: Options) -> Result<()> {
+    let mut told_to_stop = std::pin::pin!(stop_signal()?);
+    let ready = Arc::new(AtomicBool::new(false));
+    let listener = TcpListener::bind(options.metrics_listen).await;
+    let listener =
+        listener.with_context(|| format!("cannot listen on {}", options.metrics_listen))?;
+    let address = listener.local_addr()?;
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), metrics = %address, "starting");
+    tokio::spawn(axum::serve(listener, monitoring::router(ready.clone())).into_future());
+
+    let shutdown = CancellationToken::new();
+    let catalog = tokio::select! {
+        catalog = start_catalog(&options) => catalog?,
+        () = &mut told_to_stop => return Ok(()),
+    };
+    let mut tasks = Tasks::new();
+    let serve = async {
+        start_tasks(&mut tasks, &options, &catalog, &shutdown).await?;
+        ready.store(true, Ordering::Relaxed);
+        tracing::info!(cluster = catalog.cluster().name, "ready");
+        tasks.join_next().await.context("there is nothing to run")??
+    };
+    let outcome = tokio::select! {
+        outcome = serve => outcome,
+        () = told_to_stop => Ok(()),
+    };
+
+    tracing::info!("stopping");
+    if ready.swap(false, Ordering::Relaxed) && outcome.is_ok() {
+        sleep(options.shutdown_delay).await;
+    }
+    shutdown.cancel();
+    drain(tasks).await;
+    if timeout(LONGEST_CLOSE, catalog.close()).await.is_err() {
+        tracing::warn!("gave up closing the backends");
+    }
+    outcome
+}
+
+async fn start_catalog(options: &Options) -> Result<Arc<Catalog>> {
+    let settings = options.settings.clone();
+    let scope = Scope {
+        default_namespace: settings.namespace.clone(),
+        watch: settings.watch_namespace.clone().map_or(Watch::Cluster, Watch::Namespace),
+    };
+    let store = Arc::new(Store::new(options.cluster.clone(), scope)?);
+    let built_in = Arc::new(Engine::start(store, <dyn Host>::system(), true));
+    Ok(Catalog::start(options.cluster.clone().try_into()?, settings, built_in).await)
+}
+
+async fn start_tasks(
+    tasks: &mut Tasks,
+    _options: &Options,
+    catalog: &Arc<Catalog>,
+    shutdown: &CancellationToken,
+) -> Result<()> {
+    let (reporter, stop) = (catalog.clone(), shutdown.clone());
+    tasks.spawn(async move {
+        stop.run_until_cancelled(reporter.report_backends()).await;
+        Ok(())
+    });
+    Ok(())
+}
+
+async fn drain(mut tasks: Tasks) {
+    let all_ended = async {
+        while let Some(ended) = tasks.join_next().await {
+            if let Err(error) = ended.map_err(Into::into).flatten() {
+                tracing::warn!("while stopping: {error:#}");
+            }
+        }
+    };
+    if timeout(LONGEST_DRAIN, all_ended).await.is_err() {
+        tracing::warn!("gave up waiting for requests to end");
+    }
+    tasks.shutdown().await;
+}
+
+fn stop_signal() -> Result<impl Future<Output = ()>> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
