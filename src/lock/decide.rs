@@ -204,7 +204,8 @@ impl Draft<'_> {
     fn leave(&mut self, index: usize, keep_for: Option<Duration>) {
         let claim = &mut self.record.claims[index];
         if let Some(holding) = &mut claim.holding {
-            let until = keep_for.map(|keep_for| holding.since + keep_for);
+            // The grant was dated by another machine, whose clock may be far ahead.
+            let until = keep_for.map(|keep_for| holding.since.min(self.context.now) + keep_for);
             match (&holding.ending, until) {
                 // A repeated release must not undo the first.
                 (Some(Ending::KeptUntil(_)), _) => return,

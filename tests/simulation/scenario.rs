@@ -218,12 +218,17 @@ impl Scenario {
         story
     }
 
-    async fn settle(&self) -> bool {
-        timeout(RECOVERY, self.busy.wait()).await.is_ok()
+    async fn settle(&mut self) -> bool {
+        let settled = timeout(RECOVERY, self.busy.wait()).await.is_ok();
+        for (key, stored) in self.database.state.lock().records.iter().filter(|_| !settled) {
+            let record = Record::decode(&stored.value, stored.version);
+            self.faults.push(format!("{key} is left as {record:?}"));
+        }
+        settled
     }
 
     /// Lets late messages arrive, and gets each lock past its pause and its dead claims.
-    async fn clear_away_the_storm(&self) -> bool {
+    async fn clear_away_the_storm(&mut self) -> bool {
         sleep(Duration::from_secs(6)).await;
         for (key, _) in LOCKS {
             self.start(&self.workers[0], |worker| async move {
