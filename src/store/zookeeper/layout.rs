@@ -1,0 +1,122 @@
+//! Which path holds what.
+//!
+//! ```text
+//! ROOT/.dlock              the settings
+//! ROOT/.dlock/zxid         written to learn a transaction's number
+//! ROOT/.dlock/heartbeats/  one container for each heartbeat
+//! ROOT/KEY/                a container, with one node for each claim
+//! ```
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+
+use crate::lock::{Error, Key, Result, printable};
+
+const OWN: &str = ".dlock";
+/// Dots are escaped too, which rules out `.`, `..` and dlock's own node.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
+
+#[derive(Clone)]
+pub struct Layout {
+    /// Empty for the top of the tree.
+    pub root: String,
+    /// Whether keys are spelt, and queues shared, as Curator does.
+    pub curator: bool,
+}
+
+impl Layout {
+    pub fn new(root: Option<&str>, curator: bool) -> Result<Self> {
+        let root = root.unwrap_or(if curator { "" } else { "/dlock" });
+        if !root.split('/').skip(1).all(is_valid_name) {
+            return Err(Error::Invalid("the ZooKeeper URL's path is not a valid one".into()));
+        }
+        Ok(Self { root: root.to_owned(), curator })
+    }
+
+    pub fn settings(&self) -> String {
+        format!("{}/{OWN}", self.root)
+    }
+
+    pub fn zxid(&self) -> String {
+        format!("{}/{OWN}/zxid", self.root)
+    }
+
+    pub fn heartbeats(&self) -> String {
+        format!("{}/{OWN}/heartbeats", self.root)
+    }
+
+    /// The parent of a key's claims.
+    pub fn parent(&self, key: &Key) -> Result<String> {
+        let escaped = utf8_percent_encode(key.as_stored(), ESCAPED);
+        if key.is_heartbeat() {
+            return Ok(format!("{}/{escaped}", self.heartbeats()));
+        }
+        if !self.curator {
+            return Ok(format!("{}/{escaped}", self.root));
+        }
+        let name = key.name().strip_prefix('/').unwrap_or(key.name());
+        let path = [name, key.tag().unwrap_or_default()].concat();
+        if !path.split('/').all(|name| is_valid_name(name) && name != OWN) {
+            let path = printable(&path);
+            return Err(Error::Invalid(format!("\"{path}\" is not a path that Curator can lock")));
+        }
+        Ok(format!("{}/{path}", self.root))
+    }
+
+    /// Whether a child of the root could be, or hold, a lock.
+    pub fn may_be_lock(&self, name: &str) -> bool {
+        name != OWN && !(self.root.is_empty() && name == "zookeeper")
+    }
+}
+
+/// The key whose parent has this escaped name.
+pub fn unescape(name: &str) -> Key {
+    Key::from_stored(&percent_decode_str(name).decode_utf8_lossy())
+}
+
+fn is_valid_name(name: &str) -> bool {
+    // The server sees UTF-16, and refuses surrogates.
+    let refused = |c: char| c.is_control() || matches!(c, '\u{e000}'..='\u{f8ff}' | '\u{fff0}'..);
+    !matches!(name, "" | "." | "..") && !name.contains(refused)
+}
+
+/// Names of claims' nodes: `_dl_STEM-NONCE-lock-SEQUENCE`.
+///
+/// A node that moves to another session keeps its stem and sequence, and gets a new nonce. Its
+/// version starts again, so under the old name a stale compare-and-swap could succeed.
+pub mod name {
+    const PREFIX: &str = "_dl_";
+
+    /// The server adds the sequence.
+    pub fn first(random: u64) -> String {
+        format!("{PREFIX}{random:x}-0-lock-")
+    }
+
+    pub fn moved(name: &str, random: u64) -> String {
+        let end = name.splitn(3, '-').nth(2).unwrap_or_default();
+        format!("{}-{:x}-{end}", stem(name), random as u32)
+    }
+
+    /// With no sequence, Curator sorts it last and kazoo ignores it. It outlives its session,
+    /// and only dlock would ever remove it, so they must not wait for it.
+    pub fn kept(name: &str) -> String {
+        format!("{}-0-kept", stem(name))
+    }
+
+    pub fn stem(name: &str) -> &str {
+        name.split_once('-').map_or(name, |(stem, _)| stem)
+    }
+
+    pub fn is_ours(name: &str) -> bool {
+        name.starts_with(PREFIX)
+    }
+
+    pub fn is_sequential(name: &str) -> bool {
+        name.as_bytes().last_chunk::<10>().is_some_and(|end| end.iter().all(u8::is_ascii_digit))
+    }
+
+    /// Whether the parent's counter has run out, so that names no longer sort by arrival.
+    pub fn has_wrapped(name: &str) -> bool {
+        let sequence = name.rsplit_once("lock-").and_then(|(_, end)| end.parse().ok());
+        !sequence.is_some_and(|sequence| (0..i32::MAX).contains(&sequence))
+    }
+}
