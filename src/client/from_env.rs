@@ -9,8 +9,7 @@ impl Client {
     /// A client for the backend in `DLOCK_BACKEND`, or else for the operator in `DLOCK_SERVER`,
     /// with `DLOCK_TOKEN_FILE` and `DLOCK_CA_FILE`. The webhook sets those three.
     ///
-    /// Its locks are in `DLOCK_NAMESPACE`. Without that, they are in the token's namespace through
-    /// the operator, and in none on a backend.
+    /// Its keys are those of `dlock run` with the same variables.
     pub async fn from_env() -> Result<Self> {
         let mut client = match variable("DLOCK_BACKEND") {
             Some(url) => Self::connect(&url).await?,
@@ -19,10 +18,7 @@ impl Client {
         if let Some(pod) = variable("DLOCK_POD_NAME") {
             client.holder = pod.into();
         }
-        Ok(match variable("DLOCK_NAMESPACE") {
-            Some(namespace) => client.in_namespace(&namespace),
-            None => client,
-        })
+        Ok(client)
     }
 
     /// A client that goes through the operator, for the locks in its token's namespace.

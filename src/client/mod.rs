@@ -31,8 +31,19 @@ pub struct Client {
 
 impl Client {
     /// A client that talks to the backend at `url` itself. It connects when it is first used.
+    ///
+    /// On `kubernetes` its locks are in the pod's or the kubeconfig's namespace, like those of
+    /// `dlock run` and the operator. On other backends they are in none.
     pub async fn connect(url: &str) -> Result<Self> {
-        Ok(Self::new(crate::engine::connect(&Config::new(url.parse()?)).await?))
+        let config = Config::new(url.parse()?);
+        let client = Self::new(crate::engine::connect(&config).await?);
+        #[cfg(feature = "kubernetes")]
+        if config.url.kind() == crate::store::BackendKind::Kubernetes {
+            let cluster = kube::Config::infer().await;
+            let cluster = cluster.map_err(|error| crate::Error::Refused(error.to_string()))?;
+            return Ok(client.in_namespace(&cluster.default_namespace));
+        }
+        Ok(client)
     }
 
     /// A client over a backend, or over the operator's claim API.

@@ -93,9 +93,8 @@ pub async fn release(
     let ticket = caller.ticket(&id);
     for target in api.locks.release_targets(&name, query.tag.as_deref())? {
         target.backend.release(&target.key, &ticket, query.keep_for).await?;
-        if query.keep_for.is_none() {
-            api.quotas.tally(&name.namespace, &target.key, &ticket).clear();
-        }
+        let timeline = api.quotas.tally(&name.namespace, &target.key, &ticket).clear();
+        timeline.release(target.lock.backend_name(), host::now());
     }
     Ok(StatusCode::NO_CONTENT)
 }
@@ -111,10 +110,11 @@ struct Claiming<'a> {
 
 impl Claiming<'_> {
     async fn renew(&self, token: Token, ready: bool) -> Result<Grant, Problem> {
-        let Target { backend, key, .. } = &self.target;
+        let Target { lock, backend, key } = &self.target;
         let called = host::now();
         let grant = backend.renew(key, &self.ticket, token, ready).await?;
-        self.api.quotas.tally(&self.caller.namespace, key, &self.ticket).keep(grant.lease, called);
+        let tally = self.api.quotas.tally(&self.caller.namespace, key, &self.ticket);
+        tally.hold(lock.backend_name(), grant.lease, host::now());
         Ok(counted_from_arrival(grant, called - self.arrived))
     }
 
@@ -148,10 +148,11 @@ impl Claiming<'_> {
         };
         let standing = self.wait_for_grant(&request, wait).await;
         match &standing {
-            Ok(Standing::Held(_) | Standing::Waiting(_)) | Err(Error::Unreachable(_)) => {
+            Ok(Standing::Held(grant)) => tally.hold(self.target.lock.backend_name(), grant.lease, host::now()),
+            Ok(Standing::Waiting(_)) | Err(Error::Unreachable(_)) => {
                 tally.keep(request.lease, host::now());
             }
-            Ok(Standing::Busy(_)) | Err(_) => tally.clear(),
+            Ok(Standing::Busy(_)) | Err(_) => _ = tally.clear(),
         }
         if open_wait.is_some()
             && let Err(refusal) = locks.readmit(&self.target, self.caller)

@@ -9,6 +9,7 @@ mod options;
 mod quota;
 mod routes;
 mod state;
+pub mod timings;
 mod tls;
 pub mod webhook;
 

@@ -11,6 +11,7 @@ use prometheus::IntGauge;
 use tokio::task::JoinSet;
 
 use super::Options;
+use super::timings::Timeline;
 use crate::lock::{Error, Instant, Key, Result, Ticket};
 use crate::{host, metrics};
 
@@ -33,8 +34,8 @@ pub struct Quotas {
 
 #[derive(Default)]
 struct Usage {
-    /// When each claim stops counting, by its hash.
-    claims: HashMap<u64, Instant>,
+    /// When each claim stops counting, and its past, by its hash.
+    claims: HashMap<u64, (Instant, Timeline)>,
     waits: usize,
 }
 
@@ -71,7 +72,7 @@ impl Quotas {
 
     fn sweep(&self, now: Instant) {
         self.namespaces.lock().retain(|_, usage| {
-            usage.claims.retain(|_, until| now < *until);
+            usage.claims.retain(|_, (until, _)| now < *until);
             usage.claims.shrink_to(usage.claims.len() * 4);
             usage.waits > 0 || !usage.claims.is_empty()
         });
@@ -117,24 +118,39 @@ impl Tally<'_> {
             if usage.claims.len() >= limit && !usage.claims.contains_key(&self.hash) {
                 return Err(full(self.namespace, limit, "claims"));
             }
-            usage.count(self.hash, lasting, now);
+            let timeline = usage.count(self.hash, lasting, now);
+            if matches!(timeline, Timeline::Unknown) {
+                *timeline = Timeline::Waiting { since: now };
+            }
             Ok(())
         })
     }
 
-    /// Counts a claim that exists. The limit never ends one.
-    pub fn keep(&self, lasting: Duration, now: Instant) {
-        self.quotas.with_usage(self.namespace, |usage| usage.count(self.hash, lasting, now));
+    /// Counts a claim that may exist. The limit never ends one.
+    pub fn keep(&self, lease: Duration, now: Instant) {
+        self.quotas.with_usage(self.namespace, |usage| {
+            usage.count(self.hash, lease, now);
+        });
     }
 
-    pub fn clear(&self) {
-        self.quotas.with_usage(self.namespace, |usage| usage.claims.remove(&self.hash));
+    /// Counts a claim that holds.
+    pub fn hold(&self, backend: &str, lease: Duration, now: Instant) {
+        let note = |usage: &mut Usage| usage.count(self.hash, lease, now).hold(backend, lease, now);
+        self.quotas.with_usage(self.namespace, note);
+    }
+
+    /// Stops counting a claim that is gone.
+    pub fn clear(&self) -> Timeline {
+        let counted = self.quotas.with_usage(self.namespace, |usage| usage.claims.remove(&self.hash));
+        counted.unwrap_or_default().1
     }
 }
 
 impl Usage {
-    fn count(&mut self, hash: u64, lasting: Duration, now: Instant) {
-        self.claims.insert(hash, now + lasting.min(LONGEST_COUNTED));
+    fn count(&mut self, hash: u64, lasting: Duration, now: Instant) -> &mut Timeline {
+        let (until, timeline) = self.claims.entry(hash).or_default();
+        *until = now + lasting.min(LONGEST_COUNTED);
+        timeline
     }
 }
 
