@@ -699,6 +699,14 @@ rules:
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
     verbs: [create]
+  # With the keys that sign tokens, holders can renew while the API server is away.
+  - nonResourceURLs: [/.well-known/openid-configuration, /openid/v1/jwks]
+    verbs: [get]
+  # Pods read the CA from it. Server-side apply names the object, even to create it.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [dlock-ca]
+    verbs: [create, patch]
   # The operator keeps the caBundle.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]

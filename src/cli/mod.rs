@@ -6,7 +6,6 @@
 mod completions;
 mod crds;
 mod exit;
-mod openapi;
 mod operator;
 
 use std::process::ExitCode;
@@ -23,8 +22,6 @@ enum Command {
     Operator(Box<operator::Args>),
     /// Print the CustomResourceDefinitions
     Crds(crds::Args),
-    /// Print the claim API's OpenAPI document
-    Openapi(openapi::Args),
     /// Print shell completions
     Completions(completions::Args),
 }
@@ -34,7 +31,6 @@ impl Command {
         match self {
             Self::Operator(args) => args.run(),
             Self::Crds(args) => args.run(),
-            Self::Openapi(args) => args.run(),
             Self::Completions(args) => args.run(),
         }
     }

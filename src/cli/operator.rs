@@ -10,6 +10,7 @@ use tracing_subscriber::EnvFilter;
 use crate::catalog::Settings;
 use crate::lock::Error;
 use crate::operator::process::{self, Options};
+use crate::server::{self, webhook};
 
 /// Each thread costs memory, and a large node has many cores that the pod will never get.
 const MAX_THREADS: usize = 4;
@@ -49,6 +50,12 @@ pub struct Args {
     /// What to log, as JSON on standard error: a level, or a filter such as warn,dlock=debug
     #[arg(long, env = "DLOCK_LOG", value_name = "FILTER", default_value = "warn,dlock=info")]
     log: String,
+
+    #[command(flatten)]
+    webhook: webhook::Options,
+
+    #[command(flatten)]
+    server: server::Options,
 }
 
 impl Args {
@@ -80,6 +87,8 @@ impl Args {
             settings,
             metrics_listen: self.metrics_listen,
             shutdown_delay: self.shutdown_delay,
+            server: self.server,
+            webhook: self.webhook,
         })
         .await
     }

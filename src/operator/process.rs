@@ -16,6 +16,7 @@ use super::monitoring;
 use crate::catalog::{Catalog, Settings};
 use crate::engine::Engine;
 use crate::host::Host;
+use crate::server::{self, Server, webhook};
 use crate::store::kubernetes::{Scope, Store, Watch};
 
 /// Together these stay within Kubernetes's default grace period of 30 seconds.
@@ -32,6 +33,10 @@ pub struct Options {
     pub metrics_listen: SocketAddr,
     /// How long it goes on serving after it is told to stop.
     pub shutdown_delay: Duration,
+    /// How the claim API is served.
+    pub server: server::Options,
+    /// What the webhook puts into pods.
+    pub webhook: webhook::Options,
 }
 
 /// What runs until `shutdown`. A task that ends sooner stops the process.
@@ -90,10 +95,14 @@ async fn start_catalog(options: &Options) -> Result<Arc<Catalog>> {
 
 async fn start_tasks(
     tasks: &mut Tasks,
-    _options: &Options,
+    options: &Options,
     catalog: &Arc<Catalog>,
     shutdown: &CancellationToken,
 ) -> Result<()> {
+    let server = Server::start(&options.server, catalog.clone()).await?;
+    let ca_bundle = server.ca_bundle();
+    let webhook = webhook::router(options.webhook.clone(), move || ca_bundle.borrow().to_string());
+    tasks.spawn(server.serve(webhook, shutdown.clone()));
     let (reporter, stop) = (catalog.clone(), shutdown.clone());
     tasks.spawn(async move {
         stop.run_until_cancelled(reporter.report_backends()).await;

@@ -148,7 +148,9 @@ impl Claiming<'_> {
         };
         let standing = self.wait_for_grant(&request, wait).await;
         match &standing {
-            Ok(Standing::Held(grant)) => tally.hold(self.target.lock.backend_name(), grant.lease, host::now()),
+            Ok(Standing::Held(grant)) => {
+                tally.hold(self.target.lock.backend_name(), grant.lease, host::now())
+            }
             Ok(Standing::Waiting(_)) | Err(Error::Unreachable(_)) => {
                 tally.keep(request.lease, host::now());
             }

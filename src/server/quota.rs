@@ -141,7 +141,8 @@ impl Tally<'_> {
 
     /// Stops counting a claim that is gone.
     pub fn clear(&self) -> Timeline {
-        let counted = self.quotas.with_usage(self.namespace, |usage| usage.claims.remove(&self.hash));
+        let counted =
+            self.quotas.with_usage(self.namespace, |usage| usage.claims.remove(&self.hash));
         counted.unwrap_or_default().1
     }
 }

@@ -32,8 +32,13 @@ pub static RENEWAL_MARGIN: LazyLock<HistogramVec> = LazyLock::new(|| {
 pub(super) enum Timeline {
     #[default]
     Unknown,
-    Waiting { since: Instant },
-    Holding { since: Option<Instant>, until: Instant },
+    Waiting {
+        since: Instant,
+    },
+    Holding {
+        since: Option<Instant>,
+        until: Instant,
+    },
 }
 
 impl Timeline {

@@ -49,6 +49,11 @@ fn command_reference() {
 }
 
 #[test]
+fn openapi_document() {
+    keep_fresh("docs/reference/openapi.json", &dlock::server::openapi());
+}
+
+#[test]
 fn every_flag_of_the_operator_has_a_variable() {
     let dlock = dlock::cli::command();
     for flag in dlock.find_subcommand("operator").unwrap().get_arguments() {

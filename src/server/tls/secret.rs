@@ -148,7 +148,8 @@ fn server_config(chain: &[u8], key: &[u8]) -> anyhow::Result<Arc<ServerConfig>> 
     let key =
         PrivateKeyDer::from_pem_slice(key).ok().context("tls.key holds no PEM private key")?;
     let provider = CryptoProvider::get_default().context("no cryptography is installed")?;
-    let builder = ServerConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
+    let builder = ServerConfig::builder_with_provider(provider.clone())
+        .with_safe_default_protocol_versions()?;
     let config = builder.with_no_client_auth().with_single_cert(chain, key);
     let mut config = config.context("tls.crt and tls.key do not make a pair")?;
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
