@@ -266,6 +266,13 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              fencingToken:
+                description: >-
+                  This object's own fencing token, while `Acquired` is true for its `holder` or
+                  its one pod.
+                format: int64
+                nullable: true
+                type: integer
               holders:
                 description: Who holds the lock.
                 items:
@@ -306,7 +313,7 @@ spec:
                 type: integer
               transitions:
                 default: 0
-                description: How often it has changed hands.
+                description: How often it has got a new holder.
                 format: int64
                 type: integer
               waiters:

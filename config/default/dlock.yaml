@@ -312,6 +312,12 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              fencingToken:
+                description: This object's own fencing token, while `Acquired` is
+                  true for its `holder` or its one pod.
+                format: int64
+                nullable: true
+                type: integer
               holders:
                 description: Who holds the lock.
                 items:
@@ -354,7 +360,7 @@ spec:
                 type: integer
               transitions:
                 default: 0
-                description: How often it has changed hands.
+                description: How often it has got a new holder.
                 format: int64
                 type: integer
               waiters:
@@ -678,10 +684,10 @@ rules:
   - apiGroups: [dlock.dev]
     resources: [distributedlocks/status, lockbackends/status]
     verbs: [get, patch, update]
-  # A holder's marks are a label, an annotation and a condition.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [get, list, watch, patch]
+    verbs: [get, list, watch]
+  # A holder's label, annotation and condition are one write to its status.
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]

@@ -245,11 +245,15 @@ pub struct DistributedLockStatus {
     /// Who holds the lock.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub holders: Vec<HolderStatus>,
+    /// This object's own fencing token, while `Acquired` is true for its `holder` or its one pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i64>")]
+    pub fencing_token: Option<u64>,
     /// How many wait for it.
     #[serde(default)]
     #[schemars(with = "i64")]
     pub waiters: u32,
-    /// How often it has changed hands.
+    /// How often it has got a new holder.
     #[serde(default)]
     #[schemars(with = "i64")]
     pub transitions: u64,

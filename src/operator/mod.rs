@@ -1,4 +1,17 @@
 //! The operator: its process, and what it reconciles.
 
+mod cause;
+mod events;
+mod leadership;
+mod measures;
 mod monitoring;
+mod plan;
+mod pods;
 pub mod process;
+mod reconciler;
+mod spec;
+mod status;
+mod topics;
+
+pub(crate) use pods::{Pod, WirePod};
+pub(crate) use spec::Handover;

@@ -103,11 +103,7 @@ async fn start_tasks(
     let ca_bundle = server.ca_bundle();
     let webhook = webhook::router(options.webhook.clone(), move || ca_bundle.borrow().to_string());
     tasks.spawn(server.serve(webhook, shutdown.clone()));
-    let (reporter, stop) = (catalog.clone(), shutdown.clone());
-    tasks.spawn(async move {
-        stop.run_until_cancelled(reporter.report_backends()).await;
-        Ok(())
-    });
+    tasks.spawn(super::reconciler::run(catalog.clone(), shutdown.clone()));
     Ok(())
 }
 

@@ -9,10 +9,10 @@ rules:
   - apiGroups: [dlock.dev]
     resources: [distributedlocks/status, lockbackends/status]
     verbs: [get, patch, update]
-  # A holder's marks are a label, an annotation and a condition.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [get, list, watch, patch]
+    verbs: [get, list, watch]
+  # A holder's label, annotation and condition are one write to its status.
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]

@@ -1,0 +1,57 @@
+//! Why a grant ends.
+
+/// Its name is the reason of conditions and Events, and a metric's label.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    PodStopped,
+    PodNotReady,
+    PodDeleted,
+    PodDeselected,
+    /// A waiting pod gave its place to a better candidate.
+    Outranked,
+    Handover,
+    PermitsChanged,
+    Revoked,
+    NotRenewed,
+    Lost,
+    Expired,
+    Released,
+    LockDeleted,
+    /// The lock no longer resolves to the backend and key that the claim is on.
+    LockChanged,
+}
+
+impl Cause {
+    pub fn name(self) -> &'static str {
+        self.words().0
+    }
+
+    /// A clause for people.
+    pub fn explanation(self) -> &'static str {
+        self.words().1
+    }
+
+    /// Whether the grant was taken from a holder that had not finished with it.
+    pub fn is_loss(self) -> bool {
+        matches!(self, Self::Revoked | Self::NotRenewed | Self::Lost | Self::LockChanged)
+    }
+
+    fn words(self) -> (&'static str, &'static str) {
+        match self {
+            Self::PodStopped => ("PodStopped", "the pod's containers stopped"),
+            Self::PodNotReady => ("PodNotReady", "the pod is not ready"),
+            Self::PodDeleted => ("PodDeleted", "the pod was deleted"),
+            Self::PodDeselected => ("PodDeselected", "the pod no longer matches the selector"),
+            Self::Outranked => ("Outranked", "another pod is a better candidate"),
+            Self::Handover => ("Handover", "a handover was asked for"),
+            Self::PermitsChanged => ("PermitsChanged", "the number of permits changed"),
+            Self::Revoked => ("Revoked", "the grant was revoked"),
+            Self::NotRenewed => ("NotRenewed", "the claim could not be renewed in time"),
+            Self::Lost => ("Lost", "the backend no longer has the claim"),
+            Self::Expired => ("Expired", "the time in holdFor is used up"),
+            Self::Released => ("Released", "the holder released it"),
+            Self::LockDeleted => ("LockDeleted", "the lock was deleted"),
+            Self::LockChanged => ("LockChanged", "the lock's backend or spec no longer allows it"),
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Kubernetes Events: what they say, and sending them.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{ObjectReference, Pod};
+use k8s_openapi::api::events::v1 as api;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use kube::api::{ObjectMeta, PostParams};
+use kube::{Api, Client, Resource};
+
+use super::plan::Note;
+use super::pods::PodRef;
+use super::spec::Spec;
+use crate::api::DistributedLock;
+use crate::lock::printable;
+
+/// More changes than this between two Events become a single one.
+const TOLD_ONE_BY_ONE: usize = 4;
+
+pub struct Event {
+    regarding: ObjectReference,
+    is_warning: bool,
+    reason: &'static str,
+    note: String,
+}
+
+/// The changes of holder that no Event has told yet.
+#[derive(Default)]
+pub struct Untold {
+    latest: Vec<Note>,
+    grants: usize,
+    losses: usize,
+    overflowed: bool,
+}
+
+impl Untold {
+    pub fn add(&mut self, note: Note) {
+        match &note {
+            Note::Granted { .. } => self.grants += 1,
+            Note::Ended { cause, .. } => self.losses += usize::from(cause.is_loss()),
+        }
+        if self.latest.len() == TOLD_ONE_BY_ONE {
+            self.latest.remove(0);
+            self.overflowed = true;
+        }
+        self.latest.push(note);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.latest.is_empty()
+    }
+
+    pub fn into_events(self, lock: &Spec) -> Vec<Event> {
+        let Self { latest, grants, losses, overflowed } = self;
+        let mut events: Vec<_> = latest.iter().map(|note| Event::of(note, lock)).collect();
+        if overflowed && let Some(last) = events.pop() {
+            let note = format!("{grants} grants and {losses} losses; most recently, {}", last.note);
+            return vec![Event { reason: "ChangedHands", is_warning: losses > 0, note, ..last }];
+        }
+        events
+    }
+}
+
+impl Event {
+    fn of(note: &Note, lock: &Spec) -> Self {
+        let (reason, is_warning, note) = match note {
+            Note::Granted { holder, token, .. } => {
+                let holder = printable(holder);
+                ("Acquired", false, format!("{holder} holds the lock with fencing token {token}"))
+            }
+            Note::Ended { holder, cause, held } => {
+                let (holder, held) = (printable(holder), Duration::from_secs(held.as_secs()));
+                let note = format!("{holder} held the lock for {held:?}: {}", cause.explanation());
+                (cause.name(), cause.is_loss(), note)
+            }
+        };
+        Self { reason, is_warning, note, ..Self::lock_warning(lock, reason, "") }
+    }
+
+    pub fn lock_warning(lock: &Spec, reason: &'static str, note: &str) -> Self {
+        let regarding = reference::<DistributedLock>(&lock.namespace, &lock.name, &lock.uid);
+        Self { regarding, is_warning: true, reason, note: note.to_owned() }
+    }
+
+    pub fn pod_warning(pod: &PodRef, reason: &'static str, note: &str) -> Self {
+        let regarding = reference::<Pod>(&pod.namespace, &pod.name, &pod.uid);
+        Self { regarding, is_warning: true, reason, note: note.to_owned() }
+    }
+
+    /// kube's recorder is of no use here: a series repeats its first note, and so its first holder.
+    pub async fn send(mut self, client: Client, replica: &str) -> kube::Result<()> {
+        const MAX_NOTE_BYTES: usize = 1024;
+        self.note.truncate(self.note.floor_char_boundary(MAX_NOTE_BYTES));
+        let events =
+            Api::namespaced(client, self.regarding.namespace.as_deref().unwrap_or_default());
+        let generate_name = self.regarding.name.as_ref().map(|name| format!("{name}-"));
+        let event = api::Event {
+            metadata: ObjectMeta { generate_name, ..ObjectMeta::default() },
+            event_time: Some(MicroTime(jiff::Timestamp::now())),
+            type_: Some(if self.is_warning { "Warning" } else { "Normal" }.to_owned()),
+            action: Some("Reconcile".to_owned()),
+            reason: Some(self.reason.to_owned()),
+            note: Some(self.note),
+            regarding: Some(self.regarding),
+            reporting_controller: Some("dlock.dev/operator".to_owned()),
+            reporting_instance: Some(replica.chars().take(128).collect()),
+            ..api::Event::default()
+        };
+        events.create(&PostParams::default(), &event).await.map(drop)
+    }
+}
+
+fn reference<K: Resource<DynamicType = ()>>(
+    namespace: &str,
+    name: &str,
+    uid: &str,
+) -> ObjectReference {
+    ObjectReference {
+        api_version: Some(K::api_version(&()).into()),
+        kind: Some(K::kind(&()).into()),
+        namespace: Some(namespace.to_owned()),
+        name: Some(name.to_owned()),
+        uid: Some(uid.to_owned()),
+        ..ObjectReference::default()
+    }
+}

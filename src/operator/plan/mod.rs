@@ -1,0 +1,276 @@
+//! What to do about one lock, given what is known. Nothing here does I/O or reads a clock.
+//!
+//! A plan says what is wrong now, and is made afresh whenever a fact changes. Every step that
+//! safety rests on is recorded in the backend, on the pod or in the lock's status, so a new
+//! reconciler can start with an empty [`Memory`]: it only waits longer.
+
+mod claimed;
+mod drain;
+mod elected;
+mod grants;
+mod named;
+mod successors;
+
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use compact_str::{CompactString, format_compact};
+
+use self::drain::Drain;
+pub use self::grants::Note;
+use super::cause::Cause;
+use super::pods::{Marking, Pod, PodRef, Pods};
+use super::spec::{Spec, Way};
+use crate::catalog::Cluster;
+use crate::lock::{Claim, HeartbeatRef, Instant, Record, Request, Ticket, Token, WallTime, detail};
+
+/// The detail that holds `<namespace>/<name>` of the lock that a claim was made for.
+pub const LOCK_DETAIL: &str = "lock";
+/// The detail that holds the id of the cluster, whose name may change and need not be unique.
+pub const CLUSTER_ID_DETAIL: &str = "clusterId";
+
+pub struct Facts<'a> {
+    pub spec: &'a Spec,
+    pub shown: &'a Shown,
+    /// None until it has been read.
+    pub record: Option<&'a Record>,
+    pub liveness: Liveness,
+    /// Set when all that is left to do is to end the lock's claims.
+    pub closing: Option<Cause>,
+    /// False when another object has this lock's name, and with it the marks.
+    pub owns_name: bool,
+    /// Whether a new claim may be made now.
+    pub may_join: bool,
+    pub pods: &'a Pods,
+    pub cluster: &'a Cluster,
+    pub now: Instant,
+    pub wall: WallTime,
+    pub new_id: &'a dyn Fn() -> String,
+}
+
+/// Whether the lock's claims can be trusted.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Liveness {
+    /// Too early to say: leave everything as it is.
+    Pending,
+    /// Yes, if they refer to this heartbeat. Locks that are claimed through the API have none.
+    Alive(Option<HeartbeatRef>),
+    /// No: they may be about to run out.
+    Lapsed,
+}
+
+/// What the object's status says of its own grant.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Shown {
+    #[default]
+    Nothing,
+    Acquired(Option<Token>),
+    /// `Lost` or `Expired`.
+    Ended(Cause),
+}
+
+/// Something to ask of the backend or the API server. Each is safe to repeat.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Call {
+    Join(Arc<Request>),
+    Release(Ticket),
+    Adopt(Ticket, HeartbeatRef),
+    Revoke(CompactString),
+    Mark(Arc<Pod>, Marking),
+    /// Asks whether a pod that the watch has not reported exists.
+    Find(PodRef),
+}
+
+/// What the `Acquired` condition should say.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Verdict {
+    /// Whatever it says now.
+    #[default]
+    Unchanged,
+    /// With this object's own token, if it has just one.
+    Acquired(Option<Token>),
+    Waiting,
+    /// The former holder, which may still be at work.
+    HandingOver(CompactString, Option<Cause>),
+    NoCandidates,
+    Free,
+    /// Nobody can tell who holds it.
+    Unavailable,
+    Ended(Cause),
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub calls: Vec<Call>,
+    pub verdict: Verdict,
+    /// Claims that status leaves out: those of pods that are unmarked, or only next in line.
+    pub hidden: Vec<CompactString>,
+    pub notes: Vec<Note>,
+    /// When to plan again if nothing changes.
+    pub wake_at: Option<Instant>,
+}
+
+/// What one plan leaves for the next.
+#[derive(Debug, Default)]
+pub struct Memory {
+    seats: Vec<Seat>,
+    /// Claims that were asked for and are not in the record yet.
+    joining: Vec<Arc<Request>>,
+    strays: Vec<Stray>,
+    /// When pods were last marked for API claims, and with which tokens.
+    marking: Option<(Instant, Vec<Token>)>,
+    has_read_record: bool,
+    has_looked_for_strays: bool,
+}
+
+/// What is remembered of one of the lock's own claims.
+#[derive(Debug)]
+struct Seat {
+    /// As last seen.
+    claim: Claim,
+    first_seen: (Instant, WallTime),
+    /// When its grant was first seen, and how old that was then.
+    granted_at: Option<Instant>,
+    age_at_sight: Duration,
+    /// Since when it has referred to another heartbeat than ours.
+    foreign_since: Option<Instant>,
+    cause: Option<Cause>,
+    drain: Option<Drain>,
+    /// How often each container of its pod had exited when the claim was first seen.
+    exits: Option<Box<[u32]>>,
+}
+
+/// A pod that was marked, with no claim to keep others out while it stops.
+#[derive(Debug)]
+struct Stray {
+    pod: PodRef,
+    was_holder: bool,
+    drain: Option<Drain>,
+}
+
+pub fn plan(facts: &Facts, memory: &mut Memory) -> Plan {
+    let mut plan = Plan::default();
+    if let Some(record) = facts.record {
+        grants::track(facts, record, memory, &mut plan);
+    }
+    if facts.liveness == Liveness::Pending {
+        return plan;
+    }
+    match &facts.spec.way {
+        Way::Elected(election) => elected::plan(facts, election, memory, &mut plan),
+        Way::Named(holder) => named::plan(facts, holder, memory, &mut plan),
+        Way::Claimed => claimed::plan(facts, memory, &mut plan),
+    }
+    plan
+}
+
+impl Memory {
+    /// The pods whose changes matter to the lock, whatever their labels.
+    pub fn pods(&self) -> impl Iterator<Item = PodRef> {
+        self.seats.iter().filter_map(|seat| PodRef::of(&seat.claim.request))
+    }
+
+    pub fn has_claims(&self) -> bool {
+        !self.seats.is_empty() || !self.joining.is_empty()
+    }
+}
+
+impl Plan {
+    fn wake_by(&mut self, time: Instant) {
+        self.wake_at = Some(self.wake_at.map_or(time, |at| at.min(time)));
+    }
+
+    /// Whether `time` has come. If not, the lock is planned again then.
+    fn reached(&mut self, time: Instant, now: Instant) -> bool {
+        if now < time {
+            self.wake_by(time);
+        }
+        now >= time
+    }
+}
+
+/// How long a claim may go unconfirmed, after a start or a change of heartbeat. Whoever kept it
+/// alive until then did so a third of a lease ago at most.
+pub fn benefit_of_doubt(lease: Duration) -> Duration {
+    lease / 2
+}
+
+impl Facts<'_> {
+    fn heartbeat(&self) -> Option<&HeartbeatRef> {
+        match &self.liveness {
+            Liveness::Alive(heartbeat) => heartbeat.as_ref(),
+            _ => None,
+        }
+    }
+
+    fn owns(&self, claim: &Claim) -> bool {
+        let by_api = matches!(self.spec.way, Way::Claimed);
+        claim.request.detail(detail::LOCK_UID) == Some(&self.spec.uid)
+            && claim.request.heartbeat.is_none() == by_api
+    }
+
+    /// A claim of this lock, if it may make one.
+    fn request(&self, id: &str, holder: &str, priority: i32) -> Option<Request> {
+        let Spec { namespace, name, uid, permits, .. } = self.spec;
+        let heartbeat = self.heartbeat().filter(|_| self.may_join)?.clone();
+        let mut request = Request::new(id, holder, heartbeat.lease);
+        (request.permits, request.priority) = (*permits, priority);
+        request.heartbeat = Some(heartbeat);
+        request.details.extend([
+            (detail::CLUSTER.into(), self.cluster.name.as_str().into()),
+            (CLUSTER_ID_DETAIL.into(), self.cluster.id.as_str().into()),
+            (detail::LOCK_UID.into(), uid.clone()),
+            (LOCK_DETAIL.into(), format_compact!("{namespace}/{name}")),
+        ]);
+        Some(request)
+    }
+
+    /// Removes every mark of this lock from the pods that `entitled` does not vouch for.
+    fn unmark_others(
+        &self,
+        cause: Cause,
+        entitled: impl Fn(&Pod) -> bool,
+        plan: &mut Plan,
+    ) -> Vec<&Arc<Pod>> {
+        let Spec { namespace, name, .. } = self.spec;
+        let marked = self.pods.touched_by(namespace, name).filter(|pod| pod.is_marked(name));
+        let others: Vec<_> = marked.filter(|pod| self.owns_name && !entitled(pod)).collect();
+        let clear = Marking::Clear { claim: None, cause: self.closing.unwrap_or(cause) };
+        plan.calls.extend(others.iter().map(|pod| Call::Mark(Arc::clone(pod), clear.clone())));
+        others
+    }
+}
+
+impl Seat {
+    /// Keeps a claim on our heartbeat, and says why it cannot go on if it cannot.
+    fn keep_alive(&mut self, facts: &Facts, plan: &mut Plan) -> Option<Cause> {
+        if self.claim.ending().is_some() {
+            return Some(Cause::Revoked);
+        }
+        let Some(heartbeat) = facts.heartbeat() else { return Some(Cause::NotRenewed) };
+        if self.is_safe(facts) {
+            self.foreign_since = None;
+            return None;
+        }
+        let request = &self.claim.request;
+        plan.calls.push(Call::Adopt(request.ticket.clone(), heartbeat.clone()));
+        let since = *self.foreign_since.get_or_insert(facts.now);
+        plan.reached(since + benefit_of_doubt(request.lease), facts.now)
+            .then_some(Cause::NotRenewed)
+    }
+
+    fn is_safe(&self, facts: &Facts) -> bool {
+        facts.heartbeat().is_some_and(|ours| self.claim.request.heartbeat.as_ref() == Some(ours))
+    }
+
+    fn holds(&self) -> bool {
+        self.claim.holding.is_some()
+    }
+
+    fn release(&self) -> Call {
+        Call::Release(self.claim.request.ticket.clone())
+    }
+}

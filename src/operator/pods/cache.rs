@@ -1,0 +1,168 @@
+//! Every pod, indexed by namespace, label and mark.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use compact_str::CompactString;
+
+use super::{Pod, PodRef, Selector};
+use crate::lock::Instant;
+use crate::operator::topics::{Index, Topic};
+
+/// How long the last word on a deleted pod is kept.
+const REMEMBERED: Duration = Duration::from_secs(30);
+
+/// `<namespace>/<name>`.
+type Path = Arc<str>;
+
+#[derive(Default)]
+pub struct Pods {
+    present: HashMap<Path, Cached>,
+    index: Index<Path>,
+    departed: HashMap<CompactString, (Option<Arc<Pod>>, Instant)>,
+    listing: u32,
+}
+
+struct Cached {
+    pod: Arc<Pod>,
+    /// The latest listing during or after which the watch reported it.
+    listing: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Presence<'a> {
+    Here(&'a Arc<Pod>),
+    /// Deleted, with its last status if that was seen.
+    Gone(Option<&'a Arc<Pod>>),
+    /// Either long gone, or so new that the watch has yet to report it.
+    Unknown,
+}
+
+impl<'a> Presence<'a> {
+    pub fn last_seen(self) -> Option<&'a Arc<Pod>> {
+        match self {
+            Self::Here(pod) => Some(pod),
+            Self::Gone(pod) => pod,
+            Self::Unknown => None,
+        }
+    }
+}
+
+/// The pod that had a name, and the one that has it now.
+#[derive(Default)]
+pub struct Change {
+    pub old: Option<Arc<Pod>>,
+    pub new: Option<Arc<Pod>>,
+}
+
+impl Pods {
+    pub fn find(&self, id: &PodRef) -> Presence<'_> {
+        match (self.present.get(&*path(id)), self.departed.get(&id.uid)) {
+            (Some(cached), _) if cached.pod.id.uid == id.uid => Presence::Here(&cached.pod),
+            (_, Some((last, _))) => Presence::Gone(last.as_ref()),
+            _ => Presence::Unknown,
+        }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Arc<Pod>> {
+        self.present.values().map(|cached| &cached.pod)
+    }
+
+    /// The pods that are or were marked for the lock of this name.
+    pub fn touched_by(&self, namespace: &str, lock: &str) -> impl Iterator<Item = &Arc<Pod>> {
+        let pods = self.about(Topic::lock(namespace, lock));
+        pods.filter(move |pod| pod.id.namespace == namespace && pod.mark(lock).is_some())
+    }
+
+    /// The pods that could be elected, the best first.
+    pub fn candidates(&self, namespace: &str, selector: &Selector) -> Vec<&Arc<Pod>> {
+        let pods = self.about(self.topic_of(namespace, selector));
+        let mut pods: Vec<_> = pods
+            .filter(|pod| pod.id.namespace == namespace && pod.can_be_elected())
+            .filter(|pod| selector.matches(pod))
+            .collect();
+        pods.sort_unstable_by(|a, b| a.rank().cmp(&b.rank()));
+        pods
+    }
+
+    pub fn topic_of(&self, namespace: &str, selector: &Selector) -> Topic {
+        selector.topic(namespace, |topic| self.index.count(topic))
+    }
+
+    fn about(&self, topic: Topic) -> impl Iterator<Item = &Arc<Pod>> {
+        self.index.get(topic).map(|path| &self.present[path].pod)
+    }
+
+    /// Takes a pod from the watch, unless an answer to a write has shown a later state.
+    pub fn apply(&mut self, pod: Pod, now: Instant) -> Change {
+        if let Some(cached) = self.present.get_mut(&*path(&pod.id)) {
+            // After etcd was restored versions go back, and only a new listing can show that.
+            let relisted = std::mem::replace(&mut cached.listing, self.listing) != self.listing;
+            if pod.version == cached.pod.version || pod.version < cached.pod.version && !relisted {
+                return Change::default();
+            }
+        }
+        self.replace(pod, now)
+    }
+
+    /// Takes a pod from an answer. It may have been deleted since, so this never adds one.
+    pub fn refresh(&mut self, pod: Pod, now: Instant) -> Change {
+        match self.find(&pod.id) {
+            Presence::Here(known) if known.version < pod.version => self.replace(pod, now),
+            _ => Change::default(),
+        }
+    }
+
+    /// Notes that a pod is gone.
+    pub fn remove(&mut self, id: &PodRef, last: Option<Pod>, now: Instant) -> Change {
+        let old = matches!(self.find(id), Presence::Here(_)).then(|| self.take(id)).flatten();
+        let departed = self.departed.entry(id.uid.clone()).or_insert((None, now));
+        departed.0 = last.map(Arc::new).or(old.clone()).or(departed.0.take());
+        Change { old: departed.0.clone(), new: None }
+    }
+
+    /// A listing updates the cache in place, page by page, so that it needs no second copy.
+    pub fn begin_listing(&mut self) {
+        self.listing += 1;
+    }
+
+    pub fn end_listing(&mut self, now: Instant) -> Vec<Change> {
+        let missing = self.present.values().filter(|cached| cached.listing != self.listing);
+        let missing: Vec<_> = missing.map(|cached| cached.pod.id.clone()).collect();
+        missing.iter().map(|id| self.remove(id, None, now)).collect()
+    }
+
+    pub fn forget_departed(&mut self, now: Instant) {
+        self.departed.retain(|_, (_, at)| now < *at + REMEMBERED);
+    }
+
+    fn replace(&mut self, mut pod: Pod, now: Instant) -> Change {
+        let path = Path::from(path(&pod.id));
+        let listing = self.present.get(&path).map_or(self.listing, |cached| cached.listing);
+        let old = self.take(&pod.id);
+        match &old {
+            Some(old) if old.id.uid != pod.id.uid => {
+                self.departed.insert(old.id.uid.clone(), (Some(old.clone()), now));
+            }
+            Some(old) => {
+                pod.grace_end = pod.grace_end.map(|end| end.min(old.grace_end.unwrap_or(end)))
+            }
+            None => {}
+        }
+        let pod = Arc::new(pod);
+        self.index.insert(pod.topics(), &path);
+        self.present.insert(path, Cached { pod: pod.clone(), listing });
+        Change { old, new: Some(pod) }
+    }
+
+    fn take(&mut self, id: &PodRef) -> Option<Arc<Pod>> {
+        let (path, cached) = self.present.remove_entry(&*path(id))?;
+        self.index.remove(cached.pod.topics(), &path);
+        Some(cached.pod)
+    }
+}
+
+fn path(id: &PodRef) -> String {
+    [&id.namespace, "/", &id.name].concat()
+}

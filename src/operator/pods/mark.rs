@@ -1,0 +1,93 @@
+//! The label, annotation and condition that tell a pod that it holds a lock.
+
+use compact_str::CompactString;
+use serde_json::{Value, json};
+
+use super::Pod;
+use crate::lock::{Token, WallTime};
+use crate::operator::cause::Cause;
+
+pub(super) const HELD: &str = "held.dlock.dev/";
+pub(super) const TOKEN: &str = "token.dlock.dev/";
+const CLAIM: &str = "Claim ";
+
+/// What one pod shows of one lock.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Mark {
+    pub lock: CompactString,
+    /// Whether the label says `true`, if it is there.
+    pub label: Option<bool>,
+    /// The annotation, if it is there: 0 if it is no number.
+    pub token: Option<Token>,
+    pub condition: bool,
+    /// The claim that the pod was last unmarked for. It is never marked for that claim again.
+    pub ended_claim: Option<CompactString>,
+    /// When it was unmarked with no claim left to keep others out.
+    pub lost_at: Option<WallTime>,
+}
+
+impl Mark {
+    /// Whether any part of it says that the pod holds.
+    pub fn is_set(&self) -> bool {
+        self.label.is_some() || self.token.is_some() || self.condition
+    }
+
+    /// Whether all of it says that the pod holds with this token.
+    pub fn shows(&self, token: Token) -> bool {
+        self.label == Some(true) && self.token == Some(token) && self.condition
+    }
+
+    pub(super) fn read_false_condition(&mut self, reason: &str, message: &str, at: WallTime) {
+        let claim = message.strip_prefix(CLAIM).and_then(|rest| rest.split(' ').next());
+        self.ended_claim = claim.map(Into::into);
+        self.lost_at =
+            [Cause::Lost.name(), Cause::LockChanged.name()].contains(&reason).then_some(at);
+    }
+}
+
+/// A change to a pod's marks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Marking {
+    Set(Token),
+    /// Naming a claim changes even a pod that is not marked, so that a deposed reconciler's
+    /// late mark for that claim fails its precondition.
+    Clear {
+        claim: Option<CompactString>,
+        cause: Cause,
+    },
+}
+
+impl Marking {
+    /// A strategic merge patch for the pod's status, which also takes labels and annotations:
+    /// all three marks change in one write, and only if the pod is still as it was seen.
+    pub fn patch(&self, lock: &str, pod: &Pod, now: WallTime) -> Value {
+        let (token, reason, message) = match self {
+            Self::Set(token) => (
+                Some(token.to_string()),
+                "Acquired",
+                format!("This pod holds the lock with fencing token {token}."),
+            ),
+            Self::Clear { claim: Some(id), cause } => {
+                (None, cause.name(), format!("{CLAIM}{id} has ended: {}.", cause.explanation()))
+            }
+            Self::Clear { claim: None, cause } => {
+                (None, cause.name(), format!("Unmarked: {}.", cause.explanation()))
+            }
+        };
+        let held = format!("{HELD}{lock}");
+        json!({
+            "metadata": {
+                "resourceVersion": pod.version.to_string(),
+                "labels": {&held: token.as_ref().map(|_| "true")},
+                "annotations": {format!("{TOKEN}{lock}"): token},
+            },
+            "status": {"conditions": [{
+                "type": held,
+                "status": if token.is_some() { "True" } else { "False" },
+                "reason": reason,
+                "message": message,
+                "lastTransitionTime": format!("{:.0}", now.timestamp()),
+            }]},
+        })
+    }
+}

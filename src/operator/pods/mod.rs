@@ -1,0 +1,13 @@
+//! What the reconciler knows of pods, and the marks that it puts on them.
+
+mod cache;
+mod mark;
+mod pod;
+mod selector;
+mod wire;
+
+pub use cache::{Change, Pods, Presence};
+pub use mark::{Mark, Marking};
+pub use pod::{Container, Pod, PodRef};
+pub use selector::Selector;
+pub use wire::WirePod;

@@ -1,0 +1,94 @@
+//! The little that decisions need of a pod.
+
+use std::cmp::Reverse;
+
+use compact_str::CompactString;
+
+use super::Mark;
+use crate::lock::{Instant, Request, WallTime, detail};
+use crate::operator::topics::Topic;
+
+/// One life of a pod's name.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct PodRef {
+    pub namespace: CompactString,
+    pub name: CompactString,
+    pub uid: CompactString,
+}
+
+impl PodRef {
+    /// The pod that a claim is for.
+    pub fn of(request: &Request) -> Option<Self> {
+        let (namespace, name) = request.detail(detail::POD)?.split_once('/')?;
+        let uid = request.detail(detail::POD_UID)?.into();
+        Some(Self { namespace: namespace.into(), name: name.into(), uid })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Pod {
+    pub id: PodRef,
+    /// Its `resourceVersion`, on which every write to it is conditional.
+    pub version: u64,
+    pub created: WallTime,
+    pub labels: Box<[(CompactString, CompactString)]>,
+    pub priority: i32,
+    /// A priority annotation that is no number, and counts as 0.
+    pub bad_priority: Option<Box<str>>,
+    /// The lock that the pod says it claims through the API.
+    pub claims_lock: Option<CompactString>,
+    pub ready: bool,
+    /// Set once it is being deleted: the latest that its grace period can end.
+    pub grace_end: Option<Instant>,
+    /// Whether the kubelet starts no container again.
+    pub finished: bool,
+    /// Its containers and native sidecars.
+    pub containers: Box<[Container]>,
+    pub marks: Box<[Mark]>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Container {
+    /// Whether the kubelet saw it exit, and has not started it again.
+    pub stopped: bool,
+    /// How many of its instances have exited.
+    pub exits: u32,
+    /// When the latest of them did, by its node's clock, rounded down to a second.
+    pub last_exit: Option<WallTime>,
+}
+
+impl Pod {
+    pub fn mark(&self, lock: &str) -> Option<&Mark> {
+        self.marks.iter().find(|mark| mark.lock == lock)
+    }
+
+    pub fn is_marked(&self, lock: &str) -> bool {
+        self.mark(lock).is_some_and(Mark::is_set)
+    }
+
+    pub fn can_be_elected(&self) -> bool {
+        self.ready && self.grace_end.is_none() && !self.has_stopped()
+    }
+
+    /// The phase is no proof: the control plane fails the pods of a node that it cannot reach.
+    pub fn has_stopped(&self) -> bool {
+        !self.containers.is_empty() && self.containers.iter().all(|container| container.stopped)
+    }
+
+    pub fn has_stopped_for_good(&self) -> bool {
+        self.has_stopped() && self.finished
+    }
+
+    /// Sorts the best candidate first: by priority, then the newest.
+    pub fn rank(&self) -> impl Ord + use<'_> {
+        Reverse((self.priority, self.created, &self.id.name))
+    }
+
+    /// What locks may find it by.
+    pub fn topics(&self) -> impl Iterator<Item = Topic> {
+        let namespace = &self.id.namespace;
+        let labels = self.labels.iter().map(|(name, value)| Topic::label(namespace, name, value));
+        let marks = self.marks.iter().map(|mark| Topic::lock(namespace, &mark.lock));
+        labels.chain(marks).chain([Topic::namespace(namespace)])
+    }
+}

@@ -1,0 +1,152 @@
+//! Reading pods from the API server, skipping all that is not needed.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1 as core;
+use kube::api::ObjectMeta;
+use serde::Deserialize;
+
+use super::mark::{HELD, TOKEN};
+use super::{Container, Mark, Pod, PodRef};
+use crate::lock::{Instant, WallTime};
+use crate::operator::spec::parse_priority;
+
+const LOCK_ANNOTATION: &str = "dlock.dev/lock";
+
+#[derive(Clone, Debug, Deserialize, kube::Resource)]
+#[resource(inherit = core::Pod)]
+pub struct WirePod {
+    metadata: ObjectMeta,
+    #[serde(default)]
+    spec: Spec,
+    #[serde(default)]
+    status: Status,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    containers: Vec<ContainerSpec>,
+    init_containers: Vec<ContainerSpec>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ContainerSpec {
+    name: String,
+    restart_policy: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    phase: String,
+    conditions: Vec<core::PodCondition>,
+    container_statuses: Vec<ContainerStatus>,
+    init_container_statuses: Vec<ContainerStatus>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ContainerStatus {
+    name: String,
+    restart_count: u32,
+    state: State,
+    last_state: State,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct State {
+    running: Option<serde::de::IgnoredAny>,
+    terminated: Option<Exit>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Exit {
+    reason: String,
+    finished_at: Option<Timestamp>,
+}
+
+impl WirePod {
+    pub fn compact(self, now: Instant) -> Pod {
+        let Self { metadata: meta, spec, status } = self;
+        let labels = meta.labels.unwrap_or_default();
+        let annotations = meta.annotations.unwrap_or_default();
+        let priority = parse_priority(&annotations);
+        let grace = meta.deletion_grace_period_seconds.unwrap_or(0).try_into().unwrap_or(0);
+        let sidecars = spec.init_containers.iter().filter(|init| init.restart_policy == "Always");
+        let statuses = || status.container_statuses.iter().chain(&status.init_container_statuses);
+        let containers = spec.containers.iter().chain(sidecars).map(|container| {
+            let status = statuses().find(|status| status.name == container.name);
+            status.map(ContainerStatus::compact).unwrap_or_default()
+        });
+        Pod {
+            id: PodRef {
+                namespace: meta.namespace.unwrap_or_default().into(),
+                name: meta.name.unwrap_or_default().into(),
+                uid: meta.uid.unwrap_or_default().into(),
+            },
+            version: meta.resource_version.and_then(|text| text.parse().ok()).unwrap_or(0),
+            created: meta.creation_timestamp.map(|time| time.0.into()).unwrap_or_default(),
+            priority: *priority.as_ref().unwrap_or(&0),
+            bad_priority: priority.err().map(Into::into),
+            claims_lock: annotations.get(LOCK_ANNOTATION).map(|name| name.trim().into()),
+            ready: status.conditions.iter().any(|c| c.type_ == "Ready" && c.status == "True"),
+            grace_end: meta.deletion_timestamp.map(|_| now + Duration::from_secs(grace)),
+            finished: matches!(&*status.phase, "Succeeded" | "Failed"),
+            containers: containers.collect(),
+            marks: marks(&labels, &annotations, &status.conditions),
+            labels: labels.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
+        }
+    }
+}
+
+impl ContainerStatus {
+    fn compact(&self) -> Container {
+        // This reason is the kubelet's guess about a container that it cannot find.
+        let exit = self.state.terminated.as_ref().or(self.last_state.terminated.as_ref());
+        let exit = exit.filter(|exit| exit.reason != "ContainerStatusUnknown");
+        let stopped = self.state.running.is_none() && exit.is_some();
+        Container {
+            stopped,
+            exits: self.restart_count.saturating_add(stopped.into()),
+            last_exit: exit.and_then(|exit| exit.finished_at).map(Into::into),
+        }
+    }
+}
+
+fn marks(
+    labels: &BTreeMap<String, String>,
+    annotations: &BTreeMap<String, String>,
+    conditions: &[core::PodCondition],
+) -> Box<[Mark]> {
+    let mut marks = BTreeMap::<&str, Mark>::new();
+    for (name, value) in labels {
+        if let Some(lock) = name.strip_prefix(HELD) {
+            marks.entry(lock).or_default().label = Some(value == "true");
+        }
+    }
+    for (name, value) in annotations {
+        if let Some(lock) = name.strip_prefix(TOKEN) {
+            marks.entry(lock).or_default().token = Some(value.parse().unwrap_or(0));
+        }
+    }
+    for condition in conditions {
+        let Some(lock) = condition.type_.strip_prefix(HELD) else { continue };
+        let mark = marks.entry(lock).or_default();
+        mark.condition = condition.status == "True";
+        if !mark.condition {
+            let at = condition.last_transition_time.as_ref().map(|time| WallTime::from(time.0));
+            mark.read_false_condition(
+                condition.reason.as_deref().unwrap_or_default(),
+                condition.message.as_deref().unwrap_or_default(),
+                at.unwrap_or_default(),
+            );
+        }
+    }
+    marks.into_iter().map(|(lock, mark)| Mark { lock: lock.into(), ..mark }).collect()
+}

@@ -1,0 +1,132 @@
+//! Carrying out a plan's calls. Each is one try, in a task of its own, with a time-out.
+
+use std::time::Duration;
+
+use kube::api::{Patch, PatchParams};
+use kube::core::DeserializeGuard;
+use kube::{Api, Client};
+use serde_json::json;
+
+use super::Binding;
+use crate::api::{DistributedLock, DistributedLockStatus};
+use crate::catalog::{LockObject, NotReady};
+use crate::host;
+use crate::lock::{Error, printable};
+use crate::operator::cause::Cause;
+use crate::operator::plan::Call;
+use crate::operator::pods::{Marking, Pod, PodRef, WirePod};
+use crate::operator::status::Trouble;
+use crate::store::Wait;
+
+const TIME_OUT: Duration = Duration::from_secs(5);
+
+/// What a call found out, beyond that it worked.
+pub enum Learned {
+    Nothing,
+    Pod(Box<Pod>),
+    PodGone(PodRef),
+    Lock(Box<LockObject>),
+}
+
+pub type Outcome = Result<Learned, Trouble>;
+
+impl From<NotReady> for Trouble {
+    fn from(cause: NotReady) -> Self {
+        Self { reason: cause.reason.as_str(), message: cause.message.to_string() }
+    }
+}
+
+impl From<Error> for Trouble {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Full(message) => Self { reason: "QueueFull", message },
+            Error::Corrupt(message) => Self { reason: "CorruptRecord", message },
+            error => NotReady::from(error).into(),
+        }
+    }
+}
+
+pub async fn make(call: Call, lock: &str, binding: Option<Binding>, client: Client) -> Outcome {
+    let on_backend = async |call| {
+        let Some(Binding { backend, key, .. }) = &binding else { return Ok(()) };
+        match call {
+            Call::Join(request) => {
+                backend.claim(key, &request, Wait::ThenStay(Duration::ZERO)).await.map(drop)
+            }
+            Call::Release(ticket) => backend.release(key, &ticket, None).await,
+            Call::Adopt(ticket, heartbeat) => backend.adopt(key, &ticket, &heartbeat).await,
+            Call::Revoke(holder) => {
+                backend.revoke(key, &holder, Cause::LockDeleted.explanation()).await
+            }
+            Call::Mark(..) | Call::Find(_) => Ok(()),
+        }
+    };
+    match call {
+        Call::Mark(pod, marking) => {
+            let what = format!("cannot change the marks of pod {}", pod.id.name);
+            ask("PodNotWritable", &what, mark(&pod, &marking, lock, client)).await
+        }
+        Call::Find(pod) => {
+            ask("PodNotWritable", &format!("cannot read pod {}", pod.name), find(&pod, client))
+                .await
+        }
+        call => {
+            let silence = || Err(Error::Unreachable("the backend does not answer".into()));
+            tokio::time::timeout(TIME_OUT, on_backend(call)).await.unwrap_or_else(|_| silence())?;
+            Ok(Learned::Nothing)
+        }
+    }
+}
+
+async fn mark(pod: &Pod, marking: &Marking, lock: &str, client: Client) -> kube::Result<Learned> {
+    let pods = Api::<WirePod>::namespaced(client.clone(), &pod.id.namespace);
+    let patch = Patch::Strategic(marking.patch(lock, pod, jiff::Timestamp::now().into()));
+    match pods.patch_status(&pod.id.name, &PatchParams::default(), &patch).await {
+        Ok(written) => Ok(Learned::Pod(written.compact(host::now()).into())),
+        Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => {
+            find(&pod.id, client).await
+        }
+        Err(error) => Err(error),
+    }
+}
+
+async fn find(id: &PodRef, client: Client) -> kube::Result<Learned> {
+    let found = Api::<WirePod>::namespaced(client, &id.namespace).get_opt(&id.name).await?;
+    let found = found.map(|pod| pod.compact(host::now())).filter(|pod| pod.id == *id);
+    Ok(found.map_or_else(|| Learned::PodGone(id.clone()), |pod| Learned::Pod(pod.into())))
+}
+
+/// Writes only if the object is still as it was seen.
+pub async fn write_status(
+    lock: &LockObject,
+    status: DistributedLockStatus,
+    client: Client,
+) -> Outcome {
+    let locks = Api::<DeserializeGuard<DistributedLock>>::namespaced(client, &lock.name.namespace);
+    let object = json!({
+        "apiVersion": "dlock.dev/v1alpha1",
+        "kind": "DistributedLock",
+        "metadata": {"name": lock.name.name, "resourceVersion": lock.resource_version},
+        "status": status,
+    });
+    let params = kube::api::PostParams::default();
+    let writing = locks.replace_subresource("status", &lock.name.name, &params, &object);
+    let written = ask("StatusNotWritable", "cannot write the status", writing).await?;
+    Ok(Learned::Lock(LockObject::from(written).into()))
+}
+
+/// One request to the API server.
+pub async fn ask<T>(
+    reason: &'static str,
+    what: &str,
+    request: impl Future<Output = kube::Result<T>>,
+) -> Result<T, Trouble> {
+    let cause = match tokio::time::timeout(TIME_OUT, request).await {
+        Ok(Ok(answer)) => return Ok(answer),
+        Ok(Err(kube::Error::Api(status))) => status.message,
+        Ok(Err(error)) => error.to_string(),
+        Err(_) => "the API server does not answer".to_owned(),
+    };
+    let cause: String = printable(&cause).chars().take(512).collect();
+    Err(Trouble { reason, message: format!("{what}: {cause}") })
+}

@@ -1,0 +1,100 @@
+//! The heartbeats that this replica keeps alive: one for each backend, namespace and lease.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use compact_str::CompactString;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Binding, Inbox, Input};
+use crate::host::{self, Host};
+use crate::lock::{HeartbeatRef, Instant};
+use crate::operator::measures;
+use crate::operator::spec::Spec;
+use crate::operator::topics::Topic;
+use crate::store::{Backend, Heartbeat, Pulse};
+
+#[derive(Default)]
+pub struct Heartbeats(HashMap<(usize, CompactString, Duration), Weak<Beating>>);
+
+/// Keeps a heartbeat alive, and wakes its namespace's locks when it starts, lapses or changes.
+pub struct Beating {
+    pulses: Heartbeat,
+    pub started: Instant,
+    /// Keeps the address by which this is found from being used again.
+    _backend: Arc<dyn Backend>,
+    _watching: AbortOnDropHandle<()>,
+}
+
+impl Heartbeats {
+    pub fn get(
+        &mut self,
+        binding: &Binding,
+        spec: &Spec,
+        owner: &str,
+        inbox: &Inbox,
+    ) -> Arc<Beating> {
+        let known =
+            self.0.entry((binding.address(), spec.namespace.clone(), spec.lease)).or_default();
+        known.upgrade().unwrap_or_else(|| {
+            let pulses = binding.backend.heartbeat(&spec.namespace, owner, spec.lease);
+            let topic = Topic::heartbeats(&spec.namespace);
+            let watching = watch(pulses.clone(), binding.name.clone(), topic, inbox.clone());
+            let beating = Arc::new(Beating {
+                pulses,
+                started: host::now(),
+                _backend: binding.backend.clone(),
+                _watching: AbortOnDropHandle::new(tokio::spawn(watching)),
+            });
+            *known = Arc::downgrade(&beating);
+            beating
+        })
+    }
+
+    pub fn forget_unused(&mut self) {
+        self.0.retain(|_, beating| beating.strong_count() > 0);
+    }
+}
+
+impl Beating {
+    /// What claims must refer to, if they are safe now.
+    pub fn reference(&self, now: Instant) -> Option<HeartbeatRef> {
+        current(&self.pulses.borrow(), now).map(|pulse| pulse.reference.clone())
+    }
+}
+
+fn current(pulse: &Option<Pulse>, now: Instant) -> Option<&Pulse> {
+    pulse.as_ref().filter(|pulse| now < pulse.deadline.warn_at)
+}
+
+async fn watch(mut pulses: Heartbeat, backend: CompactString, topic: Topic, inbox: Inbox) {
+    let host = <dyn Host>::system();
+    let mut last: Option<Pulse> = None;
+    loop {
+        let now = host.now();
+        let pulse = current(&pulses.borrow_and_update(), now).cloned();
+        match (&last, &pulse) {
+            (None, None) => {}
+            (Some(old), Some(new))
+                if old.reference == new.reference && now < old.deadline.warn_at =>
+            {
+                let margin = old.deadline.stop_by - now;
+                measures::RENEWAL_MARGIN
+                    .with_label_values(&[&backend])
+                    .observe(margin.as_secs_f64());
+            }
+            _ => inbox.send(Input::Wake(topic)),
+        }
+        last = pulse;
+        let changed = match &last {
+            Some(pulse) => host.before(pulse.deadline.warn_at, pulses.changed()).await,
+            None => Some(pulses.changed().await),
+        };
+        if let Some(Err(_)) = changed {
+            // The backend is gone, but its last word may still hold for a while.
+            host.sleep_until(last.map_or(now, |pulse| pulse.deadline.warn_at)).await;
+            return inbox.send(Input::Wake(topic));
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! The loop that owns every lock's state.
+//!
+//! It never waits for a backend or the API server: calls run in tasks, and come back as inputs.
+//! So an idle lock costs no task, and a slow one delays no other.
+
+mod attempts;
+mod calls;
+mod entry;
+mod gates;
+mod heartbeats;
+mod reporting;
+mod step;
+mod sweep;
+mod term;
+mod world;
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::{BoxFuture, OptionFuture};
+use futures::{FutureExt, Stream, StreamExt, stream};
+use kube::runtime::watcher::{self, Event};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use self::entry::Binding;
+use self::term::{News, Term};
+use self::world::World;
+use super::cause::Cause;
+use super::leadership;
+use super::measures;
+use super::pods::WirePod;
+use super::spec::Spec;
+use super::topics::Topic;
+use crate::Guard;
+use crate::catalog::{Catalog, LockName};
+use crate::host::Host;
+use crate::lock::{Instant, Result};
+
+/// How many inputs are taken before the locks that they concern are planned.
+const BATCH: usize = 512;
+const POD_PAGE: u32 = 250;
+const WATCH_RETRY: Duration = Duration::from_millis(500);
+const HOUSEKEEPING: Duration = Duration::from_secs(10);
+const LONGEST_RESIGNATION: Duration = Duration::from_secs(2);
+
+/// Names an entry. It is never used again.
+type Id = u64;
+
+enum Input {
+    Lock(LockName),
+    Pod(Box<Event<WirePod>>),
+    Wake(Topic),
+    Stray(Box<(Spec, Binding)>, Cause),
+    Term(u64, News),
+}
+
+#[derive(Clone)]
+struct Inbox(mpsc::UnboundedSender<Input>);
+
+impl Inbox {
+    fn send(&self, input: Input) {
+        // Nobody listens once the operator is shutting down.
+        let _ = self.0.send(input);
+    }
+}
+
+struct Reconciler {
+    world: World,
+    /// The term is dropped first: its calls stop before the guard lets another replica in.
+    leading: Option<(Term, Guard)>,
+    terms: u64,
+    has_listed_pods: bool,
+}
+
+/// Keeps the heartbeats of every lock, and reconciles whenever this replica is elected to.
+pub async fn run(catalog: Arc<Catalog>, shutdown: CancellationToken) -> anyhow::Result<()> {
+    let host = <dyn Host>::system();
+    let (inbox, mut received) = mpsc::unbounded_channel();
+    let reports = stream::poll_fn(move |context| received.poll_recv(context));
+    let watches = stream::select(catalog.changes().map(Input::Lock), watch_pods(&catalog));
+    let mut inputs = pin!(stream::select(reports, watches).ready_chunks(BATCH));
+    let world = World::new(catalog.clone(), Inbox(inbox));
+    let mut reconciler = Reconciler { world, leading: None, terms: 0, has_listed_pods: false };
+    let mut campaign: Option<BoxFuture<Result<Guard>>> = None;
+    let mut housekeeping = tokio::time::interval(HOUSEKEEPING);
+    housekeeping.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    measures::LEADER.set(0);
+    loop {
+        let wake_at = reconciler.reconcile(host.now());
+        if reconciler.leading.is_none() && reconciler.has_listed_pods {
+            campaign.get_or_insert_with(|| leadership::win(catalog.clone()).boxed());
+        }
+        let lost = reconciler.leading.as_ref().map(|(_, guard)| guard.lost());
+        tokio::select! {
+            () = shutdown.cancelled() => break,
+            Some(batch) = inputs.next() => {
+                batch.into_iter().for_each(|input| reconciler.take(input, host.now()));
+            }
+            Some(guard) = OptionFuture::from(campaign.as_mut()) => {
+                campaign = None;
+                reconciler.begin_term(guard?, host.now());
+            }
+            Some(_) = OptionFuture::from(lost) => {}
+            Some(()) = OptionFuture::from(wake_at.map(|at| host.sleep_until(at))) => {}
+            _ = housekeeping.tick() => reconciler.keep_house(host.now()),
+        }
+    }
+    if let Some(guard) = reconciler.end_term() {
+        // Should this fail, the next reconciler waits for the lease instead.
+        let _ = tokio::time::timeout(LONGEST_RESIGNATION, guard.release()).await;
+    }
+    Ok(())
+}
+
+fn watch_pods(catalog: &Catalog) -> impl Stream<Item = Input> + use<> {
+    let config = watcher::Config::default().page_size(POD_PAGE);
+    watcher::watcher(catalog.served::<WirePod>(), config).filter_map(|event| async {
+        if let Err(error) = &event {
+            tracing::warn!(kind = "Pod", %error, "cannot watch; will try again");
+            tokio::time::sleep(WATCH_RETRY).await;
+        }
+        event.ok().map(|event| Input::Pod(event.into()))
+    })
+}
+
+impl Reconciler {
+    fn begin_term(&mut self, guard: Guard, now: Instant) {
+        tracing::info!("this replica now reconciles");
+        measures::LEADER.set(1);
+        self.terms += 1;
+        let mut term = Term::begin(self.terms, &mut self.world, now);
+        let catalog = self.world.catalog.clone();
+        term.tasks.spawn(async move { catalog.report_backends().await });
+        self.leading = Some((term, guard));
+    }
+
+    fn end_term(&mut self) -> Option<Guard> {
+        let (_, guard) = self.leading.take()?;
+        tracing::info!("this replica no longer reconciles");
+        measures::LEADER.set(0);
+        self.world.entries.retain(|_, entry| entry.object().is_some());
+        Some(guard)
+    }
+
+    /// Leadership is checked after the facts were read and before they are acted on. So the
+    /// versions on which writes are conditional are older than anything that a successor writes.
+    fn reconcile(&mut self, now: Instant) -> Option<Instant> {
+        let (term, guard) = self.leading.as_mut()?;
+        if guard.is_held() {
+            return term.reconcile(&mut self.world, now);
+        }
+        self.end_term();
+        None
+    }
+
+    fn take(&mut self, input: Input, now: Instant) {
+        let (world, term) = (&mut self.world, self.leading.as_mut().map(|(term, _)| term));
+        match (input, term) {
+            (Input::Lock(name), Some(term)) => term.lock_changed(&world.sync(&name), world, now),
+            (Input::Lock(name), None) => {
+                let closed = world.sync(&name).closed;
+                closed.and_then(|id| world.entries.remove(&id));
+            }
+            (Input::Pod(event), mut term) => {
+                let changes = match *event {
+                    Event::Apply(pod) | Event::InitApply(pod) => {
+                        vec![world.pods.apply(pod.compact(now), now)]
+                    }
+                    Event::Delete(pod) => {
+                        let pod = pod.compact(now);
+                        vec![world.pods.remove(&pod.id.clone(), Some(pod), now)]
+                    }
+                    Event::Init => return world.pods.begin_listing(),
+                    Event::InitDone => {
+                        self.has_listed_pods = true;
+                        world.pods.end_listing(now)
+                    }
+                };
+                for change in &changes {
+                    term.iter_mut().for_each(|term| term.pod_changed(change, world, now));
+                }
+            }
+            (Input::Wake(topic), Some(term)) => term.wake(topic),
+            (Input::Stray(stray, cause), Some(term)) => {
+                term.found_stray(stray.0, stray.1, cause, world, now);
+            }
+            (Input::Term(number, news), Some(term)) if number == term.number => {
+                term.hear(news, world, now);
+            }
+            _ => {}
+        }
+    }
+
+    fn keep_house(&mut self, now: Instant) {
+        self.world.pods.forget_departed(now);
+        self.world.heartbeats.forget_unused();
+        if let Some((term, _)) = &mut self.leading {
+            term.stop_unused_sweeps(&self.world);
+        }
+    }
+}

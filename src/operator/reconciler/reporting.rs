@@ -1,0 +1,164 @@
+//! Pacing one lock's status and Events, and counting it in the metrics.
+
+use std::time::Duration;
+
+use compact_str::CompactString;
+
+use super::gates::Gate;
+use crate::api::DistributedLockStatus;
+use crate::lock::{Instant, Record, Token};
+use crate::operator::events::{Event, Untold};
+use crate::operator::measures;
+use crate::operator::plan::{Note, Plan, Shown, Verdict};
+use crate::operator::spec::{Spec, Way};
+use crate::operator::status;
+
+/// Lets a quick handover end before its first step is written down.
+const DEBOUNCE: Duration = Duration::from_millis(40);
+
+#[derive(Default)]
+pub struct Reporting {
+    pub transitions: u64,
+    highest_token: Token,
+    status_rests_until: Instant,
+    stale_since: Option<Instant>,
+    untold: Untold,
+    events_rest_until: Instant,
+    counted: Option<Count>,
+}
+
+/// When a status that is out of date should be written.
+pub enum Due {
+    Now(Gate),
+    At(Instant),
+}
+
+/// The least time between two status writes, and between two batches of Events.
+fn intervals(way: &Way) -> (Duration, Duration) {
+    match way {
+        Way::Claimed => (Duration::from_secs(1), Duration::from_secs(10)),
+        _ => (Duration::from_millis(200), Duration::from_secs(1)),
+    }
+}
+
+impl Reporting {
+    pub fn new(status: Option<&DistributedLockStatus>) -> Self {
+        let tokens = status.iter().flat_map(|s| &s.holders).map(|holder| holder.fencing_token);
+        Self {
+            transitions: status.map_or(0, |status| status.transitions),
+            highest_token: tokens.max().unwrap_or(0),
+            ..Self::default()
+        }
+    }
+
+    pub fn count_transitions(&mut self, record: &Record, plan: &Plan) {
+        let known = self.highest_token;
+        let tokens = status::visible(record.holders(), plan).filter_map(|claim| claim.token());
+        for token in tokens.filter(|token| *token > known) {
+            self.transitions += 1;
+            self.highest_token = self.highest_token.max(token);
+        }
+    }
+
+    /// None when `new` is what the object says already.
+    pub fn status_due(
+        &mut self,
+        (old, new): (&DistributedLockStatus, &DistributedLockStatus),
+        (way, verdict): (&Way, &Verdict),
+        now: Instant,
+    ) -> Option<Due> {
+        if old == new {
+            self.stale_since = None;
+            return None;
+        }
+        let is_urgent = match way {
+            Way::Named(_) => status::shown(old) != status::shown(new),
+            Way::Elected(_) => {
+                *verdict == Verdict::Unavailable && matches!(status::shown(old), Shown::Acquired(_))
+            }
+            Way::Claimed => false,
+        };
+        let due = self.status_rests_until.max(*self.stale_since.get_or_insert(now) + DEBOUNCE);
+        Some(match is_urgent {
+            true => Due::Now(Gate::Urgent),
+            false if now >= due => Due::Now(Gate::Routine),
+            false => Due::At(due),
+        })
+    }
+
+    pub fn wrote_status(&mut self, way: &Way, now: Instant) {
+        (self.status_rests_until, self.stale_since) = (now + intervals(way).0, None);
+    }
+
+    pub fn note(&mut self, note: Note, spec: &Spec, backend: &str) {
+        let lock = format_args!("{}/{}", spec.namespace, spec.name);
+        // The claim API measures its own claims, of which a busy lock's record shows only some.
+        match (&note, &spec.way) {
+            (Note::Granted { .. }, Way::Claimed) => {}
+            (Note::Granted { holder, token, waited }, _) => {
+                tracing::info!(%lock, ?holder, token, "granted");
+                measures::WAIT.with_label_values(&[backend]).observe(waited.as_secs_f64());
+            }
+            (Note::Ended { holder, cause, held }, way) => {
+                measures::HANDOVERS.with_label_values(&[backend, cause.name()]).inc();
+                measures::LOSSES.with_label_values(&[backend]).inc_by(cause.is_loss().into());
+                if !matches!(way, Way::Claimed) {
+                    tracing::info!(%lock, ?holder, cause = cause.name(), "a grant ended");
+                    measures::HOLD.with_label_values(&[backend]).observe(held.as_secs_f64());
+                }
+            }
+        }
+        self.untold.add(note);
+    }
+
+    /// The Events to send now, or else when there will be some.
+    pub fn events_due(&mut self, spec: &Spec, now: Instant) -> (Vec<Event>, Option<Instant>) {
+        if self.untold.is_empty() || now < self.events_rest_until {
+            return (Vec::new(), (!self.untold.is_empty()).then_some(self.events_rest_until));
+        }
+        self.events_rest_until = now + intervals(&spec.way).1;
+        (std::mem::take(&mut self.untold).into_events(spec), None)
+    }
+
+    pub fn count(&mut self, backend: &str, is_ready: bool, (holders, waiters): (usize, usize)) {
+        // A counter that first appears at 1 shows no increase.
+        measures::LOSSES.with_label_values(&[backend]);
+        let share = Share { backend: backend.into(), is_ready, holders, waiters };
+        if self.counted.as_ref().is_none_or(|counted| counted.0 != share) {
+            share.add(1);
+            self.counted = Some(Count(share));
+        }
+    }
+
+    pub fn stop_counting(&mut self) {
+        self.counted = None;
+    }
+}
+
+/// One lock's part in the gauges.
+#[derive(PartialEq)]
+struct Share {
+    backend: CompactString,
+    is_ready: bool,
+    holders: usize,
+    waiters: usize,
+}
+
+/// A share that is in the gauges until this is dropped.
+struct Count(Share);
+
+impl Share {
+    fn add(&self, sign: i64) {
+        let (backend, ready) =
+            (self.backend.as_str(), if self.is_ready { "true" } else { "false" });
+        measures::LOCKS.with_label_values(&[backend, ready]).add(sign);
+        measures::HOLDERS.with_label_values(&[backend]).add(sign * self.holders as i64);
+        measures::WAITERS.with_label_values(&[backend]).add(sign * self.waiters as i64);
+    }
+}
+
+impl Drop for Count {
+    fn drop(&mut self) {
+        self.0.add(-1);
+    }
+}

@@ -1,0 +1,125 @@
+//! Claims that no followed record shows: those of locks that were deleted unseen, and tagged ones.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use backon::{ExponentialBuilder, Retryable};
+use futures::TryStreamExt;
+use kube::Api;
+
+use super::{Binding, Inbox, Input, calls};
+use crate::api::DistributedLock;
+use crate::catalog::{Catalog, LockName, Reason};
+use crate::lock::{Claim, Error, Key, Record, Request, Result, detail};
+use crate::operator::cause::Cause;
+use crate::operator::plan::{CLUSTER_ID_DETAIL, LOCK_DETAIL};
+use crate::operator::pods::PodRef;
+use crate::operator::spec::{Spec, Way};
+
+const INTERVAL: Duration = Duration::from_secs(120);
+const RETRY: Duration = Duration::from_secs(2);
+
+/// Reports the claims in one backend that our heartbeats would keep alive for no lock.
+pub async fn find_strays(binding: Binding, catalog: Arc<Catalog>, inbox: Inbox) {
+    loop {
+        let swept = binding.backend.list("").try_for_each(async |(key, record)| {
+            for claim in record.iter().flat_map(|record| &record.claims) {
+                let Some(spec) = spec_of(&claim.request, &catalog) else { continue };
+                if let Some(cause) = why_stray(&spec, &key, &catalog).await? {
+                    let binding = Binding { key: key.clone(), ..binding.clone() };
+                    inbox.send(Input::Stray(Box::new((spec, binding)), cause));
+                }
+            }
+            Ok(())
+        });
+        let swept = swept.await;
+        if let Err(error) = &swept {
+            tracing::debug!(backend = %binding.name, %error, "could not look for stray claims");
+        }
+        tokio::time::sleep(if swept.is_ok() { INTERVAL } else { RETRY }).await;
+    }
+}
+
+/// Enough of the lock that this operator made the claim for to end the claim.
+fn spec_of(request: &Request, catalog: &Catalog) -> Option<Spec> {
+    let (namespace, name) = request.detail(LOCK_DETAIL)?.split_once('/')?;
+    let served = catalog.settings().watch_namespace.as_ref().is_none_or(|only| only == namespace);
+    let is_ours = request.detail(CLUSTER_ID_DETAIL) == Some(&catalog.cluster().id);
+    (served && is_ours && request.heartbeat.is_some()).then_some(())?;
+    Some(Spec {
+        namespace: namespace.into(),
+        name: name.into(),
+        uid: request.detail(detail::LOCK_UID)?.into(),
+        lease: request.lease,
+        permits: request.permits,
+        way: match PodRef::of(request) {
+            Some(_) => Way::Elected(Default::default()),
+            None => Way::Named(Default::default()),
+        },
+    })
+}
+
+async fn why_stray(spec: &Spec, key: &Key, catalog: &Catalog) -> Result<Option<Cause>> {
+    let cached = catalog.lock(&LockName::new(&spec.namespace, &spec.name));
+    if let Some(lock) = cached.filter(|lock| lock.uid == spec.uid) {
+        let is_current = match catalog.locate(&lock) {
+            Ok(place) => place.key == *key && Spec::from(&*lock).way.is_like(&spec.way),
+            Err(cause) => cause.reason == Reason::Connecting,
+        };
+        return Ok((!is_current).then_some(Cause::LockChanged));
+    }
+    // The cache may be behind the one that an earlier reconciler had.
+    let locks = Api::<DistributedLock>::namespaced(catalog.client(), &spec.namespace);
+    let found = calls::ask("", "cannot read a lock", locks.get_metadata_opt(&spec.name)).await;
+    let found = found.map_err(|trouble| Error::Unreachable(trouble.message))?;
+    let exists = found.is_some_and(|lock| lock.metadata.uid.as_deref() == Some(&spec.uid));
+    Ok((!exists).then_some(Cause::LockDeleted))
+}
+
+/// Revokes the tagged claims that were made through a deleted lock.
+pub async fn revoke_tagged(binding: Binding, lock_uid: String) {
+    let reason = Cause::LockDeleted.explanation();
+    let revoke = async |key: Key, claim: Claim| match claim.holding {
+        Some(_) => binding.backend.revoke(&key, &claim.request.holder, reason).await,
+        None => Ok(()),
+    };
+    each_tagged(&binding, detail::LOCK_UID, &lock_uid, revoke).await;
+}
+
+/// Releases the tagged claims of a pod that has stopped for good.
+pub async fn release_tagged(binding: Binding, pod_uid: String) {
+    let release = async |key: Key, claim: Claim| {
+        binding.backend.release(&key, &claim.request.ticket, None).await
+    };
+    each_tagged(&binding, detail::POD_UID, &pod_uid, release).await;
+}
+
+/// This only saves time: a claim that it misses is no longer renewed, and expires.
+async fn each_tagged<Done: Future<Output = Result<()>>>(
+    binding: &Binding,
+    detail: &str,
+    value: &str,
+    act: impl Fn(Key, Claim) -> Done,
+) {
+    let concerned = |key: &Key, record: &Record| -> Vec<Claim> {
+        let is_tagged = key.tag().is_some() && key.name() == binding.key.name();
+        let claims =
+            record.claims.iter().filter(|claim| claim.request.detail(detail) == Some(value));
+        claims.filter(|_| is_tagged).cloned().collect()
+    };
+    let pass = || async {
+        let mut records = binding.backend.list(binding.key.as_stored());
+        while let Some((key, record)) = records.try_next().await? {
+            for claim in record.map(|record| concerned(&key, &record)).unwrap_or_default() {
+                // Any other refusal means that the claim has ended meanwhile.
+                if let Err(error @ Error::Unreachable(_)) = act(key.clone(), claim).await {
+                    return Err(error);
+                }
+            }
+        }
+        Ok(())
+    };
+    if let Err(error) = pass.retry(ExponentialBuilder::new()).await {
+        tracing::debug!(key = %binding.key, %error, "tagged claims are left to expire");
+    }
+}

@@ -1,0 +1,273 @@
+//! One spell as the reconciler: which locks need planning, and the calls under way.
+//!
+//! Dropping it stops those calls. The next term starts from what is stored.
+
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::sync::Arc;
+
+use tokio::task::JoinSet;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::attempts::Subject;
+use super::calls::{self, Learned, Outcome};
+use super::entry::{Binding, Role, Work, version};
+use super::gates::{Gate, Gates};
+use super::world::{Synced, World};
+use super::{Id, Input, sweep};
+use crate::catalog::LockName;
+use crate::lock::{Instant, Key, Record, Result};
+use crate::operator::cause::Cause;
+use crate::operator::events::Event;
+use crate::operator::leadership::replica_name;
+use crate::operator::pods::{Change, Pod, Presence};
+use crate::operator::spec::{Spec, Way, parse_priority};
+use crate::operator::status::Trouble;
+use crate::operator::topics::{Index, Topic};
+use crate::store::Pace;
+
+/// Beyond this many unsent Events, the oldest are dropped.
+const MAX_UNSENT_EVENTS: usize = 2000;
+
+#[derive(Default)]
+pub struct Term {
+    /// Tells this term's news from an earlier one's.
+    pub number: u64,
+    pub(super) work: HashMap<Id, Work>,
+    pub(super) interested: Index<Id>,
+    pub(super) timers: BTreeSet<(Instant, Id)>,
+    pub(super) gates: Gates,
+    pub(super) tasks: JoinSet<()>,
+    stale: BTreeSet<Id>,
+    events: VecDeque<Event>,
+    sweeps: HashMap<usize, AbortOnDropHandle<()>>,
+}
+
+/// What a term's own listeners and calls report.
+pub enum News {
+    Record(Id, Result<Arc<Record>>),
+    Done(Id, Subject, Option<Gate>, Outcome),
+    EventSent,
+}
+
+impl Term {
+    pub fn begin(number: u64, world: &mut World, now: Instant) -> Self {
+        let mut term = Self { number, ..Self::default() };
+        for id in world.entries.keys() {
+            term.take_on(*id, world, now);
+        }
+        for pod in world.pods.all().cloned().collect::<Vec<_>>() {
+            term.pod_changed(&Change { old: None, new: Some(pod) }, world, now);
+        }
+        term
+    }
+
+    fn take_on(&mut self, id: Id, world: &World, now: Instant) {
+        let entry = &world.entries[&id];
+        let mut work = Work::new(entry, now);
+        if let Some(binding) = &entry.binding {
+            let (inbox, term) = (world.inbox.clone(), self.number);
+            let listener =
+                move |_: &Key, record| inbox.send(Input::Term(term, News::Record(id, record)));
+            work.following =
+                Some(binding.backend.follow(&binding.key, Pace::Relaxed, Arc::new(listener)));
+            self.sweeps.entry(binding.address()).or_insert_with(|| {
+                let sweep =
+                    sweep::find_strays(binding.clone(), world.catalog.clone(), world.inbox.clone());
+                AbortOnDropHandle::new(tokio::spawn(sweep))
+            });
+        }
+        if let Some(Err(note)) = entry.object().map(|object| parse_priority(&object.annotations)) {
+            self.tell(Event::lock_warning(&entry.spec, "InvalidPriority", &note));
+        }
+        // Others look for it by these before it is first planned.
+        work.topics.push(Topic::lock(&entry.spec.namespace, &entry.spec.name));
+        work.topics.extend(entry.binding.iter().map(|binding| Topic::key(&binding.key)));
+        self.interested.insert(work.topics.iter().copied(), &id);
+        self.work.insert(id, work);
+        self.stale.insert(id);
+    }
+
+    pub(super) fn finish(&mut self, id: Id, world: &mut World) {
+        world.entries.remove(&id);
+        if let Some(work) = self.work.remove(&id) {
+            self.interested.remove(work.topics, &id);
+            self.timers.remove(&(work.wake_at.unwrap_or_default(), id));
+        }
+    }
+
+    pub fn lock_changed(&mut self, synced: &Synced, world: &mut World, now: Instant) {
+        if let Some(entry) = synced.closed.and_then(|id| world.entries.get(&id))
+            && let (Role::Closing(Cause::LockDeleted), Way::Claimed) =
+                (&entry.role, &entry.spec.way)
+            && let Some(binding) = &entry.binding
+        {
+            self.tasks.spawn(sweep::revoke_tagged(binding.clone(), entry.spec.uid.to_string()));
+        }
+        self.stale.extend(synced.closed.iter().chain(&synced.open));
+        if let Some(id) = synced.open.filter(|id| !self.work.contains_key(id)) {
+            // An object that comes back to its claims takes them over.
+            let entry = &world.entries[&id];
+            if let Some(earlier) = self.entry_for(&entry.spec, entry.binding.as_ref(), world) {
+                self.finish(earlier, world);
+            }
+            self.take_on(id, world, now);
+        }
+    }
+
+    pub fn found_stray(
+        &mut self,
+        spec: Spec,
+        binding: Binding,
+        cause: Cause,
+        world: &mut World,
+        now: Instant,
+    ) {
+        if self.entry_for(&spec, Some(&binding), world).is_none() {
+            let id = world.insert_closing(spec, Some(binding), cause);
+            self.take_on(id, world, now);
+        }
+    }
+
+    fn entry_for(&self, spec: &Spec, binding: Option<&Binding>, world: &World) -> Option<Id> {
+        let mut namesakes = self.interested.get(Topic::lock(&spec.namespace, &spec.name)).copied();
+        namesakes.find(|id| world.entries[id].has_claims_of(spec, binding))
+    }
+
+    pub fn pod_changed(&mut self, change: &Change, world: &mut World, now: Instant) {
+        for pod in change.old.iter().chain(&change.new) {
+            let by_name = Topic::pod(&pod.id.namespace, &pod.id.name);
+            pod.topics().chain([by_name]).for_each(|topic| self.wake(topic));
+        }
+        let Some(pod) = &change.new else { return };
+        let old = change.old.as_deref().filter(|old| old.id == pod.id);
+        if let Some(note) = &pod.bad_priority
+            && old.is_none_or(|old| old.bad_priority != pod.bad_priority)
+        {
+            self.tell(Event::pod_warning(&pod.id, "InvalidPriority", note));
+        }
+        if pod.has_stopped_for_good() && old.is_some_and(|old| !old.has_stopped_for_good()) {
+            self.release_tagged(pod, world);
+        }
+        for mark in pod.marks.iter().filter(|mark| mark.is_set()) {
+            let (namespace, name) = (pod.id.namespace.clone(), mark.lock.clone());
+            if self.interested.count(Topic::lock(&namespace, &name)) == 0
+                && world.catalog.lock(&LockName::new(&namespace, &name)).is_none()
+            {
+                let spec = Spec { namespace, name, ..Spec::default() };
+                let id = world.insert_closing(spec, None, Cause::LockDeleted);
+                self.take_on(id, world, now);
+            }
+        }
+    }
+
+    /// Tags can only be found by listing, so this is done only for the lock that the pod names.
+    fn release_tagged(&mut self, pod: &Pod, world: &World) {
+        let name = pod.claims_lock.as_ref().map(|name| LockName::new(&pod.id.namespace, name));
+        let entry = name.and_then(|name| world.entries.get(world.open.get(&name)?));
+        if let Some(binding) = entry.and_then(|entry| entry.binding.clone()) {
+            self.tasks.spawn(sweep::release_tagged(binding, pod.id.uid.to_string()));
+        }
+    }
+
+    pub fn wake(&mut self, topic: Topic) {
+        self.stale.extend(self.interested.get(topic));
+    }
+
+    pub fn hear(&mut self, news: News, world: &mut World, now: Instant) {
+        match news {
+            News::Record(id, record) => {
+                let Some(work) = self.work.get_mut(&id) else { return };
+                let since = work.unreadable.take().map_or(now, |(_, since)| since);
+                match record {
+                    Ok(record) => work.record = Some(record),
+                    Err(error) => work.unreadable = Some((error, since)),
+                }
+                self.stale.insert(id);
+            }
+            News::Done(id, subject, gate, outcome) => {
+                gate.into_iter().for_each(|gate| self.gates.leave(gate));
+                let trouble = match outcome {
+                    Ok(learned) => self.learn(id, learned, world, now),
+                    Err(trouble) => Some(trouble),
+                };
+                if let Some(work) = self.work.get_mut(&id) {
+                    if let Some(trouble) = &trouble {
+                        let Spec { namespace, name, .. } = &world.entries[&id].spec;
+                        tracing::debug!(lock = %format_args!("{namespace}/{name}"), "{}", trouble.message);
+                    }
+                    work.attempts.end(&subject, trouble, now);
+                    self.stale.insert(id);
+                }
+            }
+            News::EventSent => self.gates.leave(Gate::Routine),
+        }
+    }
+
+    fn learn(
+        &mut self,
+        id: Id,
+        learned: Learned,
+        world: &mut World,
+        now: Instant,
+    ) -> Option<Trouble> {
+        let change = match learned {
+            Learned::Nothing => return None,
+            Learned::Lock(written) => {
+                if let Role::Open(object) = &mut world.entries.get_mut(&id)?.role
+                    && version(&written) > version(object)
+                {
+                    *object = written.into();
+                }
+                return None;
+            }
+            Learned::Pod(pod) if matches!(world.pods.find(&pod.id), Presence::Unknown) => {
+                let message = format!("the operator's watch has yet to report pod {}", pod.id.name);
+                return Some(Trouble { reason: "PodNotSeen", message });
+            }
+            Learned::Pod(pod) => world.pods.refresh(*pod, now),
+            Learned::PodGone(pod) => world.pods.remove(&pod, None, now),
+        };
+        self.pod_changed(&change, world, now);
+        None
+    }
+
+    pub(super) fn tell(&mut self, event: Event) {
+        if self.events.len() == MAX_UNSENT_EVENTS {
+            self.events.pop_front();
+        }
+        self.events.push_back(event);
+    }
+
+    /// Plans every lock that needs it, and says when one next will.
+    pub fn reconcile(&mut self, world: &mut World, now: Instant) -> Option<Instant> {
+        while self.tasks.try_join_next().is_some() {}
+        let due = self.timers.iter().take_while(|(at, _)| *at <= now);
+        self.stale.extend(due.map(|(_, id)| *id));
+        for id in std::mem::take(&mut self.stale) {
+            self.step(id, None, world, now);
+        }
+        for gate in Gates::ALL {
+            while let Some(id) = self.gates.call_next(gate, now) {
+                self.step(id, Some(gate), world, now);
+            }
+        }
+        while let Some(event) = self.events.pop_front_if(|_| self.gates.enter_last(now)) {
+            let (catalog, inbox, term) = (world.catalog.clone(), world.inbox.clone(), self.number);
+            self.tasks.spawn(async move {
+                let replica = replica_name(&catalog);
+                let sending = event.send(catalog.client(), &replica);
+                if let Err(trouble) = calls::ask("", "cannot record an Event", sending).await {
+                    tracing::debug!("{}", trouble.message);
+                }
+                inbox.send(Input::Term(term, News::EventSent));
+            });
+        }
+        self.timers.first().map(|(at, _)| *at).into_iter().chain(self.gates.opens_at(now)).min()
+    }
+
+    pub fn stop_unused_sweeps(&mut self, world: &World) {
+        let bindings = world.entries.values().filter_map(|entry| entry.binding.as_ref());
+        let used: HashSet<_> = bindings.map(Binding::address).collect();
+        self.sweeps.retain(|address, _| used.contains(address));
+    }
+}

@@ -1,0 +1,137 @@
+//! What a `DistributedLock` asks for, in the terms that plans use.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use compact_str::CompactString;
+
+use super::pods::Selector;
+use crate::api::HoldFor;
+use crate::catalog::LockObject;
+use crate::lock::{Claim, MIN_LEASE, Mode, Token};
+
+/// On a pod, or on a lock with a `holder`: higher goes first.
+pub const PRIORITY_ANNOTATION: &str = "dlock.dev/priority";
+
+#[derive(Clone, Debug, Default)]
+pub struct Spec {
+    pub namespace: CompactString,
+    pub name: CompactString,
+    pub uid: CompactString,
+    pub lease: Duration,
+    pub permits: u32,
+    pub way: Way,
+}
+
+/// Who takes the lock.
+#[derive(Clone, Debug, Default)]
+pub enum Way {
+    Elected(Election),
+    Named(NamedHolder),
+    /// Programs do, through the API.
+    #[default]
+    Claimed,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Election {
+    pub selector: Selector,
+    pub handover: Option<Handover>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct NamedHolder {
+    pub name: CompactString,
+    /// None for ever.
+    pub hold_for: Option<Duration>,
+    pub mode: Mode,
+    pub priority: i32,
+}
+
+/// A request to end one grant. Naming its token makes the request good for one move only.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Handover {
+    /// The token of the grant to end.
+    pub token: Token,
+    /// The pod to elect; none for the best other candidate.
+    pub to: Option<String>,
+}
+
+impl Handover {
+    /// The lock's annotation that holds it, as `<token>` or `<token>:<pod>`.
+    pub const ANNOTATION: &str = "dlock.dev/handover";
+
+    fn parse(text: &str) -> Option<Self> {
+        let (token, to) = text.split_once(':').map_or((text, None), |(a, b)| (a, Some(b)));
+        Some(Self { token: token.trim().parse().ok()?, to: to.map(|pod| pod.trim().to_owned()) })
+    }
+}
+
+impl fmt::Display for Handover {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.token)?;
+        self.to.iter().try_for_each(|pod| write!(f, ":{pod}"))
+    }
+}
+
+impl Election {
+    /// The handover that ends this claim.
+    pub fn hands_over(&self, claim: &Claim) -> Option<&Handover> {
+        self.handover.as_ref().filter(|handover| claim.token() == Some(handover.token))
+    }
+}
+
+impl Way {
+    pub fn is_like(&self, other: &Self) -> bool {
+        std::mem::discriminant(self) == std::mem::discriminant(other)
+    }
+}
+
+impl From<&LockObject> for Spec {
+    /// An object that cannot be read asks for nothing.
+    fn from(lock: &LockObject) -> Self {
+        let bare = Self {
+            namespace: lock.name.namespace.clone(),
+            name: lock.name.name.clone(),
+            uid: lock.uid.as_str().into(),
+            lease: MIN_LEASE,
+            ..Self::default()
+        };
+        let Ok(spec) = &lock.spec else { return bare };
+        let way = match (&spec.holder, &spec.pod_selector) {
+            (Some(holder), _) => Way::Named(NamedHolder {
+                name: holder.into(),
+                hold_for: spec.hold_for.and_then(|hold_for| match hold_for {
+                    HoldFor::Duration(duration) => Some(duration),
+                    HoldFor::Forever => None,
+                }),
+                mode: spec.mode.into(),
+                priority: parse_priority(&lock.annotations).unwrap_or(0),
+            }),
+            (None, Some(selector)) => Way::Elected(Election {
+                selector: selector.clone().try_into().unwrap_or_default(),
+                handover: lock
+                    .annotations
+                    .get(Handover::ANNOTATION)
+                    .and_then(|t| Handover::parse(t)),
+            }),
+            (None, None) => Way::Claimed,
+        };
+        Self { lease: spec.lease(), permits: spec.permits, way, ..bare }
+    }
+}
+
+/// The priority among these annotations, or what to tell their author.
+pub fn parse_priority(annotations: &BTreeMap<String, String>) -> Result<i32, String> {
+    let Some(text) = annotations.get(PRIORITY_ANNOTATION) else { return Ok(0) };
+    text.trim().parse().map_err(|_| {
+        let start: String = text.chars().take(40).collect();
+        format!(
+            "the annotation {PRIORITY_ANNOTATION} is {start:?}, and counts as 0: \
+             give a whole number from {} to {}",
+            i32::MIN,
+            i32::MAX
+        )
+    })
+}

@@ -1,0 +1,158 @@
+//! What a lock's status says. Nothing here does I/O or reads a clock.
+
+use itertools::Itertools;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+
+use super::cause::Cause;
+use super::plan::{Plan, Shown, Verdict};
+use super::spec::Way;
+use crate::api::DistributedLockStatus;
+use crate::api::condition::{self, ACQUIRED, READY};
+use crate::catalog::LockObject;
+use crate::lock::{Claim, Holder, Key, Record, WallTime, printable};
+
+/// How many holders a message names.
+const NAMED: usize = 3;
+/// How many holders `status.holders` lists, to keep the object small.
+const LISTED: usize = 256;
+
+/// Why `Ready` is false.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Trouble {
+    pub reason: &'static str,
+    pub message: String,
+}
+
+pub struct Report<'a> {
+    pub object: &'a LockObject,
+    pub way: &'a Way,
+    pub key: Option<&'a Key>,
+    pub record: Option<&'a Record>,
+    pub plan: &'a Plan,
+    pub trouble: Option<&'a Trouble>,
+    pub transitions: u64,
+    pub wall: WallTime,
+}
+
+fn acquired(status: &DistributedLockStatus) -> Option<&Condition> {
+    status.conditions.iter().find(|condition| condition.type_ == ACQUIRED)
+}
+
+/// Whether `Acquired` is true.
+pub fn is_acquired(status: &DistributedLockStatus) -> bool {
+    acquired(status).is_some_and(|condition| condition.status == "True")
+}
+
+pub fn shown(status: &DistributedLockStatus) -> Shown {
+    let reason = acquired(status).map(|condition| condition.reason.as_str());
+    match [Cause::Lost, Cause::Expired].into_iter().find(|end| Some(end.name()) == reason) {
+        Some(end) => Shown::Ended(end),
+        None if is_acquired(status) => Shown::Acquired(status.fencing_token),
+        None => Shown::Nothing,
+    }
+}
+
+/// The claims among these that people should see.
+pub fn visible<'a>(claims: &'a [Claim], plan: &'a Plan) -> impl Iterator<Item = &'a Claim> {
+    claims.iter().filter(|claim| !plan.hidden.iter().any(|id| id == claim.id()))
+}
+
+impl Report<'_> {
+    pub fn status(&self) -> DistributedLockStatus {
+        let (old, generation) = (&self.object.status, self.object.generation);
+        let say = |type_, status, reason: &str, message: &str| {
+            let verdict = condition::Verdict { type_, status, reason, message };
+            verdict.after(&old.conditions, generation, self.wall.timestamp())
+        };
+        let ready = match self.trouble {
+            Some(trouble) => say(READY, false, trouble.reason, &trouble.message),
+            None => say(READY, true, "Ready", "the spec is usable and the backend answers"),
+        };
+        let unknown = Record::default();
+        let record = self.record.filter(|_| self.plan.verdict != Verdict::Unavailable);
+        let record = record.unwrap_or(&unknown);
+        let holders: Vec<_> = visible(record.holders(), self.plan).map(Holder::from).collect();
+        let acquired = match self.acquired(record, &holders) {
+            Some((status, reason, message)) => Some(say(ACQUIRED, status, reason, &message)),
+            None => acquired(old).map(|c| say(ACQUIRED, is_acquired(old), &c.reason, &c.message)),
+        };
+        let is_unread = self.record.is_none() && self.plan.verdict == Verdict::Unchanged;
+        DistributedLockStatus {
+            holders: match is_unread {
+                true => old.holders.clone(),
+                false => holders.iter().take(LISTED).map(Into::into).collect(),
+            },
+            fencing_token: match self.plan.verdict {
+                Verdict::Acquired(token) => token,
+                Verdict::Unchanged => old.fencing_token,
+                _ => None,
+            },
+            waiters: visible(record.waiters(), self.plan).count().try_into().unwrap_or(u32::MAX),
+            transitions: self.transitions,
+            key: self.key.map(|key| key.name().to_owned()),
+            backend: Some(self.object.backend_name().to_owned()),
+            observed_generation: Some(generation),
+            conditions: [ready].into_iter().chain(acquired).collect(),
+        }
+    }
+
+    fn acquired(
+        &self,
+        record: &Record,
+        holders: &[Holder],
+    ) -> Option<(bool, &'static str, String)> {
+        let held_by = held_by(holders);
+        let again = "this object never takes the lock again: delete it, and create a new one";
+        let (reason, message) = match &self.plan.verdict {
+            Verdict::Unchanged => return None,
+            Verdict::Acquired(_) => return Some((true, "Acquired", held_by)),
+            Verdict::Waiting if !holders.is_empty() => ("Waiting", self.waiting(record, &held_by)),
+            Verdict::Waiting | Verdict::Free if self.trouble.is_some() => unavailable(),
+            Verdict::Waiting => {
+                let pause = "if this lasts, see whether the backend has paused its grants";
+                ("Waiting", format!("{held_by}, and the grant is under way; {pause}"))
+            }
+            Verdict::HandingOver(pod, cause) => {
+                let why = cause.map(|cause| format!(" ({})", cause.explanation()));
+                let (pod, why) = (printable(pod), why.unwrap_or_default());
+                let until = "until its containers stop, or its lease and any grace period end";
+                ("HandingOver", format!("pod {pod} is leaving{why}: the lock waits {until}"))
+            }
+            Verdict::NoCandidates => {
+                let advice = "check the pods' labels and readiness";
+                ("NoCandidates", format!("no Ready pod matches podSelector: {advice}; {held_by}"))
+            }
+            Verdict::Free => ("Free", format!("{held_by}: claim it with dlock run, or the API")),
+            Verdict::Unavailable => unavailable(),
+            Verdict::Ended(cause) => {
+                let reason = if *cause == Cause::Expired { Cause::Expired } else { Cause::Lost };
+                (reason.name(), format!("{}, so stop the work; {again}", cause.explanation()))
+            }
+        };
+        Some((false, reason, message))
+    }
+
+    fn waiting(&self, record: &Record, held_by: &str) -> String {
+        match self.way {
+            Way::Named(_) => {
+                let ahead = record.waiters().iter().take_while(|c| c.id() != self.object.uid);
+                let place = ahead.count() + 1;
+                format!("{held_by}; this object is number {place} in the queue: delete it to leave")
+            }
+            _ => format!("{held_by}; a pod is marked here when the lock is free"),
+        }
+    }
+}
+
+fn unavailable() -> (&'static str, String) {
+    ("NotReady", "the lock cannot be used now: the Ready condition says why".to_owned())
+}
+
+fn held_by(holders: &[Holder]) -> String {
+    let named = holders.iter().take(NAMED).join(", ");
+    match holders.len() {
+        0 => "nobody holds the lock".to_owned(),
+        1..=NAMED => format!("held by {named}"),
+        count => format!("held by {named} and {} more", count - NAMED),
+    }
+}

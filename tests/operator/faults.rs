@@ -1,0 +1,97 @@
+//! Backends that hang, move or go away, and an API server that stalls.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use crate::site::{SHORT_LEASE, Site, election, holder, slow_election, with};
+use crate::support::{Proxy, Store, pods, unique};
+use crate::witness::Witness;
+
+#[tokio::test]
+async fn a_backend_that_hangs_unmarks_its_own_locks_and_delays_no_other() {
+    let mut site = Site::new().await;
+    site.start_pods(&["a", "b"]).await;
+    let _replica = site.operator.start().await;
+    site.create("unharmed", slow_election()).await;
+    let (proxy, url) = Proxy::for_url(&Store::Postgres.url());
+    let backend = site.backend.insert(unique("hanging")).clone();
+    site.operator.apply_backend(&backend, json!({"url": url})).await;
+    site.create("web", election(SHORT_LEASE)).await;
+    site.create("deploy", with(holder("ci"), "leaseDuration", "5s")).await;
+    let token = site.wait_marked("web", &["b"]).await;
+    site.wait_acquired("deploy").await;
+
+    proxy.black_hole();
+    // Whoever gets the key next finds that its former holders were told in time.
+    let others = dlock::Client::new(site.backend_of(Store::Postgres).await);
+    let others = others.in_namespace(site.namespace().name());
+    let guard = others.lock("web").acquire().await.unwrap();
+    assert!(site.marked("web").await.is_empty());
+    site.wait_reason("deploy", "Lost", "could not be renewed").await;
+    site.wait_reason("web", "BackendUnreachable", "").await;
+    pods::crash(site.namespace(), "b").await;
+    site.wait_marked("unharmed", &["a"]).await;
+
+    proxy.heal();
+    guard.release().await.unwrap();
+    assert!(site.wait_marked("web", &["a"]).await > token);
+    assert_eq!(site.wait_reason("deploy", "Ready", "").await.conditions[1].reason, "Lost");
+}
+
+#[tokio::test]
+async fn a_backend_that_is_missing_too_strict_or_deleted_is_reported() {
+    let mut site = Site::new().await;
+    let witness = Witness::start(&site, "web").await;
+    site.start_pods(&["a"]).await;
+    let _replica = site.operator.start().await;
+    let backend = site.backend.insert(unique("late")).clone();
+    site.create("web", election(SHORT_LEASE)).await;
+    site.wait_reason("web", "BackendNotFound", &backend).await;
+    site.operator.apply_backend(&backend, json!({"url": Store::Postgres.url()})).await;
+    let token = site.wait_marked("web", &["a"]).await;
+
+    site.edit("web", json!({"leaseDuration": "10m"})).await;
+    assert_eq!(site.wait_reason("web", "LeaseTooLong", "").await.fencing_token, Some(token));
+    site.create("deploy", holder("ci")).await;
+    site.wait_acquired("deploy").await;
+    site.cluster.kubectl(&["delete", "lockbackend", &backend], "").await.unwrap();
+    assert_eq!(witness.verify(1, token).await, 1);
+    site.wait_marked("web", &[]).await;
+    site.wait_reason("deploy", "Lost", "").await;
+}
+
+#[tokio::test]
+async fn an_api_server_that_stalls_for_a_third_of_a_lease_costs_nothing() {
+    let site = Site::new().await;
+    let witness = Witness::start(&site, "web").await;
+    site.start_pods(&["a"]).await;
+    let proxy = site.operator.proxy();
+    let _replica = site.operator.start_with(Some(&proxy), &[]).await;
+    site.create("web", election(Duration::from_secs(15))).await;
+    site.create("deploy", holder("ci")).await;
+    let tokens = (site.wait_acquired("web").await, site.wait_acquired("deploy").await);
+    proxy.cut();
+    tokio::time::sleep(Duration::from_secs(5)).await;
+    proxy.heal();
+    site.create("next", holder("next")).await;
+    site.wait_reason("next", "Waiting", "held by ci").await;
+    assert_eq!((site.wait_acquired("web").await, site.wait_acquired("deploy").await), tokens);
+    assert_eq!(witness.verify(1, tokens.0).await, 1);
+}
+
+#[tokio::test]
+async fn a_revoked_pod_is_unmarked_and_gets_a_lease_to_stop() {
+    let site = Site::new().await;
+    let mut witness = Witness::start(&site, "web").await;
+    site.start_pods(&["a", "b"]).await;
+    let _replica = site.operator.start().await;
+    site.create("web", election(SHORT_LEASE)).await;
+    let token = site.wait_marked("web", &["b"]).await;
+    let began = std::time::Instant::now();
+    site.leases.revoke(&site.key("web"), "b", "stuck").await.unwrap();
+    let (successor, token) = witness.holder_after(token).await;
+    assert!(began.elapsed() >= SHORT_LEASE && successor == "a");
+    witness.verify(1, token).await;
+    site.wait_event("web", "Revoked").await;
+}

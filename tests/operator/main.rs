@@ -1,0 +1,14 @@
+//! The reconciler, run as real replicas against real servers.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod api_claims;
+mod clusters;
+mod elections;
+mod faults;
+mod holders;
+mod replicas;
+mod site;
+mod stores;
+mod witness;

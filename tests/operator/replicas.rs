@@ -1,0 +1,87 @@
+//! Replicas that are killed, frozen, stopped and restarted.
+
+use crate::site::{SHORT_LEASE, Site, election, holder, leader, slow_election, with};
+use crate::support::pods;
+use crate::witness::Witness;
+
+#[tokio::test]
+async fn never_two_marked_through_a_hundred_failovers_and_lost_reconcilers() {
+    let site = Site::new().await;
+    let mut witness = Witness::start(&site, "web").await;
+    site.start_pods(&["a", "b", "c"]).await;
+    let mut replicas = vec![site.operator.start().await, site.operator.start().await];
+    site.create("web", slow_election()).await;
+    let (mut holder, mut token) = witness.holder_after(0).await;
+    for round in 0..100 {
+        let reconciler = if round % 20 == 10 { Some(leader(&replicas).await) } else { None };
+        // The reconciler is lost at some point within the failover.
+        pods::crash(site.namespace(), &holder).await;
+        let lost = reconciler.map(|index| replicas.remove(index));
+        match &lost {
+            Some(replica) if round % 40 == 10 => replica.kill(),
+            Some(replica) => replica.freeze(),
+            None => {}
+        }
+        let former = holder;
+        (holder, token) = witness.holder_after(token).await;
+        assert_ne!(holder, former);
+        pods::restart(site.namespace(), &former).await;
+        match lost {
+            Some(frozen) if frozen.exit_status().is_none() => {
+                leader(&replicas).await;
+                frozen.thaw();
+                replicas.push(frozen);
+            }
+            Some(_) => replicas.push(site.operator.start().await),
+            None => {}
+        }
+    }
+    assert_eq!(witness.verify(1, token).await, 101);
+}
+
+#[tokio::test]
+async fn a_restart_keeps_holders_tokens_and_order() {
+    let site = Site::new().await;
+    let witness = Witness::start(&site, "web").await;
+    site.start_pods(&["a"]).await;
+    let replica = site.operator.start().await;
+    site.create("web", slow_election()).await;
+    let elected = site.wait_marked("web", &["a"]).await;
+    for name in ["one", "two"] {
+        site.create(name, holder(name)).await;
+    }
+    site.create_annotated("urgent", holder("urgent"), &[("dlock.dev/priority", "1")]).await;
+    let held = site.wait_acquired("one").await;
+    site.wait_reason("two", "Waiting", "number 2").await;
+
+    replica.stop().await;
+    site.start_pods(&["b"]).await;
+    site.create("three", holder("three")).await;
+    let _replica = site.operator.start().await;
+    site.wait_reason("three", "Waiting", "number 3").await;
+    assert_eq!(site.wait_acquired("one").await, held);
+    assert_eq!(site.wait_acquired("web").await, elected);
+    site.delete("one").await;
+    site.wait_acquired("urgent").await;
+    assert_eq!(witness.verify(1, elected).await, 1);
+}
+
+#[tokio::test]
+async fn what_a_lock_left_while_no_operator_ran_is_removed() {
+    let site = Site::new().await;
+    site.start_pods(&["a"]).await;
+    let replica = site.operator.start().await;
+    site.create("web", with(election(SHORT_LEASE), "key", "production")).await;
+    site.wait_marked("web", &["a"]).await;
+    // The last keeps alive the heartbeat that the claims of the others live by.
+    for name in ["gone", "next"] {
+        site.create(name, with(holder(name), "leaseDuration", "5s")).await;
+        site.wait_reason(name, "Waiting", "").await;
+    }
+    replica.kill();
+    site.delete("web").await;
+    site.delete("gone").await;
+    let _replica = site.operator.start().await;
+    site.wait_acquired("next").await;
+    assert!(site.marked("web").await.is_empty());
+}
