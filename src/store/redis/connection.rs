@@ -4,18 +4,22 @@
 //! Cluster clients reconnect unseen. An epoch check holds only for the connection that made it.
 
 use std::error::Error as _;
+use std::time::Duration;
 use std::{fmt, io};
 
-use futures::{SinkExt, StreamExt};
+use futures::{FutureExt, SinkExt, StreamExt};
 use redis::{Cmd, FromRedisValue, RedisError, ServerError, Value, ValueCodec, cmd};
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_util::codec::Framed;
 
 use super::url::{Address, Login};
 use crate::lock::{Error, Result, printable};
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_millis(2500);
 
 trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 
@@ -37,6 +41,8 @@ pub struct Connection {
     frames: Framed<Box<dyn Socket>, ValueCodec>,
     /// Commands that were sent ahead of the caller's, and whose answers only need checking.
     preamble: Vec<&'static str>,
+    /// It is plain TCP, and nothing has come back yet.
+    may_need_tls: bool,
 }
 
 impl Dialer {
@@ -48,6 +54,7 @@ impl Dialer {
             asking: false,
             frames: Framed::new(socket, ValueCodec::default()),
             preamble: Vec::new(),
+            may_need_tls: self.tls.is_none(),
         };
         let Login { user, password } = &self.login;
         if user.is_some() || password.is_some() {
@@ -66,7 +73,9 @@ impl Dialer {
         tcp.set_nodelay(true)?;
         let Some(tls) = &self.tls else { return Ok(Box::new(tcp)) };
         let name = ServerName::try_from(address.host.clone()).map_err(io::Error::other)?;
-        Ok(Box::new(tls.connect(name, tcp).await?))
+        // A server without TLS takes the greeting for the start of a command, and waits for more.
+        let silent = |_| io::Error::other("it does not answer the TLS handshake");
+        Ok(Box::new(timeout(HANDSHAKE_TIMEOUT, tls.connect(name, tcp)).await.map_err(silent)??))
     }
 }
 
@@ -78,6 +87,21 @@ impl Connection {
 
     /// The next answer or published message. The server's errors are values.
     pub async fn receive(&mut self) -> Result<Value> {
+        let answer = self.next_answer().await;
+        match (answer, std::mem::take(&mut self.may_need_tls)) {
+            (Err(Error::Unreachable(why)), true) => {
+                Err(Error::Unreachable(format!("{why}; if it uses TLS, the URL needs rediss")))
+            }
+            (answer, _) => answer,
+        }
+    }
+
+    /// For a connection that owes no answer. It does not wait.
+    pub fn was_closed(&mut self) -> bool {
+        self.frames.next().now_or_never().is_some()
+    }
+
+    async fn next_answer(&mut self) -> Result<Value> {
         if !self.frames.write_buffer().is_empty() {
             self.frames.flush().await.map_err(|error| self.failed(&error))?;
         }

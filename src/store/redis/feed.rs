@@ -13,13 +13,14 @@ use super::connection::{Connection, unreachable};
 use super::locate::in_time;
 use super::url::Address;
 use super::{Shared, layout};
-use crate::lock::{Key, Result};
+use crate::lock::{Error, Key, Result};
 use crate::store::{Change, ChangeSink};
 
 /// How often the connection is tested, and idle channels are left. A busy key's waiters come and
 /// go far more often, and must not subscribe each time.
 const TIDY_INTERVAL: Duration = Duration::from_secs(3);
 const RETRY_DELAY: Duration = Duration::from_millis(500);
+const REFUSED_DELAY: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Feed {
@@ -74,7 +75,8 @@ pub async fn run(shared: Arc<Shared>) {
             let Some(address) = address else { return std::future::pending().await };
             let Err(error) = listen(&shared, &address).await;
             tracing::debug!(%error, "not hearing of changes; waiters poll meanwhile");
-            sleep(RETRY_DELAY).await;
+            let is_refusal = matches!(error, Error::Refused(_));
+            sleep(if is_refusal { REFUSED_DELAY } else { RETRY_DELAY }).await;
         };
         tokio::select! {
             () = listening => {}

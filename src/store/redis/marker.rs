@@ -29,7 +29,7 @@ pub struct Marker {
     promised_ms: u64,
     /// After this, no lease from before the limit was lowered is running.
     lowering: Option<Delay>,
-    /// The most replicas that were online at once in this epoch.
+    /// The most replicas that were online at once since the last promotion.
     pub replicas: u32,
 }
 
@@ -137,11 +137,14 @@ impl Marker {
         let promised_ms = known().map(|marker| marker.promised_ms).fold(max_lease_ms, u64::max);
         // A limit is raised on the replicas before it is used, but a snapshot may be of any age.
         let pause_ms = match &survey.marker {
-            Some(marker) if survey.server.has_replicated => {
+            Some(marker) if survey.server.has_replicated == Some(true) => {
                 promised_ms.max(marker.pause.as_ref().map_or(0, |unfinished| unfinished.ms))
             }
             _ => LEASE_LIMIT_MS,
         };
+        // A deposed primary must not get out of needing its replicas by restarting.
+        let restarted =
+            survey.marker.as_ref().filter(|_| survey.server.has_replicated == Some(false));
         Self {
             format: FORMAT,
             storage_id: latest.map_or(view.new_id, |marker| &marker.storage_id).into(),
@@ -153,7 +156,7 @@ impl Marker {
             max_lease_ms,
             promised_ms,
             lowering: None,
-            replicas: 0,
+            replicas: restarted.map_or(0, |marker| marker.replicas),
         }
     }
 }

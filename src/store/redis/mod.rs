@@ -30,7 +30,7 @@ use self::url::Target;
 use super::{
     Change, ChangeSink, Config, Feed, Health, Outcome, PauseTimer, RecordStore, Shape, Step, Stored,
 };
-use crate::lock::{Error, Key, MIN_LEASE, Result};
+use crate::lock::{Error, Instant, Key, MIN_LEASE, Result};
 
 /// The server works on one lane's batch while this process prepares the other's.
 const LANES: usize = 2;
@@ -54,6 +54,7 @@ pub fn open(config: &Config) -> Result<Arc<dyn RecordStore>> {
         locator: Locator::new(target, config.tls.clone()),
         configured_max_lease: config.max_lease,
         configured_epoch: AtomicU64::new(0),
+        next_raise: Mutex::default(),
         remembered: Mutex::default(),
         highest_version: AtomicU64::new(0),
         timer: PauseTimer::default(),
@@ -82,6 +83,8 @@ struct Shared {
     configured_max_lease: Option<Duration>,
     /// The last epoch in which the configured limit was in force.
     configured_epoch: AtomicU64,
+    /// A raise that the replicas did not acknowledge is not tried again before this.
+    next_raise: Mutex<Instant>,
     remembered: Mutex<Option<Marker>>,
     /// Keeps tokens rising when a server loses its data and has a slow clock too.
     highest_version: AtomicU64,

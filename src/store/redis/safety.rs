@@ -21,7 +21,7 @@ pub fn check(address: &Address, server: &Server) -> Result<()> {
     Ok(())
 }
 
-/// `replicas` is the most that the primary has had in this epoch: to a deposed primary, the one
+/// `replicas` is the most that the primary has had: to a deposed primary, the one
 /// that was promoted looks just like one that died.
 pub fn proof(target: &Target, witnesses: usize, replicas: u32) -> Proof {
     // With the primary itself, half of the replicas are a majority.

@@ -19,7 +19,9 @@ pub struct Seat {
 
 impl Seat {
     pub async fn take(&mut self, shared: &Arc<Shared>) -> Result<Box<Session>> {
-        if let Some(session) = self.idle.take() {
+        if let Some(mut session) = self.idle.take()
+            && !session.was_closed()
+        {
             return Ok(session);
         }
         let open = || AbortOnDropHandle::new(tokio::spawn(Session::open(shared.clone(), false)));

@@ -26,6 +26,8 @@ use crate::store::{Health, Outcome, Step, Written};
 /// synchronize and be promoted.
 const LONE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 const ACKNOWLEDGE_TIMEOUT_MS: u64 = 1000;
+/// Each try at a raise changes the marker, which every other connection must then read again.
+const RAISE_INTERVAL: Duration = Duration::from_secs(5);
 /// Each try fails only because another process has just changed the marker.
 const TRIES: usize = 8;
 /// Lua's numbers, and JSON's, are exact below 2^53. This leaves room for 10^14 batches.
@@ -67,6 +69,11 @@ impl Session {
         Ok(session)
     }
 
+    /// Whether a server hung up while the session lay idle, as its `timeout` setting makes it.
+    pub fn was_closed(&mut self) -> bool {
+        self.connection.was_closed() || self.witnesses.iter_mut().any(|w| w.connection.was_closed())
+    }
+
     pub async fn exchange(&mut self, steps: &[Step]) -> Result<Vec<Result<Outcome>>> {
         if self.next_change.is_some_and(|due| due <= now()) {
             self.review().await?;
@@ -93,7 +100,10 @@ impl Session {
         let target = &self.shared.locator.target;
         let mut warnings = safety::warnings(target, self.witnesses.len(), self.marker.replicas);
         if self.shared.wanted_max_lease(&self.marker).is_some() {
-            warnings.push("the longest lease stays as it was until every replica answers".into());
+            warnings.push(format!(
+                "maxLeaseDuration is not raised until {} replicas acknowledge it",
+                target.replicas.unwrap_or(self.marker.replicas)
+            ));
         }
         Ok(Health {
             server_version: self.server.name.clone(),
@@ -193,6 +203,7 @@ impl Session {
             remembered: remembered.as_ref(),
             highest_version: shared.highest_version.load(Ordering::Relaxed),
             wanted_max_lease: match current {
+                Some(_) if now() < *shared.next_raise.lock() => None,
                 Some(marker) if !init => shared.wanted_max_lease(marker),
                 _ => shared.configured_max_lease,
             },
@@ -217,12 +228,15 @@ impl Session {
         let replicas = self.shared.locator.target.replicas.unwrap_or(due.replicas);
         let present_ms = survey.marker.as_ref().map_or(u64::MAX, |marker| marker.max_lease_ms);
         if replicas > 0 && due.max_lease_ms > present_ms {
-            let mut warning = due.clone();
-            warning.max_lease_ms = present_ms;
+            let mut announced = due.clone();
+            announced.max_lease_ms = present_ms;
             let awaited = replicas.min(survey.server.online_replicas);
-            match self.swap(survey, &warning, awaited).await? {
+            match self.swap(survey, &announced, awaited).await? {
                 None => return Ok(None),
-                Some(acks) if acks < replicas => return Ok(Some(warning)),
+                Some(acks) if acks < replicas => {
+                    *self.shared.next_raise.lock() = now() + RAISE_INTERVAL;
+                    return Ok(Some(announced));
+                }
                 Some(_) => {}
             }
         }

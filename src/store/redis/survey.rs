@@ -27,8 +27,8 @@ pub struct Server {
     pub replication_id: String,
     /// The history that it followed until it was promoted.
     pub former_replication_id: Option<String>,
-    /// It has had data from a primary since it started, so its data is not just a snapshot's.
-    pub has_replicated: bool,
+    /// Whether it has had data from a primary since it started. Redis 6 does not say.
+    pub has_replicated: Option<bool>,
     pub online_replicas: u32,
     pub eviction_policy: String,
 }
@@ -74,7 +74,7 @@ impl Server {
             run_id: nonzero("run_id")?.into(),
             replication_id: nonzero("master_replid")?.into(),
             former_replication_id: nonzero("master_replid2").map(Into::into),
-            has_replicated: nonzero("total_net_repl_input_bytes").is_some(),
+            has_replicated: get("total_net_repl_input_bytes").map(|bytes| bytes != "0"),
             online_replicas: info.matches("state=online").count() as u32,
             eviction_policy: get("maxmemory_policy").unwrap_or_default().into(),
         })

@@ -48,7 +48,7 @@ impl Story {
         server.run_id = run_id.into();
         server.former_replication_id = Some(server.replication_id.clone());
         server.replication_id.push('+');
-        server.has_replicated = true;
+        server.has_replicated = Some(true);
     }
 }
 
@@ -69,7 +69,7 @@ fn a_promotion_pauses_for_the_limit_and_a_restart_for_30_seconds() {
     story.promote("b");
     assert_eq!([0, 4, 1].map(|seconds| story.pause_after(seconds)), [Some(5), Some(1), None]);
     story.survey.server.run_id = "c".into();
-    story.survey.server.has_replicated = false;
+    story.survey.server.has_replicated = Some(false);
     assert_eq!(story.pause_after(0), Some(30));
     story.promote("d");
     assert_eq!(story.pause_after(1), Some(30));

@@ -1,0 +1,12 @@
+//! What is particular to Redis. `tests/conformance` has what every backend must do.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod access;
+mod cluster;
+mod forgetting;
+mod records;
+mod replicas;
+mod rig;
+mod sentinel;

@@ -1,0 +1,90 @@
+//! Replicas that are promoted by hand.
+
+use dlock::store::Step;
+
+use crate::rig::*;
+use crate::support::{Server, eventually};
+
+async fn pair() -> (Server, Server, String) {
+    let (primary, replica) = tokio::join!(start(&[]), start(&[]));
+    replicate(&replica, &primary).await;
+    let url = format!("redis://{},{}", replica.address(), primary.address());
+    (primary, replica, url)
+}
+
+#[tokio::test]
+async fn a_deposed_primary_confirms_nothing_and_the_promoted_one_works_alone() {
+    let (mut primary, replica, url) = pair().await;
+    prepare(&url).await;
+    let (old, stranded) = (hold(&primary.url()).await, open(&primary.url()));
+    written(&stranded, grant("a")).await;
+    tell(&replica, "REPLICAOF NO ONE").await;
+    assert!(stranded.exchange(0, &[Step::Read(key("a"))]).await.is_err());
+    succeed(&url, &old).await;
+
+    tell(&primary, "SAVE").await;
+    primary.restart().await;
+    let error = send(&stranded, write("b", None)).await.unwrap_err();
+    assert!(error.to_string().contains("0 of the 1 replicas"), "{error}");
+    let unguarded = health(&open(&format!("{}?replicas=0", primary.url()))).await;
+    assert!(unguarded.warnings[0].contains("deposed"), "{unguarded:?}");
+}
+
+#[tokio::test]
+async fn a_first_replica_causes_no_pause_and_is_needed_from_then_on() {
+    let (primary, replica) = tokio::join!(start(&[]), start(&[]));
+    let store = prepare(&primary.url()).await;
+    written(&store, grant("a")).await;
+    replicate(&replica, &primary).await;
+    assert_eq!(health(&store).await.warnings, [""; 0]);
+    written(&store, grant("b")).await;
+    make_lag(&replica).await;
+    assert!(send(&store, grant("c")).await.is_err());
+    tell(&replica, "CONFIG SET masterauth  masteruser ").await;
+    written(&store, grant("d")).await;
+}
+
+#[tokio::test]
+async fn a_fail_back_shows_on_a_connection_that_lived_through_it() {
+    let (primary, replica, _) = pair().await;
+    let store = prepare(&format!("{}?replicas=0", primary.url())).await;
+    written(&store, grant("kept")).await;
+    make_lag(&replica).await;
+    let lost = written(&store, grant("lost")).await;
+    tell(&replica, "REPLICAOF NO ONE").await;
+    replicate(&primary, &replica).await;
+    tell(&primary, "REPLICAOF NO ONE").await;
+    assert!(pause(&store).await <= LEASE);
+    assert!(written(&store, write("lost", None)).await.epoch_start > lost.version);
+    eventually("the pause to end", PATIENCE, async || health(&store).await.paused_for.is_none())
+        .await;
+    written(&open(&primary.url()), grant("new")).await;
+}
+
+#[tokio::test]
+async fn the_longest_lease_rises_only_once_the_replicas_know() {
+    let (primary, replica, url) = pair().await;
+    prepare(&url).await;
+    let raising = open_with_limit(&url, 4 * LEASE);
+    eventually("the new limit", PATIENCE, async || health(&raising).await.max_lease == 4 * LEASE)
+        .await;
+    health(&open_with_limit(&url, LEASE)).await;
+    make_lag(&replica).await;
+    assert_eq!(open_with_limit(&url, 6 * LEASE).max_lease().await, Ok(LEASE));
+    drop(primary);
+    tell(&replica, "REPLICAOF NO ONE").await;
+    assert!(pause(&open(&url)).await > LEASE, "leases from before the lowering may be running");
+}
+
+#[tokio::test]
+async fn two_unrelated_primaries_in_one_url_are_named() {
+    let (one, other) = tokio::join!(start(&[]), start(&[]));
+    let url = format!("redis://{},{}", one.address(), other.address());
+    let named = async || {
+        open(&url)
+            .max_lease()
+            .await
+            .is_err_and(|error| error.to_string().contains("each a primary"))
+    };
+    eventually("a refusal", PATIENCE, named).await;
+}
