@@ -21,6 +21,7 @@ test: ## Run every test against real servers
 
 services-up: ## Start the test servers on 127.0.0.1 (only some: SERVICES="kubernetes redis")
 	scripts/services up $(SERVICES)
+	scripts/prepare-services
 
 services-down: ## Stop the test servers and delete their data
 	scripts/services down

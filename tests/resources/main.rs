@@ -1,0 +1,11 @@
+//! The resources on a real API server, and the operator's process around them.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod backends;
+mod edits;
+mod process;
+mod refusals;
+mod samples;
+mod site;
