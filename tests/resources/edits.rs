@@ -7,7 +7,7 @@ use dlock::{Client, Guard};
 use serde_json::{Value, json};
 
 use crate::site::{PATIENCE, Site, acquire, redis, stays_held};
-use crate::support::{Proxy, Server, Store, eventually};
+use crate::support::{Proxy, Server, Store, eventually, pods};
 
 const LEASE: &str = "5s";
 /// Longer than the lease, and than the wait after which a vacant backend moves.
@@ -39,7 +39,8 @@ async fn a_changed_secret_drops_no_lock_on_any_store() {
         site.apply_lock(&held, spec).await;
         let guard = acquire(&client, &name).await;
         let holders = async || {
-            site.kubectl(&["wait", "--for=condition=Acquired", "--timeout=60s", "dlock", &held]).await;
+            site.kubectl(&["wait", "--for=condition=Acquired", "--timeout=60s", "dlock", &held])
+                .await;
             let lock = site.namespace().api::<DistributedLock>().get(&held).await.unwrap();
             lock.status.unwrap().holders
         };
@@ -99,7 +100,12 @@ async fn a_change_of_key_scope_while_the_operator_is_down_waits_for_the_holder()
     site.set_lock("work", "1s").await;
     let second = site.start().await;
     let successor = acquire(&site.client(&second).await, "work").await;
-    assert!(!holder.is_held(), "two holders, with tokens {} and {}", holder.token(), successor.token());
+    assert!(
+        !holder.is_held(),
+        "two holders, with tokens {} and {}",
+        holder.token(),
+        successor.token()
+    );
 }
 
 #[tokio::test]
@@ -129,11 +135,36 @@ async fn a_backend_that_comes_back_on_other_storage_waits_for_the_holder() {
 }
 
 #[tokio::test]
-async fn an_elected_pod_is_unmarked_before_another_is_elected_on_new_storage() {
+async fn a_move_unmarks_the_elected_pod_and_ends_the_grant_of_a_holder_lock() {
     let (site, old, new) = (Site::new().await, redis().await, redis().await);
     site.set_backend(on(&old)).await;
     let _replica = site.start().await;
-    ELECT
+    let backend = json!({"name": site.backend});
+    let pods = json!({"matchLabels": {"app": "web"}});
+    let elected = json!({"backendRef": backend, "leaseDuration": LEASE, "podSelector": pods});
+    site.apply_lock("web", elected).await;
+    let taken =
+        json!({"backendRef": backend, "leaseDuration": LEASE, "holder": "a", "holdFor": "1h"});
+    site.apply_lock("deploy", taken).await;
+    let marked = async |count| {
+        eventually(&format!("{count} marked pods"), PATIENCE, async || {
+            let names =
+                site.kubectl(&["get", "pods", "-l", "held.dlock.dev/web", "-o", "name"]).await;
+            assert!(names.lines().count() <= 1, "{names}");
+            names.lines().count() == count
+        })
+        .await;
+    };
+    pods::start(site.namespace(), "first", &[("app", "web")]).await;
+    marked(1).await;
+    pods::start(site.namespace(), "second", &[("app", "web")]).await;
+    site.kubectl(&["wait", "--for=condition=Acquired", "--timeout=60s", "dlock", "--all"]).await;
+
+    site.set_backend(on(&new)).await;
+    marked(0).await;
+    marked(1).await;
+    let lost = r#"--for=jsonpath={.status.conditions[?(@.type=="Acquired")].reason}=Lost"#;
+    site.kubectl(&["wait", lost, "--timeout=60s", "dlock/deploy"]).await;
 }
 
 #[tokio::test]

@@ -46,7 +46,10 @@ async fn it_logs_json_and_counts_requests_without_naming_locks() {
     let releases =
         format!(r#"dlock_backend_request_seconds_count{{backend="{name}",operation="release"}}"#);
     assert!(replica.metric(&releases).await >= Some(1.0));
-    assert_eq!(replica.metric(&format!(r#"dlock_backend_up{{backend="{name}"}}"#)).await, Some(1.0));
+    assert_eq!(
+        replica.metric(&format!(r#"dlock_backend_up{{backend="{name}"}}"#)).await,
+        Some(1.0)
+    );
     assert!(!replica.get("/metrics").await.unwrap().contains("nightly"));
 
     replica.stop().await;
@@ -63,8 +66,16 @@ async fn an_object_that_cannot_be_read_stops_no_other() {
     let spoil = async |name| {
         site.apply_lock(name, json!({})).await;
         let patch = r#"{"status": {"waiters": -1}}"#;
-        site.kubectl(&["patch", "dlock", name, "--subresource=status", "--type=merge", "-p", patch])
-            .await;
+        site.kubectl(&[
+            "patch",
+            "dlock",
+            name,
+            "--subresource=status",
+            "--type=merge",
+            "-p",
+            patch,
+        ])
+        .await;
     };
     spoil("listed").await;
     let replica = site.start().await;

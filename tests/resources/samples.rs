@@ -12,7 +12,8 @@ async fn every_sample_applies_and_its_locks_become_ready() {
         let path = file.unwrap().path();
         let path = path.to_str().unwrap();
         // Backends belong to no namespace, and these name servers that are not here.
-        let dry_run = if path.contains("/backend-") { "--dry-run=server" } else { "--dry-run=none" };
+        let dry_run =
+            if path.contains("/backend-") { "--dry-run=server" } else { "--dry-run=none" };
         site.kubectl(&["apply", "--validate=strict", dry_run, "-f", path]).await;
     }
     site.kubectl(&["wait", "--for=condition=Ready", "--timeout=60s", "dlock", "--all"]).await;
