@@ -8,6 +8,8 @@ mod compatibility;
 mod config;
 mod pause;
 mod record;
+#[cfg(feature = "zookeeper")]
+mod tls;
 
 #[cfg(feature = "kubernetes")]
 pub mod kubernetes;

@@ -2,10 +2,11 @@
 
 use base64::Engine;
 use percent_encoding::percent_decode_str;
+use tokio_rustls::TlsConnector;
 use zookeeper_client as zk;
 
 use crate::lock::{Error, Result, printable};
-use crate::store::{Config, Tls, install_crypto};
+use crate::store::{Config, Tls};
 
 /// Where the ensemble is, and how to be let in.
 pub struct Address {
@@ -15,7 +16,8 @@ pub struct Address {
     pub root: Option<String>,
     /// Whether only their creator's identity may use new nodes.
     pub private_nodes: bool,
-    pub tls: Option<zk::TlsOptions>,
+    /// For sessions, and for probes.
+    pub tls: Option<(zk::TlsOptions, TlsConnector)>,
     login: Option<(String, String)>,
     sasl: bool,
 }
@@ -60,7 +62,7 @@ impl Address {
         }
         tls.identity = tls.identity.or(cert.zip(key));
         let secure = scheme == "zks" || tls != Tls::default();
-        let tls = secure.then(|| tls_options(&tls)).transpose()?;
+        let tls = secure.then(|| tls_clients(&tls)).transpose()?;
         Ok(Self { hosts: hosts.join(","), root, private_nodes, tls, login, sasl })
     }
 
@@ -110,28 +112,22 @@ fn read(file: &str) -> Result<Vec<u8>> {
         .map_err(|error| Error::Invalid(format!("cannot read {}: {error}", printable(file))))
 }
 
-fn tls_options(tls: &Tls) -> Result<zk::TlsOptions> {
-    install_crypto();
-    let text = |pem: &[u8]| String::from_utf8_lossy(pem).into_owned();
-    let ca = tls.ca.as_deref().map_or_else(system_roots, text);
-    let options = zk::TlsOptions::new()
-        .with_pem_ca(&ca)
-        .map_err(|error| Error::Invalid(format!("the CA certificate is unusable: {error}")))?;
-    let Some((cert, key)) = &tls.identity else { return Ok(options) };
-    options.with_pem_identity(&text(cert), &text(key)).map_err(|error| {
-        Error::Invalid(format!("the client certificate or its key is unusable: {error}"))
-    })
-}
-
-/// The client library takes roots only as PEM.
-fn system_roots() -> String {
-    let mut pem = String::new();
-    for root in rustls_native_certs::load_native_certs().certs {
-        pem.push_str("-----BEGIN CERTIFICATE-----\n");
-        base64::engine::general_purpose::STANDARD.encode_string(root, &mut pem);
-        pem.push_str("\n-----END CERTIFICATE-----\n");
+fn tls_clients(tls: &Tls) -> Result<(zk::TlsOptions, TlsConnector)> {
+    let connector = tls.connector()?;
+    // The client library takes roots only as PEM.
+    let mut roots = String::new();
+    for root in tls.roots()? {
+        roots.push_str("-----BEGIN CERTIFICATE-----\n");
+        base64::engine::general_purpose::STANDARD.encode_string(root, &mut roots);
+        roots.push_str("\n-----END CERTIFICATE-----\n");
     }
-    pem
+    let unusable = |error| Error::Invalid(format!("the certificates are unusable: {error}"));
+    let mut options = zk::TlsOptions::new().with_pem_ca(&roots).map_err(unusable)?;
+    if let Some((cert, key)) = &tls.identity {
+        let (cert, key) = (String::from_utf8_lossy(cert), String::from_utf8_lossy(key));
+        options = options.with_pem_identity(&cert, &key).map_err(unusable)?;
+    }
+    Ok((options, connector))
 }
 
 #[cfg(test)]

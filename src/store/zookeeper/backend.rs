@@ -117,7 +117,11 @@ impl Backend for ZooKeeper {
                 warnings: warning.into_iter().collect(),
             })
         };
-        self.keys.persist(None, ask).await
+        let mut health = self.keys.persist(None, ask).await?;
+        if let Some(version) = self.keys.link.address.server_version().await {
+            health.server_version = format!("ZooKeeper {version}");
+        }
+        Ok(health)
     }
 
     async fn init(&self) -> Result<()> {

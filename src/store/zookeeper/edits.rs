@@ -1,5 +1,7 @@
 //! The writes that change a key's nodes. Each is conditional on what it was decided from.
 
+use std::sync::atomic::Ordering;
+
 use futures::future::try_join_all;
 use zookeeper_client::CreateMode;
 
@@ -34,14 +36,22 @@ impl Slot {
         };
         let data = node::first_data(claim, session.layout.curator.then(|| self.key.clone()));
         let path = self.path(&name::first(session.host.random()));
-        let create = || Op::Create(path.clone(), data.clone(), mode);
-        let send = |ops| session.write(Write { gives_place: true, ..self.write(ops) });
+        let send = |with_parent: bool| {
+            let parent = || Op::Create(self.parent.to_string(), Vec::new(), CreateMode::Container);
+            let mut ops: Vec<_> = with_parent.then(parent).into_iter().collect();
+            ops.push(Op::Create(path.clone(), data.clone(), mode));
+            session.write(Write { gives_place: true, ..self.write(ops) })
+        };
 
         let mut doubt = Doubt(Some(self));
-        let mut written = send(vec![create()]).await;
+        let known = self.state.lock().parent_is_missing();
+        let guess = known.unwrap_or_else(|| session.parents_are_missing.load(Ordering::Relaxed));
+        let mut written = send(guess).await;
         if matches!(written, Err(Fault::Raced)) {
-            let parent = Op::Create(self.parent.to_string(), Vec::new(), CreateMode::Container);
-            written = send(vec![parent, create()]).await;
+            if known.is_none() {
+                session.parents_are_missing.store(!guess, Ordering::Relaxed);
+            }
+            written = send(!guess).await;
         }
         if session.layout.curator && matches!(written, Err(Fault::Raced)) {
             let options = CreateMode::Container.with_acls(session.acls);
@@ -116,9 +126,11 @@ impl Slot {
     /// Deletes a node at its owner's wish, whatever its version.
     pub async fn remove(&self, session: &Session, node: &Node) -> Try<()> {
         let (mut ops, alone) = {
-            let line = &self.state.lock().line;
-            (self.delete_copies(line, node), line.nodes().len() == 1)
+            let mut state = self.state.lock();
+            state.leaving = Some(node.name.clone());
+            (self.delete_copies(&state.line, node), state.line.nodes().len() == 1)
         };
+        let mut doubt = Doubt(Some(self));
         ops.push(Op::Delete(self.path(&node.name), None));
         let written = session.write(Write { then_list: !alone, ..self.write(ops) }).await?;
         // The release is done, whatever else the key holds.
@@ -126,7 +138,7 @@ impl Slot {
             Some(listing) => self.absorb(session, listing, None).await.is_ok(),
             None => self.forget_last(node) || self.look(session).await.is_ok(),
         };
-        drop(Doubt((!caught_up).then_some(self)));
+        doubt.0.take_if(|_| caught_up);
         Ok(())
     }
 
@@ -147,8 +159,9 @@ impl Slot {
     /// Checks that fail once any of the line's waiters holds.
     pub fn still_waiting(&self, line: &Line) -> Vec<Op> {
         let check = |node: &Node, version| Op::Check(self.path(&node.name), version);
-        let next = line.waiters().first().map(|next| check(next, Some(next.stamp.version)));
-        line.holders().iter().map(|holder| check(holder, None)).chain(next).collect()
+        let Some(next) = line.waiters().first() else { return Vec::new() };
+        let blocking = line.in_the_way(line.holders().len()).iter().map(|node| check(node, None));
+        blocking.chain([check(next, Some(next.stamp.version))]).collect()
     }
 
     /// Sends waiters that are ahead of their turn to the back, which gives them higher tokens.

@@ -106,15 +106,13 @@ impl Line {
         Record { claims: distinct.map(Node::granted_claim).collect() }
     }
 
-    /// The nodes of which one must change before the waiter at `index` can hold.
+    /// A few nodes, of which one must change before the waiter at `index` can hold.
     pub fn in_the_way(&self, index: usize) -> &[Node] {
         let waiter = &self.nodes[index];
         if waiter.place.is_none() {
             return &self.nodes[index..=index];
         }
-        if index == self.holders {
-            return self.holders();
-        }
+
         let alone = Occupancy::default().with(waiter.request());
         let mut occupancy = alone;
         for (ahead, node) in self.nodes[..index].iter().enumerate().rev() {

@@ -13,6 +13,7 @@ mod keys;
 mod layout;
 mod line;
 mod node;
+mod probe;
 mod reader;
 mod session;
 mod settings;

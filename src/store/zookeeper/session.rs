@@ -4,7 +4,7 @@
 
 use std::future::Future;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -20,7 +20,6 @@ use super::layout::Layout;
 use super::settings::{Origin, Settings};
 use super::writer::{self, Job};
 use crate::host::Host;
-use crate::lock::Error;
 use crate::store::DEFAULT_MAX_LEASE;
 
 /// A connection that is silent for this long is replaced, well within a lease.
@@ -42,6 +41,8 @@ pub struct Session {
     pub jobs: mpsc::UnboundedSender<Job>,
     /// Numbers listings in the order of their sending, across sessions.
     pub listings: Arc<AtomicU64>,
+    /// Whether the last key that was new to this process had no parent. The next is likely alike.
+    pub parents_are_missing: AtomicBool,
 }
 
 impl Session {
@@ -113,7 +114,7 @@ type Opening = Shared<BoxFuture<'static, Try<Arc<Session>>>>;
 
 /// Opens sessions, one at a time.
 pub struct Link {
-    address: Address,
+    pub address: Address,
     pub layout: Layout,
     max_lease: Option<Duration>,
     host: Arc<dyn Host>,
@@ -156,16 +157,12 @@ impl Link {
         let (link, result) = (self.clone(), opening.clone());
         self.host.spawn(Box::pin(async move {
             let session = link.host.before(link.host.now() + PATIENCE, link.open()).await;
-            let _ = opened.send(session.unwrap_or_else(|| Err(link.unreachable("timed out"))));
-            // An old failure must not be kept for the next caller.
+            let _ =
+                opened.send(session.unwrap_or_else(|| Err(Fault::Interrupted("timed out".into()))));
+            // Awaited here too, or the next caller would be handed a failure that is long past.
             let _ = result.await;
         }));
         opening
-    }
-
-    fn unreachable(&self, cause: &str) -> Fault {
-        let hosts = &self.address.hosts;
-        Error::Unreachable(format!("cannot reach ZooKeeper at {hosts}: {cause}")).into()
     }
 
     async fn connect(&self) -> Try<zk::Client> {
@@ -176,13 +173,13 @@ impl Link {
             .with_connection_timeout(CONNECTION_TIMEOUT)
             .with_session_timeout(2 * self.max_lease.unwrap_or_default().max(DEFAULT_MAX_LEASE));
         let connected = match tls {
-            Some(tls) => connector.with_tls(tls.clone()).secure_connect(hosts).await,
+            Some((tls, _)) => connector.with_tls(tls.clone()).secure_connect(hosts).await,
             None => connector.connect(hosts).await,
         };
-        connected.map_err(|error| match Fault::from(error) {
-            Fault::Interrupted(_) => self.unreachable("no server accepted a session"),
-            fault => fault,
-        })
+        match connected.map_err(Fault::from) {
+            Err(Fault::Interrupted(_)) => Err(self.address.diagnose().await.into()),
+            connected => connected,
+        }
     }
 
     async fn open(&self) -> Try<Arc<Session>> {
@@ -205,6 +202,7 @@ impl Link {
             over: self.stop.child_token(),
             jobs,
             listings: self.listings.clone(),
+            parents_are_missing: AtomicBool::new(false),
         });
         let served = session.clone();
         self.host.spawn(Box::pin(async move {

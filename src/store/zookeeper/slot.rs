@@ -40,6 +40,8 @@ pub struct State {
     pub revision: u64,
     /// A write may have been made that the line does not show.
     pub in_doubt: bool,
+    /// The node that a release here is deleting. That lists the key, so its watch need not.
+    pub leaving: Option<Arc<str>>,
     /// Calls that wait, by claim id. They are woken when their claim holds or is gone.
     pub callers: HashMap<CompactString, watch::Sender<()>>,
     pub followers: HashMap<u64, Listener>,
@@ -48,6 +50,11 @@ pub struct State {
 }
 
 impl State {
+    /// None before the first listing.
+    pub fn parent_is_missing(&self) -> Option<bool> {
+        (self.listing > 0).then_some(self.reordered == 0)
+    }
+
     fn is_outdated_by(&self, listing: &Listing) -> bool {
         self.reordered != listing.reordered
             || (self.listing + 1..=listing.number).contains(&self.reread_from)

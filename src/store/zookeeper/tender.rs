@@ -36,6 +36,7 @@ pub async fn run(keys: Arc<Keys>, slot: Arc<Slot>) {
         watched: HashSet::new(),
         watches: FuturesUnordered::new(),
         must_look: false,
+        just_left: None,
         heartbeats: HashMap::new(),
         disorder_since: None,
         told: None,
@@ -63,6 +64,8 @@ struct Tender {
     watched: HashSet<Target>,
     watches: FuturesUnordered<BoxFuture<'static, (Target, zk::EventType)>>,
     must_look: bool,
+    /// A node that a release here has deleted, and will soon take out of the line.
+    just_left: Target,
     /// The heartbeats that claims here live by, and whether each looks over.
     heartbeats: HashMap<HeartbeatRef, (Following, Arc<AtomicBool>)>,
     disorder_since: Option<Instant>,
@@ -110,9 +113,7 @@ impl Tender {
         let over = over.filter(|_| !self.watches.is_empty());
         tokio::select! {
             Some((target, event)) = self.watches.next() => {
-                // A node whose data changed is read when it is watched again.
-                self.must_look |= target.is_none() || event != zk::EventType::NodeDataChanged;
-                self.watched.remove(&target);
+                self.note(target, event);
             }
             () = self.slot.wake.notified() => {}
             () = self.keys.host.sleep_until(until) => {}
@@ -121,6 +122,17 @@ impl Tender {
                 self.watched.clear();
             }
         }
+    }
+
+    fn note(&mut self, target: Target, event: zk::EventType) {
+        let state = self.slot.state.lock();
+        if target.is_some() && target == state.leaving && event == zk::EventType::NodeDeleted {
+            self.just_left = target.clone();
+        } else {
+            // A node whose data changed is read when it is watched again.
+            self.must_look |= target.is_none() || event != zk::EventType::NodeDataChanged;
+        }
+        self.watched.remove(&target);
     }
 
     /// Claims are watched for long enough to see them expire, even if nobody waits any more.
@@ -175,7 +187,10 @@ impl Tender {
 
     async fn watch_nodes(&mut self, session: &Session) -> Try<()> {
         let mut names = worth_watching(&self.slot.state.lock(), session.id());
-        names.retain(|name| !self.watched.contains(&Some(name.clone())));
+        names.retain(|name| {
+            let target = Some(name.clone());
+            !self.watched.contains(&target) && target != self.just_left
+        });
         let paths: Vec<_> = names.iter().map(|name| self.slot.path(name)).collect();
         let reads: Vec<_> = paths.iter().map(|p| session.client.get_and_watch_data(p)).collect();
         let mut fits = true;
@@ -304,8 +319,9 @@ fn worth_watching(state: &State, session: i64) -> Vec<Arc<str>> {
         |node: &Node| node.stamp.session == session || state.callers.contains_key(node.claim.id());
     let first = line.waiters().iter().position(is_local);
     let in_the_way = first.map(|index| line.in_the_way(line.holders().len() + index));
-    let followed = (!state.followers.is_empty()).then(|| line.holders());
-    let nodes = in_the_way.into_iter().chain(followed).flatten();
+    // Seeing each renewal of the holders is what dates their expiry exactly.
+    let holders = (first == Some(0) || !state.followers.is_empty()).then(|| line.holders());
+    let nodes = in_the_way.into_iter().chain(holders).flatten();
     let names: HashSet<_> = nodes.map(|node| node.name.clone()).collect();
     names.into_iter().collect()
 }

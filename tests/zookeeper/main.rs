@@ -1,0 +1,11 @@
+//! What is particular to ZooKeeper. `tests/conformance` has what every backend does.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod curator;
+mod ensemble;
+mod fixture;
+mod nodes;
+mod security;
+mod sessions;
