@@ -21,6 +21,9 @@ pub mod store;
 
 #[cfg(feature = "operator")]
 #[doc(hidden)]
+pub mod agent;
+#[cfg(feature = "operator")]
+#[doc(hidden)]
 pub mod catalog;
 #[cfg(feature = "operator")]
 #[doc(hidden)]

@@ -11,6 +11,8 @@ pub mod duration;
 mod lock;
 pub mod problem;
 #[cfg(feature = "operator")]
+pub mod revocation;
+#[cfg(feature = "operator")]
 mod rules;
 pub mod token;
 pub mod wire;

@@ -3,16 +3,28 @@
 //! A command is an `Args` with `fn run(self) -> anyhow::Result<ExitCode>`. It starts the Tokio
 //! runtime that suits it, if any.
 
+mod backend;
+mod claim;
+mod cluster;
 mod completions;
 mod crds;
 mod exit;
+mod init;
+mod install;
 mod operator;
+mod probe;
+mod revoke;
+mod run;
+mod sidecar;
+mod status;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 
 use crate::api::duration;
+use crate::lock::Error;
 
 /// Locks and leader election, on Kubernetes Leases, PostgreSQL, MySQL, Redis or ZooKeeper
 #[derive(Parser)]
@@ -20,16 +32,39 @@ use crate::api::duration;
 enum Command {
     /// Run the operator
     Operator(Box<operator::Args>),
+    /// Run a command only while it holds a lock
+    Run(run::Args),
+    /// Campaign beside an application, and tell it over HTTP who leads
+    Sidecar(sidecar::Args),
+    /// Show holders, queues and the health of backends
+    Status(status::Args),
+    /// Break a stuck lock safely: refuse its holder's renewals
+    Revoke(revoke::Args),
+    /// Prepare a backend, declaring that nobody holds a lock in it
+    Init(init::Args),
     /// Print the CustomResourceDefinitions
     Crds(crds::Args),
     /// Print shell completions
     Completions(completions::Args),
+    /// Copy this binary into a directory
+    #[command(hide = true)]
+    Install(install::Args),
+    /// Answer one of the kubelet's probes
+    #[command(hide = true)]
+    Probe(probe::Args),
 }
 
 impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Operator(args) => args.run(),
+            Self::Run(args) => args.run(),
+            Self::Sidecar(args) => args.run(),
+            Self::Status(args) => args.run(),
+            Self::Revoke(args) => args.run(),
+            Self::Init(args) => args.run(),
+            Self::Install(args) => args.run(),
+            Self::Probe(args) => args.run(),
             Self::Crds(args) => args.run(),
             Self::Completions(args) => args.run(),
         }
@@ -65,6 +100,15 @@ fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<
     let result = runtime.block_on(work);
     runtime.shutdown_background();
     result
+}
+
+/// Gives up on a server that does not answer.
+async fn in_time<T, E: Into<anyhow::Error>>(
+    work: impl Future<Output = Result<T, E>>,
+) -> anyhow::Result<T> {
+    const PATIENCE: Duration = Duration::from_secs(20);
+    let silence = |_| Error::Unreachable(format!("no answer came within {PATIENCE:?}"));
+    tokio::time::timeout(PATIENCE, work).await.map_err(silence)?.map_err(Into::into)
 }
 
 /// Writes to standard output, in colour only on a terminal. A reader that has left is no error.

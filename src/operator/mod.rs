@@ -8,6 +8,7 @@ mod monitoring;
 mod plan;
 mod pods;
 pub mod process;
+mod revoke;
 mod reconciler;
 mod spec;
 mod status;

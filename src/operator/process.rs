@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures::FutureExt;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
@@ -99,6 +100,8 @@ async fn start_tasks(
     catalog: &Arc<Catalog>,
     shutdown: &CancellationToken,
 ) -> Result<()> {
+    let revoking = super::revoke::serve(catalog.clone());
+    tasks.spawn(shutdown.clone().run_until_cancelled_owned(revoking).map(|_| Ok(())));
     let server = Server::start(&options.server, catalog.clone()).await?;
     let ca_bundle = server.ca_bundle();
     let webhook = webhook::router(options.webhook.clone(), move || ca_bundle.borrow().to_string());

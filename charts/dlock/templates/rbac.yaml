@@ -6,6 +6,10 @@ rules:
   - apiGroups: [dlock.dev]
     resources: [distributedlocks, lockbackends]
     verbs: [get, list, watch]
+  # To answer `dlock revoke`, which asks in an annotation.
+  - apiGroups: [dlock.dev]
+    resources: [distributedlocks]
+    verbs: [patch]
   - apiGroups: [dlock.dev]
     resources: [distributedlocks/status, lockbackends/status]
     verbs: [get, patch, update]

@@ -1,0 +1,46 @@
+//! The one call of gRPC's health protocol that a probe makes.
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use tokio::net::TcpStream;
+use tokio_util::task::AbortOnDropHandle;
+
+/// A frame's flag and length.
+const PREFIX_BYTES: usize = 5;
+/// `HealthCheckResponse { status: SERVING }`.
+const SERVING: [u8; 2] = [0x08, 1];
+
+pub async fn check(address: &str, service: &str) -> Result<()> {
+    let stream = TcpStream::connect(address)
+        .await
+        .with_context(|| format!("cannot connect to {address}"))?;
+    stream.set_nodelay(true)?;
+    let (client, connection) = h2::client::handshake(stream).await?;
+    let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
+    let head = http::Request::post(format!("http://{address}/grpc.health.v1.Health/Check"))
+        .header("content-type", "application/grpc")
+        .header("te", "trailers")
+        .body(())?;
+    let (response, mut sending) = client.ready().await?.send_request(head, false)?;
+    sending.send_data(request(service)?, true)?;
+    let mut body = response.await?.into_body();
+    // Flow control bounds it, since no capacity is given back.
+    let mut frame = Vec::new();
+    while let Some(chunk) = body.data().await {
+        frame.extend(chunk?);
+    }
+    let succeeded = body
+        .trailers()
+        .await?
+        .is_some_and(|trailers| trailers.get("grpc-status").is_some_and(|code| code == "0"));
+    let is_serving = frame.get(PREFIX_BYTES..).is_some_and(|message| message.starts_with(&SERVING));
+    ensure!(succeeded && is_serving, "the gRPC service is not serving");
+    Ok(())
+}
+
+/// `HealthCheckRequest { service }`, framed.
+fn request(service: &str) -> Result<Bytes> {
+    // Postcard writes a string as protobuf does: a varint of its length, then its bytes.
+    let message = postcard::to_stdvec(&(0x0a_u8, service))?;
+    Ok([&[0][..], &u32::try_from(message.len())?.to_be_bytes(), &message].concat().into())
+}

@@ -1,0 +1,156 @@
+//! A container's probes under `dlock run`: they pass while it waits, and count from the grant.
+//!
+//! The kubelet runs `dlock probe`, which asks `dlock run`, which tries the original probe.
+
+mod attempt;
+mod grpc;
+mod rules;
+pub mod socket;
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Probe;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+pub use self::attempt::tcp;
+use self::rules::{Schedule, Tally};
+use super::say;
+
+/// Until a probe first passes it is tried more often than its period: a failover waits for it.
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_EAGER_PAUSE: Duration = Duration::from_secs(1);
+/// How late the kubelet may be before readiness is probed without it.
+const KUBELET_SLACK: Duration = Duration::from_secs(1);
+
+/// Passed, or why not.
+pub type Verdict = Result<(), String>;
+
+/// The container's original probes, with named ports resolved.
+#[derive(Clone, Debug, serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Probes {
+    startup: Option<Probe>,
+    readiness: Option<Probe>,
+    liveness: Option<Probe>,
+}
+
+/// The probes that the kubelet still runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Kind {
+    Liveness,
+    Readiness,
+}
+
+/// Runs one container's probes.
+#[derive(Clone)]
+pub struct Prober(Arc<State>);
+
+struct State {
+    probes: Probes,
+    /// The host of a probe that names none.
+    pod_ip: String,
+    granted: OnceLock<Instant>,
+    started: OnceLock<()>,
+    readiness: Mutex<Tally>,
+    readiness_probed: Notify,
+}
+
+impl Prober {
+    pub fn new(probes: Probes, pod_ip: String) -> Self {
+        Self(Arc::new(State {
+            probes,
+            pod_ip,
+            granted: OnceLock::new(),
+            started: OnceLock::new(),
+            readiness: Mutex::default(),
+            readiness_probed: Notify::new(),
+        }))
+    }
+
+    /// Whether the application may be unready after its grant.
+    pub(super) fn decides_readiness(&self) -> bool {
+        self.0.probes.startup.is_some() || self.0.probes.readiness.is_some()
+    }
+
+    /// What the kubelet is told.
+    async fn answer(&self, kind: Kind) -> Verdict {
+        let Some(granted) = self.0.granted.get() else { return Ok(()) };
+        let probe = match kind {
+            Kind::Liveness => &self.0.probes.liveness,
+            Kind::Readiness => &self.0.probes.readiness,
+        };
+        let is_early = self.0.started.get().is_none()
+            || probe.as_ref().is_some_and(|probe| granted.elapsed() < Schedule::of(probe).delay);
+        match (kind, probe) {
+            (Kind::Liveness, _) if is_early => Ok(()),
+            (Kind::Readiness, _) if is_early => Err("the application is starting".into()),
+            (_, None) => Ok(()),
+            (Kind::Liveness, Some(probe)) => attempt::run(probe, &self.0.pod_ip).await,
+            (Kind::Readiness, Some(probe)) => self.probe_readiness(probe).await,
+        }
+    }
+
+    async fn probe_readiness(&self, probe: &Probe) -> Verdict {
+        let verdict = attempt::run(probe, &self.0.pod_ip).await;
+        self.0.readiness.lock().count(verdict.is_ok(), &Schedule::of(probe));
+        self.0.readiness_probed.notify_one();
+        verdict
+    }
+
+    /// From the grant on, tells `set_ready` whether the application is ready. It returns only if
+    /// the startup probe's budget is spent, with how long the application may take to stop.
+    pub(super) async fn follow(&self, set_ready: impl Fn(bool)) -> Duration {
+        let granted = *self.0.granted.get_or_init(Instant::now);
+        if let Some(probe) = &self.0.probes.startup
+            && let Err(cause) = self.await_startup(probe, granted).await
+        {
+            say(format_args!("stopping the command, since its startup probe failed: {cause}"));
+            return Schedule::of(probe).grace;
+        }
+        let _ = self.0.started.set(());
+        let Some(probe) = &self.0.probes.readiness else {
+            set_ready(true);
+            return std::future::pending().await;
+        };
+        let schedule = Schedule::of(probe);
+        sleep_until(granted + schedule.delay).await;
+        let mut pauses = eager_pauses();
+        // Several passes in a row mean something only at the probe's own pace.
+        let mut is_eager = schedule.successes == 1;
+        let mut pause = Duration::ZERO;
+        loop {
+            if timeout(pause, self.0.readiness_probed.notified()).await.is_err() {
+                let _ = self.probe_readiness(probe).await;
+            }
+            let ready = self.0.readiness.lock().passing;
+            set_ready(ready);
+            is_eager &= !ready;
+            pause = if is_eager { pauses() } else { schedule.period + KUBELET_SLACK };
+        }
+    }
+
+    async fn await_startup(&self, probe: &Probe, granted: Instant) -> Verdict {
+        let schedule = Schedule::of(probe);
+        sleep_until(granted + schedule.delay).await;
+        let (mut pauses, mut failures) = (eager_pauses(), 0);
+        while let Err(cause) = attempt::run(probe, &self.0.pod_ip).await {
+            failures += 1;
+            if failures >= schedule.failures && granted.elapsed() >= schedule.budget() {
+                return Err(cause);
+            }
+            sleep(pauses()).await;
+        }
+        Ok(())
+    }
+}
+
+fn eager_pauses() -> impl FnMut() -> Duration {
+    let mut pause = FIRST_PAUSE;
+    move || {
+        pause = (pause * 5 / 4).min(LONGEST_EAGER_PAUSE);
+        pause
+    }
+}

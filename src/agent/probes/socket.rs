@@ -1,0 +1,59 @@
+//! How `dlock probe` asks `dlock run`: one byte for the kind of probe, and the verdict in JSON.
+
+use std::io::{self, ErrorKind, Write};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{UnixListener, UnixStream};
+
+use super::{Kind, Prober, Verdict};
+
+/// The kubelet may probe before `dlock run` listens.
+const START_TIME: Duration = Duration::from_secs(1);
+const RETRY: Duration = Duration::from_millis(20);
+
+/// Answers probes in the background.
+pub fn serve(prober: Prober, path: &Path) -> anyhow::Result<()> {
+    // The volume outlives a container that restarts.
+    let _ = std::fs::remove_file(path);
+    let listener =
+        UnixListener::bind(path).with_context(|| format!("cannot listen on {}", path.display()))?;
+    tokio::spawn(async move {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => drop(tokio::spawn(reply(prober.clone(), stream))),
+                Err(_) => tokio::time::sleep(RETRY).await,
+            }
+        }
+    });
+    Ok(())
+}
+
+async fn reply(prober: Prober, mut stream: UnixStream) -> io::Result<()> {
+    let is_liveness = stream.read_u8().await? == Kind::Liveness as u8;
+    let verdict = prober.answer(if is_liveness { Kind::Liveness } else { Kind::Readiness }).await;
+    stream.write_all(&serde_json::to_vec(&verdict)?).await
+}
+
+/// The verdict of the `dlock run` that listens on `path`.
+pub fn ask(path: &Path, kind: Kind) -> anyhow::Result<Verdict> {
+    let started = Instant::now();
+    let mut stream = loop {
+        match std::os::unix::net::UnixStream::connect(path) {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused)
+                    && started.elapsed() < START_TIME =>
+            {
+                std::thread::sleep(RETRY);
+            }
+            result => {
+                break result
+                    .with_context(|| format!("dlock run does not listen on {}", path.display()))?;
+            }
+        }
+    };
+    stream.write_all(&[kind as u8])?;
+    serde_json::from_reader(io::BufReader::new(stream)).context("dlock run gave no verdict")
+}

@@ -1,0 +1,52 @@
+//! A nested `dlock run` of a lock that an outer one holds.
+//!
+//! A variable lists the locks, each with its watchdog. The variable proves nothing, since it can be
+//! saved or passed elsewhere. Descending from that watchdog does: it lets nothing outlive the lock.
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use ring::digest::{SHA256, digest};
+
+use super::procfs::{self, Stat};
+use crate::lock::{Mode, Token};
+
+pub(super) const VARIABLE: &str = "DLOCK_HELD";
+
+/// A lock that a command runs under.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Held {
+    /// From [`identity`].
+    pub identity: String,
+    pub mode: Mode,
+    pub token: Token,
+    pub name: String,
+    pub holder: String,
+}
+
+/// Tells one lock from all others, without showing `place`, which may hold a password.
+pub fn identity(place: &str, key: &str) -> String {
+    URL_SAFE_NO_PAD.encode(digest(&SHA256, [place, key].join("\0").as_bytes()))
+}
+
+impl Held {
+    /// The grant of this lock that this process runs under, if any.
+    pub fn find(identity: &str) -> Option<Self> {
+        let listed = std::env::var(VARIABLE).ok()?;
+        listed.split(',').find_map(|entry| {
+            let bytes = URL_SAFE_NO_PAD.decode(entry).ok()?;
+            let (pid, started, held): (i32, u64, Self) = postcard::from_bytes(&bytes).ok()?;
+            let is_watchdog = |stat: Stat| stat.pid.as_raw() == pid && stat.started == started;
+            (held.identity == identity && procfs::ancestors().any(is_watchdog)).then_some(held)
+        })
+    }
+
+    /// The value of [`VARIABLE`] for a command under `watchdog`.
+    pub(super) fn listing(&self, watchdog: Stat) -> String {
+        let entry = postcard::to_stdvec(&(watchdog.pid.as_raw(), watchdog.started, self));
+        let entry = URL_SAFE_NO_PAD.encode(entry.expect("plain data can be encoded"));
+        match std::env::var(VARIABLE) {
+            Ok(outer) => format!("{entry},{outer}"),
+            Err(_) => entry,
+        }
+    }
+}

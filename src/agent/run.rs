@@ -1,0 +1,207 @@
+//! `dlock run`: wait, run the command while the lock is held, and release once all of it is dead.
+
+use std::cell::Cell;
+use std::pin::pin;
+use std::time::Duration;
+
+use anyhow::Context;
+use nix::sys::signal::{SigSet, Signal, raise};
+
+use super::narrator::Narrator;
+use super::probes::Prober;
+use super::reentry::{self, Held};
+use super::say;
+use super::signals::{Received, Signals};
+use super::target::Target;
+use super::tree::{Ended, Tree};
+use crate::client::Guard;
+use crate::host::Host;
+use crate::lock::{Error, Mode, Queue};
+
+/// How long a release may hold up an exit that was asked for. The claim expires anyway.
+pub(super) const PARTING_TIME: Duration = Duration::from_secs(2);
+
+/// What `dlock run` does besides holding the lock.
+pub struct Options {
+    /// None waits without limit, and zero only tries.
+    pub wait: Option<Duration>,
+    pub at_least: Option<Duration>,
+    pub quiet: bool,
+    pub prober: Option<Prober>,
+}
+
+/// Gives the status to exit with.
+pub async fn run(tree: Tree, target: Target, options: Options) -> anyhow::Result<u8> {
+    let identity = reentry::identity(&target.place, target.key.as_stored());
+    if let Some(outer) = Held::find(&identity) {
+        if (outer.mode, target.mode) == (Mode::Shared, Mode::Exclusive) {
+            let fault = format!(
+                "an outer dlock run holds {} shared, so it cannot be had exclusively",
+                target.key
+            );
+            return Err(Error::Invalid(fault).into());
+        }
+        return Ok(tree.reenter(&outer));
+    }
+    let signals = tree.signals()?;
+    let mut session = Session { tree, signals, target, options, interrupted: false };
+    let result = session.run(identity).await;
+    let _ = tokio::time::timeout(PARTING_TIME, session.target.client.flush()).await;
+    session.tree.dismiss();
+    if session.interrupted && matches!(result, Ok(130)) {
+        // A shell abandons its script or loop only for a program that Ctrl-C killed. `$?` is the same.
+        let _ = raise(Signal::SIGINT).and_then(|()| SigSet::from(Signal::SIGINT).thread_unblock());
+    }
+    result
+}
+
+struct Session {
+    tree: Tree,
+    signals: Signals,
+    target: Target,
+    options: Options,
+    /// Ctrl-C was typed.
+    interrupted: bool,
+}
+
+impl Session {
+    async fn run(&mut self, identity: String) -> anyhow::Result<u8> {
+        let key = self.target.key.clone();
+        let acquired = tokio::select! {
+            biased;
+            signal = self.fatal_signal() => Err(signal),
+            _ = self.tree.ended() => anyhow::bail!("the watchdog died while waiting for {key}"),
+            result = self.acquire() => Ok(result),
+        };
+        let guard = match acquired {
+            Err(signal) => {
+                self.interrupted = signal.is_ctrl_c();
+                return Ok(128 + signal.number as u8);
+            }
+            Ok(Err(Error::NotAcquired(queue))) if self.may_skip(&queue) => {
+                if !self.options.quiet {
+                    say(format_args!("skipping {key}: {queue}"));
+                }
+                return Ok(0);
+            }
+            Ok(result) => result.with_context(|| key.to_string())?,
+        };
+        let (name, holder) = (self.target.name.clone(), guard.holder().to_owned());
+        let held = Held { identity, mode: self.target.mode, token: guard.token(), name, holder };
+        self.tree.start(held, &guard.tenure().borrow());
+        let status = self.supervise(&guard).await.with_context(|| key.to_string())?;
+        self.release(guard, status).await;
+        Ok(status)
+    }
+
+    async fn acquire(&self) -> Result<Guard, Error> {
+        let narrator = Narrator::new(&self.target.key);
+        let mut lock = (self.target.claim)();
+        if !self.options.quiet {
+            lock = narrator.follow(lock);
+        }
+        if self.options.prober.as_ref().is_some_and(Prober::decides_readiness) {
+            lock = lock.not_ready();
+        }
+        let guard = match self.options.wait.or(self.options.at_least.map(|_| Duration::ZERO)) {
+            None => lock.acquire().await,
+            Some(Duration::ZERO) => lock.try_acquire().await,
+            Some(limit) => lock.acquire_within(limit).await,
+        }?;
+        narrator.acquired(&guard);
+        Ok(guard)
+    }
+
+    /// Only another's holding the lock shows that the job is taken care of.
+    fn may_skip(&self, queue: &Queue) -> bool {
+        self.options.at_least.is_some() && queue.paused_for.is_none() && !queue.holders.is_empty()
+    }
+
+    /// Returns only when the whole tree is dead.
+    async fn supervise(&mut self, guard: &Guard) -> Result<u8, Error> {
+        let Self { tree, signals, options, interrupted, .. } = self;
+        let host = <dyn Host>::system();
+        let mut tenure = guard.tenure();
+        let mut ended = pin!(tree.ended());
+        let failed_to_start = Cell::new(false);
+        let mut probing = pin!(async {
+            if let Some(prober) = &options.prober {
+                let grace = prober.follow(|ready| guard.set_ready(ready)).await;
+                failed_to_start.set(true);
+                tree.signal(Signal::SIGTERM.into());
+                tokio::time::sleep(grace).await;
+                tree.signal(Signal::SIGKILL.into());
+            }
+            std::future::pending::<()>().await;
+        });
+        let report = loop {
+            let deadline = tenure.borrow().deadline;
+            tokio::select! {
+                biased;
+                report = &mut ended => break report,
+                Ok(()) = tenure.changed() => tree.extend(&tenure.borrow()),
+                // The watchdog should have reported by now.
+                () = host.sleep_until(deadline.stop_by) => break None,
+                signal = signals.next() => match signal.number {
+                    libc::SIGCHLD => tree.reap(),
+                    _ => {
+                        *interrupted |= signal.is_ctrl_c();
+                        tree.signal(signal);
+                    }
+                },
+                () = &mut probing => {}
+            }
+        };
+        match report {
+            Some(Ended::Exited(status)) => return Ok(status.max(failed_to_start.get().into())),
+            Some(Ended::Stopped) => {}
+            None => {
+                tree.kill().await;
+                if guard.is_held() {
+                    say("the watchdog died, so the command was killed");
+                    return Ok(128 + Signal::SIGKILL as u8);
+                }
+            }
+        }
+        let cause = tenure.borrow().lost.clone();
+        Err(cause.unwrap_or_else(|| Error::Lost("it was not renewed in time".into())))
+    }
+
+    async fn release(&self, guard: Guard, status: u8) {
+        let keep_for = self.options.at_least.filter(|_| status == 0);
+        let releasing = async {
+            match keep_for {
+                Some(duration) => guard.release_after(duration).await,
+                None => guard.release().await,
+            }
+        };
+        let told_to_go = async {
+            self.fatal_signal().await;
+            tokio::time::sleep(PARTING_TIME).await;
+        };
+        let error = tokio::select! {
+            result = releasing => result.err(),
+            () = told_to_go => Some(Error::Unreachable("no answer came".into())),
+        };
+        let key = &self.target.key;
+        match (error, keep_for) {
+            (None, _) => {}
+            (Some(error), None) => say(format_args!("{key} is left to expire: {error}")),
+            (Some(error), Some(_)) => {
+                say(format_args!(
+                    "{key} could not be kept taken, so the job may run again: {error}"
+                ));
+            }
+        }
+    }
+
+    async fn fatal_signal(&self) -> Received {
+        loop {
+            let signal = self.signals.next().await;
+            if signal.is_fatal() {
+                return signal;
+            }
+            self.tree.reap();
+        }
+    }
+}

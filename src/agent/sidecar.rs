@@ -1,0 +1,154 @@
+//! `dlock sidecar`: campaigns beside an application, and tells it over HTTP who leads.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::get;
+use axum::{Json, Router};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::narrator::Narrator;
+use super::run::PARTING_TIME;
+use super::say;
+use super::target::{Route, Target};
+use crate::api::wire::LockState;
+use crate::client::Guard;
+use crate::host::Host;
+use crate::lock::{Error, Token};
+use crate::store::Pace;
+
+const RETRY: Duration = Duration::from_secs(1);
+const LONG_POLL: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+struct Election {
+    guard: Option<Guard>,
+    /// The last grant that was this sidecar's. The backend may still show it after it has ended.
+    own_token: Option<Token>,
+    /// The first holder that the backend shows.
+    seen: Option<(String, Token)>,
+}
+
+type Shared = Arc<Mutex<Election>>;
+
+impl Election {
+    fn held(&self) -> Option<&Guard> {
+        self.guard.as_ref().filter(|guard| guard.is_held())
+    }
+
+    fn describe(&self) -> Json<Value> {
+        let other = self.seen.as_ref().filter(|(_, token)| Some(*token) != self.own_token);
+        let other = other.map(|(name, _)| name.as_str());
+        Json(json!({ "name": self.held().map(Guard::holder).or(other).unwrap_or_default() }))
+    }
+
+    fn see(&mut self, state: Option<LockState>) {
+        let mut holders = state.into_iter().flat_map(|state| state.holders);
+        let leader = holders.find(|holder| holder.kept_until.is_none());
+        self.seen = leader.map(|holder| (holder.name, holder.fencing_token));
+    }
+}
+
+/// Runs until SIGTERM or SIGINT, and then releases the lock.
+pub async fn run(target: Target, listener: TcpListener) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let election = Shared::default();
+    let router = Router::new()
+        .route("/", get(async |State(election): State<Shared>| election.lock().describe()))
+        .route("/leader", get(leader))
+        .route("/healthz", get(async || "ok\n"))
+        .with_state(election.clone());
+    let result = tokio::select! {
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+        result = axum::serve(listener, router).into_future() => result.context("cannot serve"),
+        error = campaign(&target, &election) => Err(error).with_context(|| target.key.to_string()),
+        never = follow(&target, &election) => match never {},
+    };
+    election.lock().guard = None;
+    let _ = tokio::time::timeout(PARTING_TIME, target.client.flush()).await;
+    result
+}
+
+async fn leader(State(election): State<Shared>) -> (StatusCode, Json<Value>) {
+    let election = election.lock();
+    match election.held() {
+        Some(guard) => {
+            (StatusCode::OK, Json(json!({ "name": guard.holder(), "fencingToken": guard.token() })))
+        }
+        None => (StatusCode::SERVICE_UNAVAILABLE, election.describe()),
+    }
+}
+
+/// Returns only for an error that trying again cannot mend.
+async fn campaign(target: &Target, election: &Shared) -> Error {
+    let (key, narrator) = (&target.key, Narrator::new(&target.key));
+    let mut last_refusal = None;
+    loop {
+        let guard = match narrator.follow((target.claim)()).acquire().await {
+            Ok(guard) => guard,
+            Err(error @ Error::Invalid(_)) => return error,
+            // The lock or a permission may yet be made, and the application runs meanwhile.
+            Err(error) => {
+                if last_refusal.replace(error.clone()).as_ref() != Some(&error) {
+                    say(format_args!("{key}: {error}; trying again"));
+                }
+                tokio::time::sleep(RETRY).await;
+                continue;
+            }
+        };
+        say(format_args!("leading {key} with fencing token {}", guard.token()));
+        let (lost, tenure) = (guard.lost(), guard.tenure());
+        election.lock().own_token = Some(guard.token());
+        election.lock().guard = Some(guard);
+        say(format_args!("{key}: {}", lost.await));
+        // The application was promised this long to notice.
+        let stop_by = tenure.borrow().deadline.stop_by;
+        <dyn Host>::system().sleep_until(stop_by).await;
+        election.lock().guard = None;
+    }
+}
+
+/// Keeps the leader's name current. While it cannot be had, there is none.
+async fn follow(target: &Target, election: &Shared) -> Infallible {
+    match &target.route {
+        Route::Backend(backend) => {
+            let election = election.clone();
+            let _following = backend.follow(
+                &target.key,
+                Pace::Prompt,
+                Arc::new(move |_, record| {
+                    election.lock().see(record.ok().map(|record| (&*record).into()))
+                }),
+            );
+            std::future::pending().await
+        }
+        Route::Operator(remote) => {
+            let mut version = None;
+            loop {
+                let asking = remote.state(&target.key, version.as_deref(), LONG_POLL);
+                let state = tokio::time::timeout(LONG_POLL + RETRY * 2, asking)
+                    .await
+                    .ok()
+                    .and_then(Result::ok);
+                // One broken long poll, as when a replica restarts, says nothing of the leader.
+                if state.is_none() && version.take().is_some() {
+                    continue;
+                }
+                version = state.as_ref().map(|state| state.version.clone());
+                election.lock().see(state);
+                if version.is_none() {
+                    tokio::time::sleep(RETRY).await;
+                }
+            }
+        }
+    }
+}

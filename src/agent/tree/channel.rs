@@ -1,0 +1,82 @@
+//! Messages between `dlock`, the watchdog and the command's process. Either end sees the other die.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, recv, send, socketpair};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::agent::reentry::Held;
+use crate::agent::signals::Received;
+
+/// Above the longest lock name and holder name together.
+const MAX_MESSAGE_BYTES: usize = 2048;
+
+/// What `dlock` tells the watchdog.
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    /// When to send SIGTERM and SIGKILL, as times since boot.
+    Deadline {
+        warn_at: Duration,
+        kill_at: Duration,
+    },
+    Start(Held),
+    Signal(Received),
+}
+
+/// The watchdog's word that the whole tree is dead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ended {
+    /// The command ended in time, with this status as a shell gives it.
+    Exited(u8),
+    /// The deadline came first.
+    Stopped,
+}
+
+pub struct Channel(OwnedFd);
+
+impl Channel {
+    pub fn pair() -> io::Result<(Self, Self)> {
+        let (one, other) =
+            socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
+        Ok((Self(one), Self(other)))
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+
+    /// Never blocks.
+    pub fn send(&self, message: &impl Serialize) -> io::Result<()> {
+        let bytes = postcard::to_stdvec(message).map_err(io::Error::other)?;
+        send(self.0.as_raw_fd(), &bytes, MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL)?;
+        Ok(())
+    }
+
+    /// The next message, or none if the other end is gone.
+    pub fn receive<T: DeserializeOwned>(&self) -> io::Result<Option<T>> {
+        self.receive_with(MsgFlags::empty())
+    }
+
+    /// Like `receive`, but it fails rather than block.
+    pub fn try_receive<T: DeserializeOwned>(&self) -> io::Result<Option<T>> {
+        self.receive_with(MsgFlags::MSG_DONTWAIT)
+    }
+
+    fn receive_with<T: DeserializeOwned>(&self, flags: MsgFlags) -> io::Result<Option<T>> {
+        let mut bytes = [0; MAX_MESSAGE_BYTES];
+        loop {
+            return match recv(self.0.as_raw_fd(), &mut bytes, flags) {
+                // The other end left something unread. What it sent before is still to be had.
+                Err(nix::Error::ECONNRESET | nix::Error::EINTR) => continue,
+                Err(error) => Err(error.into()),
+                Ok(0) => Ok(None),
+                Ok(length) => {
+                    postcard::from_bytes(&bytes[..length]).map(Some).map_err(io::Error::other)
+                }
+            };
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Becoming the user's command.
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::unix::process::CommandExt;
+
+use nix::sys::prctl;
+use nix::sys::signal::Signal;
+
+use super::channel::Channel;
+use crate::agent::reentry::{self, Held};
+use crate::agent::signals::Blocked;
+use crate::agent::{procfs, say};
+
+const NOT_EXECUTABLE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+pub struct Command {
+    /// The program and its arguments. It is never empty.
+    words: Vec<OsString>,
+    pub(super) blocked: Blocked,
+    pub(super) has_terminal: bool,
+}
+
+impl Command {
+    pub(super) fn new(words: Vec<OsString>, blocked: Blocked) -> Self {
+        Self { words, blocked, has_terminal: std::fs::File::open("/dev/tty").is_ok() }
+    }
+
+    /// In the watchdog's child: waits for the grant, then executes. Returns the status to exit with.
+    pub(super) fn await_start(&self, gate: &Channel) -> u8 {
+        let _ = prctl::set_pdeathsig(Signal::SIGKILL);
+        let watchdog = procfs::ancestors().next();
+        match gate.receive::<Held>() {
+            Ok(Some(held)) => self.exec(&held, watchdog.map(|stat| held.listing(stat))),
+            _ => NOT_EXECUTABLE,
+        }
+    }
+
+    /// Returns only on failure, with the status that a shell would give.
+    pub(super) fn exec(&self, held: &Held, listing: Option<String>) -> u8 {
+        let program = &self.words[0];
+        self.blocked.restore();
+        let error = std::process::Command::new(program)
+            .args(&self.words[1..])
+            .env("DLOCK_FENCING_TOKEN", held.token.to_string())
+            .env("DLOCK_LOCK", &held.name)
+            .env("DLOCK_HOLDER", &held.holder)
+            .envs(listing.map(|listing| (reentry::VARIABLE, listing)))
+            .exec();
+        say(format_args!("cannot run {}: {error}", program.display()));
+        if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_EXECUTABLE }
+    }
+}

@@ -1,0 +1,145 @@
+//! Signalling everything below this process.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
+
+use crate::agent::procfs::{self, Stat};
+use crate::agent::say;
+
+/// How many processes are looked at between two looks at the newest.
+const STRIDE: usize = 8;
+/// Rounds of killing before the pauses between them grow, for a process that cannot die yet.
+const EAGER_ROUNDS: u32 = 1000;
+
+/// How the tree is found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// The PID namespace ends with `dlock`, so one call can signal all of it.
+    Namespace,
+    /// By parentage, in `/proc`.
+    Descendants,
+}
+
+impl Reach {
+    pub fn of_this_process() -> Self {
+        if Pid::this().as_raw() == 1 { Self::Namespace } else { Self::Descendants }
+    }
+
+    /// Sends SIGTERM to each process, once. It gives up when `in_time` turns false.
+    pub fn terminate_all(self, in_time: impl Fn() -> bool) {
+        if self == Self::Namespace {
+            let _ = kill(Pid::from_raw(-1), Signal::SIGTERM);
+            return;
+        }
+        let mut family = Family::new();
+        for pid in procfs::pids().into_iter().rev().take_while(|_| in_time()) {
+            if family.member(pid).is_some() {
+                let _ = kill(pid, Signal::SIGTERM);
+            }
+        }
+    }
+
+    /// Sends SIGKILL to each process that one search finds.
+    pub fn kill_once(self) {
+        match self {
+            Self::Namespace => drop(kill(Pid::from_raw(-1), Signal::SIGKILL)),
+            Self::Descendants => Family::new().kill(),
+        }
+    }
+
+    /// Returns when this process has no descendant left, however long that takes.
+    pub fn kill_all(self) {
+        let mut rounds = 0u32;
+        while reap() {
+            self.kill_once();
+            rounds = rounds.saturating_add(1);
+            if rounds == EAGER_ROUNDS {
+                say(
+                    "waiting for a process that cannot be killed: it is another user's, or stuck in the kernel",
+                );
+            }
+            if reap() {
+                let pause = if rounds < EAGER_ROUNDS { 500 } else { 50_000 };
+                std::thread::sleep(Duration::from_micros(pause));
+            }
+        }
+    }
+}
+
+/// Collects the children that are dead, and says whether any other may be left.
+fn reap() -> bool {
+    // Bounded, so that a tree which keeps making orphans cannot put off its own end.
+    for _ in 0..4096 {
+        match waitpid(None, Some(WaitPidFlag::WNOHANG | WaitPidFlag::__WALL)) {
+            Err(nix::Error::ECHILD) => return false,
+            Ok(WaitStatus::StillAlive) => break,
+            _ => {}
+        }
+    }
+    true
+}
+
+/// Who descends from this process, as found during one pass over `/proc`.
+struct Family {
+    this: Pid,
+    /// A process that started before this one does not descend from it.
+    started: u64,
+    known: HashMap<Pid, Option<Stat>>,
+    killed_groups: HashSet<Pid>,
+}
+
+impl Family {
+    fn new() -> Self {
+        let started = Stat::of("self").map_or(0, |stat| stat.started);
+        Self { this: Pid::this(), started, known: HashMap::new(), killed_groups: HashSet::new() }
+    }
+
+    fn member(&mut self, pid: Pid) -> Option<Stat> {
+        let mut line = Vec::new();
+        let mut next = pid;
+        let is_member = loop {
+            if next == self.this {
+                break true;
+            }
+            if let Some(known) = self.known.get(&next) {
+                break known.is_some();
+            }
+            // If a parent has just gone, the next pass finds the child under its new one.
+            let stat = Stat::of(next)?;
+            self.known.insert(next, None);
+            if stat.started < self.started {
+                break false;
+            }
+            line.push(stat);
+            next = stat.parent;
+        };
+        if is_member {
+            self.known.extend(line.into_iter().map(|stat| (stat.pid, Some(stat))));
+        }
+        self.known.get(&pid).copied().flatten()
+    }
+
+    fn kill(&mut self) {
+        for stride in procfs::pids().rchunks(STRIDE) {
+            // A process that keeps forking and exiting is gone from any list before the list is read.
+            if let Some(newest) = procfs::newest() {
+                self.kill_member(newest);
+            }
+            stride.iter().for_each(|&pid| self.kill_member(pid));
+        }
+    }
+
+    fn kill_member(&mut self, pid: Pid) {
+        let Some(stat) = self.member(pid) else { return };
+        let _ = kill(pid, Signal::SIGKILL);
+        // No fork outruns a signal to its group. But the first group may be shared with the caller.
+        let is_ours = self.member(stat.group).is_some() || self.member(stat.session).is_some();
+        if is_ours && self.killed_groups.insert(stat.group) {
+            let _ = killpg(stat.group, Signal::SIGKILL);
+        }
+    }
+}

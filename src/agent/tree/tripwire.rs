@@ -1,0 +1,43 @@
+//! Has the kernel kill a process group once everyone who holds the tripwire is gone.
+//!
+//! It is a pipe. Whichever end closes first, the other has an event, and its signal for events is
+//! SIGKILL. So it works even if the watchdog and `dlock` are killed together.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::unistd::{Pid, pipe2};
+
+/// From `fcntl.h`; the same on every architecture that Kubernetes runs on.
+const F_SETSIG: i32 = 10;
+
+/// Forked copies share one setting.
+pub struct Tripwire([OwnedFd; 2]);
+
+impl Tripwire {
+    /// One that is not armed yet.
+    pub fn new() -> io::Result<Self> {
+        let tripwire = Self(pipe2(OFlag::O_CLOEXEC)?.into());
+        tripwire.set(F_SETSIG, libc::SIGKILL)?;
+        tripwire.set(libc::F_SETFL, libc::O_ASYNC)?;
+        Ok(tripwire)
+    }
+
+    pub fn arm(&self, group: Pid) -> io::Result<()> {
+        self.set(libc::F_SETOWN, -group.as_raw())
+    }
+
+    pub fn disarm(&self) {
+        let _ = self.set(libc::F_SETOWN, 0);
+    }
+
+    fn set(&self, setting: i32, value: i32) -> io::Result<()> {
+        for end in &self.0 {
+            // SAFETY: the descriptor is open, and each setting in this file takes an integer.
+            Errno::result(unsafe { libc::fcntl(end.as_raw_fd(), setting, value) })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,144 @@
+//! The flags that describe a claim, for `dlock run` and `dlock sidecar`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::backend::BackendArgs;
+use super::cluster::{self, Kubeconfig};
+use super::duration;
+use crate::agent::target::{Route, Target};
+use crate::client::{Client, DEFAULT_LEASE, Remote, RemoteConfig};
+use crate::lock::{Error, Key, Mode, Request, Result, detail};
+
+#[derive(clap::Args)]
+pub struct ClaimArgs {
+    /// The DistributedLock's name, or with --backend the key
+    lock: String,
+    /// The lock's namespace [default: the pod's or the kubeconfig's; none with a backend's URL]
+    #[arg(short = 'N', long, value_parser = cluster::namespace)]
+    namespace: Option<String>,
+    /// Take one of any number of independent locks under this name, such as an order's id
+    #[arg(long, value_name = "TEXT")]
+    tag: Option<String>,
+    /// The name that others see [default: the pod's or the host's]
+    #[arg(long, value_name = "NAME")]
+    holder: Option<String>,
+    /// Go ahead of waiters with a lower priority
+    #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
+    priority: i32,
+
+    #[command(flatten, next_help_heading = "Straight to a backend")]
+    backend: BackendArgs,
+    /// How long the lock outlives a holder that vanishes [default: 15s]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    lease: Option<Duration>,
+    /// How many may hold at once [default: 1]
+    #[arg(long, value_name = "N")]
+    permits: Option<u32>,
+    #[command(flatten)]
+    kubeconfig: Kubeconfig,
+
+    #[command(flatten, next_help_heading = "Through the operator")]
+    operator: OperatorArgs,
+}
+
+#[derive(clap::Args)]
+struct OperatorArgs {
+    /// The operator's URL
+    #[arg(long, value_name = "URL", env = "DLOCK_SERVER")]
+    server: Option<String>,
+    /// A ServiceAccount token with the audience "dlock"
+    #[arg(long, value_name = "FILE", env = "DLOCK_TOKEN_FILE")]
+    token_file: Option<PathBuf>,
+    /// The certificates to trust [default: the system's]
+    #[arg(long, value_name = "FILE", env = "DLOCK_CA_FILE")]
+    ca_file: Option<PathBuf>,
+}
+
+impl ClaimArgs {
+    /// Checks the flags and reads local files. It does not connect.
+    pub async fn target(self, mode: Mode) -> Result<Target> {
+        let (route, place, namespace) = self.route().await?;
+        let key = Key::new(namespace.as_deref(), &self.lock, self.tag.as_deref())?;
+        let mut client = match &route {
+            Route::Backend(backend) => Client::new(backend.clone()),
+            Route::Operator(remote) => Client::new(remote.clone()),
+        };
+        if let Some(namespace) = &namespace {
+            client = client.in_namespace(namespace);
+        }
+        let Self { lock: name, tag, holder, priority, lease, permits, .. } = self;
+        let (lease, permits) = (lease.unwrap_or(DEFAULT_LEASE), permits.unwrap_or(1));
+        let pod = variable("DLOCK_POD_NAME");
+        let holder = holder.or(pod.clone());
+        let pod = variable("DLOCK_NAMESPACE")
+            .zip(pod)
+            .map(|(namespace, pod)| format!("{namespace}/{pod}"));
+        // Bad usage shows at once, even while the backend is away.
+        Request { permits, ..Request::new("-", holder.as_deref().unwrap_or("-"), lease) }
+            .check(Duration::MAX)?;
+        let (claimant, lock_name) = (client.clone(), name.clone());
+        let claim = Box::new(move || {
+            let mut lock =
+                claimant.lock(&lock_name).lease(lease).permits(permits).priority(priority);
+            if let Some(tag) = &tag {
+                lock = lock.tag(tag);
+            }
+            if let Some(holder) = &holder {
+                lock = lock.holder(holder);
+            }
+            if let Some(pod) = &pod {
+                lock = lock.detail(detail::POD, pod);
+            }
+            if mode == Mode::Shared { lock.shared() } else { lock }
+        });
+        Ok(Target { route, client, place, key, name, mode, claim })
+    }
+
+    /// The route, what tells it from others, and the namespace.
+    async fn route(&self) -> Result<(Route, String, Option<String>)> {
+        let server = self.operator.server.as_deref().map(str::trim).filter(|url| !url.is_empty());
+        // A flag outranks a variable. Two variables mean the backend, as in the library.
+        let is_typed =
+            |name, value: Option<&str>| value.is_some() && value != variable(name).as_deref();
+        let is_server_typed = is_typed("DLOCK_SERVER", server);
+        if is_server_typed && is_typed("DLOCK_BACKEND", self.backend.url()) {
+            return Err(Error::Invalid("give --backend or --server, not both".into()));
+        }
+        let direct =
+            if is_server_typed { None } else { self.backend.connect(&self.kubeconfig).await? };
+        if let Some(direct) = direct {
+            let namespace = direct.namespace(self.namespace.as_deref());
+            let place = match &direct.cluster {
+                Some(cluster) => cluster.cluster_url.to_string(),
+                None => direct.config.url.expose().to_owned(),
+            };
+            return Ok((Route::Backend(direct.backend), place, namespace));
+        }
+        let invalid = |fault: &str| Error::Invalid(fault.into());
+        let server = server.ok_or_else(|| {
+            invalid("say where the lock is: --backend kubernetes, --backend URL, or --server URL for the operator")
+        })?;
+        if self.lease.is_some() || self.permits.is_some() {
+            return Err(invalid(
+                "--lease and --permits need --backend: through the operator, the DistributedLock decides",
+            ));
+        }
+        let token_file = self
+            .operator
+            .token_file
+            .clone()
+            .ok_or_else(|| invalid("--server needs --token-file"))?;
+        let ca_file = self.operator.ca_file.clone();
+        let remote = Remote::new(RemoteConfig { server: server.to_owned(), token_file, ca_file })?;
+        let namespace = self.namespace.clone().or_else(|| variable("DLOCK_NAMESPACE"));
+        let namespace = namespace.map_or_else(|| remote.namespace(), Ok)?;
+        Ok((Route::Operator(Arc::new(remote)), server.to_owned(), Some(namespace)))
+    }
+}
+
+/// An environment variable, unless it is blank.
+pub fn variable(name: &str) -> Option<String> {
+    Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
+}

@@ -1,0 +1,56 @@
+//! `dlock init`.
+
+use std::process::ExitCode;
+
+use super::backend::BackendArgs;
+use super::cluster::Kubeconfig;
+use super::{in_time, print};
+use crate::agent::say;
+use crate::lock::Error;
+use crate::store::{self, BackendKind};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print the SQL schema for an administrator to apply, and do not connect
+    #[arg(long)]
+    print: bool,
+    #[command(flatten)]
+    backend: BackendArgs,
+    #[command(flatten)]
+    kubeconfig: Kubeconfig,
+}
+
+impl Args {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let missing = || Error::Invalid("say which backend, with --backend URL".into());
+        if self.print {
+            print(schema(self.backend.config()?.ok_or_else(missing)?.url.kind())?)?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        super::block_on(async {
+            let direct = self.backend.connect(&self.kubeconfig).await?.ok_or_else(missing)?;
+            in_time(direct.backend.init()).await?;
+            let health = in_time(direct.backend.health()).await?;
+            health.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+            let state = match health.paused_for {
+                Some(left) => format!(
+                    "was prepared already, and grants are paused for {}s",
+                    left.as_secs() + 1
+                ),
+                None => "is ready".into(),
+            };
+            print(&format!("{} {state}.\n", direct.config.url))?;
+            Ok(ExitCode::SUCCESS)
+        })
+    }
+}
+
+fn schema(kind: BackendKind) -> Result<&'static str, Error> {
+    match kind {
+        #[cfg(feature = "postgres")]
+        BackendKind::Postgres => Ok(store::postgres::SCHEMA),
+        #[cfg(feature = "mysql")]
+        BackendKind::MySql => Ok(store::mysql::SCHEMA),
+        _ => Err(Error::Invalid("only PostgreSQL and MySQL have a schema to print".into())),
+    }
+}

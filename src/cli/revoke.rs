@@ -1,0 +1,103 @@
+//! `dlock revoke`.
+
+use std::process::ExitCode;
+
+use anyhow::Context;
+use kube::Api;
+use kube::ResourceExt;
+use kube::api::{Patch, PatchParams};
+use kube::runtime::wait::await_condition;
+use serde_json::json;
+
+use super::backend::BackendArgs;
+use super::cluster::{self, ClusterArgs};
+use super::{in_time, print};
+use crate::api::DistributedLock;
+use crate::api::revocation::{PREFIX, Revocation, Stage};
+use crate::lock::{Error, Key, printable};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The DistributedLock's name, or with --backend the key
+    lock: String,
+    /// Whose grant to revoke, as `dlock status` names it
+    #[arg(long, value_name = "NAME")]
+    holder: String,
+    /// The lock's tag, if it has one
+    #[arg(long, value_name = "TEXT")]
+    tag: Option<String>,
+    /// What the holder is told
+    #[arg(long, value_name = "TEXT", default_value = "no reason was given")]
+    reason: String,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+    #[command(flatten)]
+    backend: BackendArgs,
+}
+
+impl Args {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let key = super::block_on(async {
+            let Some(direct) = self.backend.connect(&self.cluster.kubeconfig).await? else {
+                return self.ask_operator().await;
+            };
+            let namespace = direct.namespace(self.cluster.namespace.as_deref());
+            let key = Key::new(namespace.as_deref(), &self.lock, self.tag.as_deref())?;
+            in_time(direct.backend.revoke(&key, &self.holder, &self.reason))
+                .await
+                .with_context(|| key.to_string())?;
+            in_time(async {
+                direct.backend.flush().await;
+                anyhow::Ok(())
+            })
+            .await?;
+            Ok(key)
+        })?;
+        let holder = printable(&self.holder);
+        print(&format!(
+            "Revoked {key} from {holder}. It moves on when {holder} has stopped, or its lease has run out.\n"
+        ))?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    async fn ask_operator(&self) -> anyhow::Result<Key> {
+        let client = self.cluster.client().await?;
+        let key = Key::new(Some(client.default_namespace()), &self.lock, self.tag.as_deref())?;
+        in_time(cluster::find_lock(&client, &self.lock)).await?;
+        let api = Api::<DistributedLock>::default_namespaced(client);
+        let name = format!("{PREFIX}{:016x}", rand::random::<u64>());
+        let annotate = async |value: Option<String>| {
+            let patch = Patch::Merge(json!({ "metadata": { "annotations": { &name: value } } }));
+            api.patch(&self.lock, &PatchParams::default(), &patch).await.map_err(cluster::explain)
+        };
+        let stage = |lock: Option<&DistributedLock>| {
+            let revocation: Revocation =
+                serde_json::from_str(lock?.annotations().get(&name)?).ok()?;
+            Some(revocation.stage)
+        };
+        let (holder, tag, reason) = (self.holder.clone(), self.tag.clone(), self.reason.clone());
+        let request = Revocation { holder, tag, reason, stage: Stage::Requested };
+        in_time(annotate(Some(serde_json::to_string(&request)?))).await?;
+        let is_settled = |lock: Option<&DistributedLock>| {
+            !matches!(stage(lock), Some(Stage::Requested | Stage::Started))
+        };
+        let answer = tokio::select! {
+            answer = in_time(await_condition(api.clone(), &self.lock, is_settled)) => answer,
+            _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
+        };
+        // Left there, a request would be carried out when an operator returns, maybe days later.
+        let withdrawn = in_time(annotate(None)).await;
+        let answer =
+            answer.context("the operator did not confirm it; if it is down, give --backend");
+        if let Err(error) = withdrawn {
+            crate::agent::say(format_args!("remove the annotation {name} by hand: {error:#}"));
+        }
+        let error = match stage(answer?.as_ref()) {
+            Some(Stage::Done) => return Ok(key),
+            Some(Stage::Invalid(cause)) => Error::Invalid(cause),
+            Some(Stage::Failed(cause)) => Error::Refused(cause),
+            _ => Error::Refused("the lock or the request was deleted meanwhile".into()),
+        };
+        Err(error).context(key)
+    }
+}

@@ -1,0 +1,94 @@
+//! `dlock run`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use super::claim::{ClaimArgs, variable};
+use super::{duration, exit};
+use crate::agent::probes::{self, Prober, Probes};
+use crate::agent::run::{Options, run};
+use crate::agent::tree::Tree;
+use crate::lock::{Error, Mode};
+
+const AFTER_HELP: &str = "\
+The command gets DLOCK_FENCING_TOKEN, DLOCK_LOCK and DLOCK_HOLDER. All that it starts is dead before \
+the lock moves on.
+
+Exit status: the command's; 75 not acquired in time; 76 lock lost; 69 backend or operator unusable; \
+2 bad usage.
+
+Example: dlock run --backend postgres://db/app nightly -- ./report.sh";
+
+#[derive(clap::Args)]
+#[command(after_help = AFTER_HELP, args_override_self = true)]
+pub struct Args {
+    /// Fail rather than wait
+    #[arg(short, long, visible_alias = "nb", alias = "nonblocking")]
+    nonblock: bool,
+    /// Fail after waiting this long [default: wait without limit]
+    #[arg(short, long, alias = "timeout", value_name = "DURATION", value_parser = duration::parse)]
+    wait: Option<Duration>,
+    /// Hold beside other shared holders
+    #[arg(short, long)]
+    shared: bool,
+    /// Hold alone, which is the default
+    #[arg(short = 'x', long, overrides_with = "shared")]
+    exclusive: bool,
+    /// The exit status when the lock is not acquired in time
+    #[arg(short = 'E', long, value_name = "CODE", default_value_t = exit::NOT_ACQUIRED)]
+    conflict_exit_code: u8,
+    /// Run once: skip if another has the lock, and after success keep it taken until this long after the grant
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse, conflicts_with = "shared")]
+    at_least: Option<Duration>,
+    /// Run the command in its own PID namespace, where the kernel kills it with the watchdog
+    #[arg(long)]
+    pid_namespace: bool,
+    /// Print only errors
+    #[arg(short, long)]
+    quiet: bool,
+    /// The container's original probes, from the webhook
+    #[arg(long, hide = true, value_name = "JSON", value_parser = parse_probes, requires = "probe_socket")]
+    probes: Option<Box<Probes>>,
+    /// Where `dlock probe` asks for their verdicts
+    #[arg(long, hide = true, value_name = "FILE", requires = "probes")]
+    probe_socket: Option<PathBuf>,
+    #[command(flatten)]
+    claim: ClaimArgs,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, help_heading = None, value_hint = clap::ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
+
+fn parse_probes(json: &str) -> serde_json::Result<Box<Probes>> {
+    serde_json::from_str(json)
+}
+
+impl Args {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        // SAFETY: no thread has been started.
+        let tree = unsafe { Tree::prepare(self.command, self.pid_namespace) }?;
+        let result = super::block_on(async {
+            let target =
+                self.claim.target(if self.shared { Mode::Shared } else { Mode::Exclusive }).await?;
+            let pod_ip = variable("DLOCK_POD_IP").unwrap_or_else(|| "127.0.0.1".into());
+            let prober = self.probes.map(|probes| Prober::new(*probes, pod_ip));
+            if let Some((prober, socket)) = prober.clone().zip(self.probe_socket) {
+                probes::socket::serve(prober, &socket)?;
+            }
+            let wait = if self.nonblock { Some(Duration::ZERO) } else { self.wait };
+            run(tree, target, Options { wait, at_least: self.at_least, quiet: self.quiet, prober })
+                .await
+        });
+        match result {
+            Err(error) if matches!(error.downcast_ref(), Some(Error::NotAcquired(_))) => {
+                if !self.quiet {
+                    exit::report(&error);
+                }
+                Ok(self.conflict_exit_code.into())
+            }
+            result => result.map(ExitCode::from),
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! `dlock sidecar`.
+
+use std::net::SocketAddr;
+use std::process::ExitCode;
+
+use anyhow::Context;
+use tokio::net::TcpListener;
+
+use super::claim::ClaimArgs;
+use crate::agent::sidecar;
+use crate::lock::Mode;
+
+#[derive(clap::Args)]
+#[command(args_override_self = true)]
+pub struct Args {
+    /// Where to answer GET / with the leader's name, and GET /leader with 200 or 503
+    #[arg(
+        long,
+        value_name = "ADDRESS",
+        env = "DLOCK_SIDECAR_LISTEN",
+        default_value = "127.0.0.1:4040"
+    )]
+    listen: SocketAddr,
+    #[command(flatten)]
+    claim: ClaimArgs,
+}
+
+impl Args {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        super::block_on(async {
+            let target = self.claim.target(Mode::Exclusive).await?;
+            let listener = TcpListener::bind(self.listen).await;
+            sidecar::run(
+                target,
+                listener.with_context(|| format!("cannot listen on {}", self.listen))?,
+            )
+            .await?;
+            Ok(ExitCode::SUCCESS)
+        })
+    }
+}

@@ -1,0 +1,163 @@
+//! A report for people: the summary, a row for each claim, and what is wrong.
+
+use anstyle::{AnsiColor, Style};
+use comfy_table::{Table, presets};
+use itertools::Itertools;
+use jiff::Timestamp;
+
+use super::report::{Backend, Claim, Lock, Report};
+use crate::lock::{Mode, printable};
+
+const PLAIN: Style = Style::new();
+const HEADING: Style = Style::new().bold();
+const GOOD: Style = AnsiColor::Green.on_default();
+const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
+const BAD: Style = AnsiColor::Red.on_default();
+
+const COLUMNS: [&str; 10] =
+    ["NAMESPACE", "LOCK", "TAG", "STATE", "NAME", "TOKEN", "SINCE", "RENEWED", "CLUSTER", "POD"];
+
+type Row = (Style, [String; COLUMNS.len()]);
+
+pub fn render(report: &Report, now: Timestamp) -> String {
+    let head = [(HEADING, summary(report))].into_iter();
+    let head = head.chain(report.backends.iter().map(|backend| health(backend, now)));
+    let rows: Vec<_> = report.locks.iter().flat_map(|lock| rows(lock, now)).collect();
+    let sections = [paint(head), paint(lay_out(&rows)), paint(remarks(report))];
+    sections.iter().filter(|section| !section.is_empty()).join("\n")
+}
+
+/// Every line passes through here, so nothing in a name can steer the terminal.
+fn paint(lines: impl IntoIterator<Item = (Style, String)>) -> String {
+    lines
+        .into_iter()
+        .map(|(style, line)| format!("{style}{}{style:#}\n", printable(&line)))
+        .join("")
+}
+
+fn summary(report: &Report) -> String {
+    let count = |test: fn(&Lock) -> bool| report.locks.iter().filter(|lock| test(lock)).count();
+    let locks = match report.locks.len() {
+        0 if !report.problems.is_empty() => return "No locks could be read".into(),
+        0 => return "No locks".into(),
+        1 => "1 lock".into(),
+        many => format!("{many} locks"),
+    };
+    let held = count(|lock| !lock.holders.is_empty());
+    let waiting: usize = report.locks.iter().map(|lock| lock.waiters).sum();
+    match count(|lock| lock.not_ready.is_some()) {
+        0 => format!("{locks}: {held} held, {waiting} waiting"),
+        unready => format!("{locks}: {held} held, {waiting} waiting, {unready} not ready"),
+    }
+}
+
+fn health(backend: &Backend, now: Timestamp) -> (Style, String) {
+    let (style, state) =
+        match (&backend.not_ready, backend.paused_until.filter(|&until| until > now)) {
+            (Some(cause), _) => (BAD, format!("not ready: {cause}")),
+            (None, Some(until)) => {
+                (DOUBTFUL, format!("grants are paused for {}", between(now, until)))
+            }
+            (None, None) => (GOOD, "ready".into()),
+        };
+    let version = backend.server_version.as_ref().map(|version| format!(" ({version})"));
+    (style, format!("Backend {}{}: {state}", backend.name, version.unwrap_or_default()))
+}
+
+fn rows(lock: &Lock, now: Timestamp) -> Vec<Row> {
+    let text = |text: &Option<String>| text.clone().unwrap_or_default();
+    let ago = |time: Option<Timestamp>| time.map(|time| between(time, now) + " ago");
+    let row = |style, state: String, claim: &Claim| {
+        let shared = if claim.mode == Mode::Shared { ", shared" } else { "" };
+        let cells = [
+            text(&lock.namespace),
+            lock.name.clone(),
+            text(&lock.tag),
+            state + shared,
+            claim.name.clone(),
+            text(&claim.fencing_token.map(|token| token.to_string())),
+            text(&ago(claim.since)),
+            text(&ago(claim.renewed_at)),
+            text(&claim.cluster),
+            text(&claim.pod),
+        ];
+        (style, cells.map(|cell| printable(&cell).into_owned()))
+    };
+    let mut rows = Vec::new();
+    for claim in &lock.holders {
+        rows.push(match (&claim.revoked, claim.kept_until) {
+            (Some(_), _) => row(BAD, "revoked".into(), claim),
+            (_, Some(until)) if until > now => {
+                row(PLAIN, format!("kept for {}", between(now, until)), claim)
+            }
+            (_, Some(_)) => row(PLAIN, "finished".into(), claim),
+            _ if claim.overdue => row(DOUBTFUL, "held, overdue".into(), claim),
+            _ => row(GOOD, "held".into(), claim),
+        });
+    }
+    if rows.is_empty() {
+        let (style, state) =
+            if lock.not_ready.is_some() { (BAD, "not ready") } else { (PLAIN, "free") };
+        rows.push(row(style, state.into(), &Claim::default()));
+    }
+    rows.extend(
+        (1..).zip(&lock.queue).map(|(place, claim)| row(PLAIN, format!("waiting #{place}"), claim)),
+    );
+    if lock.queue.is_empty() && lock.waiters > 0 {
+        rows.push(row(PLAIN, format!("{} waiting", lock.waiters), &Claim::default()));
+    }
+    rows
+}
+
+/// Aligns the columns that have anything in them.
+fn lay_out(rows: &[Row]) -> Vec<(Style, String)> {
+    if rows.is_empty() {
+        return Vec::new();
+    }
+    let is_used = |&column: &usize| rows.iter().any(|(_, cells)| !cells[column].is_empty());
+    let used: Vec<_> = (0..COLUMNS.len()).filter(is_used).collect();
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).add_row(used.iter().map(|&column| COLUMNS[column]));
+    table.add_rows(rows.iter().map(|(_, cells)| used.iter().map(|&column| &cells[column])));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 3)));
+    let styles = [HEADING].into_iter().chain(rows.iter().map(|(style, _)| *style));
+    styles.zip(table.lines().map(|line| line.trim_end().to_owned())).collect()
+}
+
+fn remarks(report: &Report) -> Vec<(Style, String)> {
+    let mut lines: Vec<_> =
+        report.notes.iter().map(|note| (PLAIN, format!("Note: {note}"))).collect();
+    for backend in &report.backends {
+        lines.extend(
+            backend
+                .warnings
+                .iter()
+                .map(|warning| (DOUBTFUL, format!("Warning: {}: {warning}", backend.name))),
+        );
+    }
+    for lock in &report.locks {
+        let name = lock.namespace.iter().chain([&lock.name]).join("/");
+        for claim in &lock.holders {
+            let revoked = claim.revoked.iter();
+            lines.extend(
+                revoked
+                    .map(|reason| (BAD, format!("Revoked: {name} from {}: {reason}", claim.name))),
+            );
+        }
+        lines.extend(
+            lock.not_ready.iter().map(|cause| (BAD, format!("Not ready: {name}: {cause}"))),
+        );
+    }
+    lines.extend(report.problems.iter().map(|problem| (BAD, format!("Error: {problem}"))));
+    lines
+}
+
+/// A span of time as kubectl shows ages.
+fn between(earlier: Timestamp, later: Timestamp) -> String {
+    match later.duration_since(earlier).as_secs().max(0) {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}

@@ -1,0 +1,14 @@
+//! The `dlock` binary as people use it: real processes, terminals and servers.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod backends;
+mod commands;
+mod flags;
+mod operator;
+mod probes;
+mod processes;
+mod scene;
+mod sidecar;
+mod terminal;
