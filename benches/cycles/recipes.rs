@@ -1,0 +1,171 @@
+//! Ways to take a lock and release it at once. Every lease is 15 seconds.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use dlock::Client;
+use sqlx::pool::PoolOptions;
+use sqlx::{MySql, Pool, Postgres};
+use zookeeper_client::{Acls, CreateMode, LockOptions, LockPrefix};
+
+/// The shortest sleep that Tokio has, which gives a polling peer its shortest waits.
+const POLL: Duration = Duration::from_millis(1);
+/// A connection for every client, so that the peer's commits are grouped as well as they can be.
+const CONNECTIONS: u32 = 64;
+
+#[async_trait]
+pub trait Recipe: Send + Sync {
+    /// Acquires and releases, and says when it was granted.
+    async fn cycle(&self, key: &str) -> Instant;
+}
+
+pub async fn connect(recipe: &str, url: &str) -> Arc<dyn Recipe> {
+    let direct = async |shape| Arc::new(Dlock(Client::connect(url).await.unwrap(), shape));
+    match recipe {
+        "dlock" => direct(|lock| lock).await,
+        "dlock-semaphore" => direct(|lock| lock.permits(4)).await,
+        "dlock-shared" => direct(|lock| lock.shared()).await,
+        "set-nx" => Arc::new(SetNx::connect(url).await),
+        "postgres-table" => Arc::new(LockTable::<Postgres>::connect(url).await),
+        "mysql-table" => Arc::new(LockTable::<MySql>::connect(url).await),
+        "postgres-advisory" => Arc::new(Advisory::<Postgres>(pool(url).await)),
+        "mysql-advisory" => Arc::new(Advisory::<MySql>(pool(url).await)),
+        "zookeeper-client" => {
+            let (hosts, _) = url.trim_start_matches("zk://").split_once('/').unwrap();
+            let connector =
+                zookeeper_client::Client::connector().with_session_timeout(Duration::from_secs(15));
+            Arc::new(connector.connect(hosts).await.unwrap())
+        }
+        _ => panic!("there is no recipe {recipe}"),
+    }
+}
+
+struct Dlock(Client, fn(dlock::Lock) -> dlock::Lock);
+
+#[async_trait]
+impl Recipe for Dlock {
+    async fn cycle(&self, key: &str) -> Instant {
+        let guard = self.1(self.0.lock(key)).acquire().await.unwrap();
+        let granted = Instant::now();
+        guard.release().await.unwrap();
+        granted
+    }
+}
+
+struct SetNx {
+    connection: redis::aio::MultiplexedConnection,
+    release: redis::Script,
+}
+
+impl SetNx {
+    async fn connect(url: &str) -> Self {
+        let connection =
+            redis::Client::open(url).unwrap().get_multiplexed_async_connection().await.unwrap();
+        let release =
+            "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end";
+        Self { connection, release: redis::Script::new(release) }
+    }
+}
+
+#[async_trait]
+impl Recipe for SetNx {
+    async fn cycle(&self, key: &str) -> Instant {
+        let (mut connection, owner) = (self.connection.clone(), rand::random::<u64>());
+        let mut set = redis::cmd("SET");
+        set.arg(key).arg(owner).arg("NX").arg("PX").arg(15_000);
+        while !set.query_async::<bool>(&mut connection).await.unwrap() {
+            tokio::time::sleep(POLL).await;
+        }
+        let granted = Instant::now();
+        self.release.key(key).arg(owner).invoke_async::<()>(&mut connection).await.unwrap();
+        granted
+    }
+}
+
+async fn pool<Db: sqlx::Database>(url: &str) -> Pool<Db> {
+    PoolOptions::new()
+        .max_connections(CONNECTIONS)
+        .test_before_acquire(false)
+        .idle_timeout(Duration::from_secs(4))
+        .connect(url)
+        .await
+        .unwrap()
+}
+
+struct LockTable<Db: sqlx::Database>(Pool<Db>);
+struct Advisory<Db: sqlx::Database>(Pool<Db>);
+
+macro_rules! sql_recipes {
+    ($db:ty, insert: $insert:literal, delete: $delete:literal, lock: $lock:literal, unlock: $unlock:literal) => {
+        impl LockTable<$db> {
+            async fn connect(url: &str) -> Self {
+                let pool = pool(url).await;
+                let create = "CREATE TABLE IF NOT EXISTS bench_lock (tag VARCHAR(200) PRIMARY KEY, expire_at TIMESTAMP)";
+                sqlx::query::<$db>(create).execute(&pool).await.unwrap();
+                Self(pool)
+            }
+        }
+
+        #[async_trait]
+        impl Recipe for LockTable<$db> {
+            async fn cycle(&self, key: &str) -> Instant {
+                // One connection serves the whole cycle, since the pool pings each one it gets back.
+                let mut connection = self.0.acquire().await.unwrap();
+                let taken = |result: sqlx::Result<<$db as sqlx::Database>::QueryResult>| {
+                    // Racing inserts can deadlock in MySQL, which counts as busy.
+                    result.is_ok_and(|result| result.rows_affected() == 1)
+                };
+                while !taken(sqlx::query($insert).bind(key).execute(&mut *connection).await) {
+                    tokio::time::sleep(POLL).await;
+                }
+                let granted = Instant::now();
+                while !taken(sqlx::query($delete).bind(key).execute(&mut *connection).await) {}
+                granted
+            }
+        }
+
+        #[async_trait]
+        impl Recipe for Advisory<$db> {
+            async fn cycle(&self, key: &str) -> Instant {
+                let mut connection = self.0.acquire().await.unwrap();
+                sqlx::query($lock).bind(key).execute(&mut *connection).await.unwrap();
+                let granted = Instant::now();
+                sqlx::query($unlock).bind(key).execute(&mut *connection).await.unwrap();
+                granted
+            }
+        }
+    };
+}
+
+sql_recipes!(
+    Postgres,
+    insert: "INSERT INTO bench_lock VALUES ($1, now() + interval '15 seconds') ON CONFLICT DO NOTHING",
+    delete: "DELETE FROM bench_lock WHERE tag = $1",
+    lock: "SELECT pg_advisory_lock(hashtextextended($1, 0))",
+    unlock: "SELECT pg_advisory_unlock(hashtextextended($1, 0))"
+);
+sql_recipes!(
+    MySql,
+    insert: "INSERT IGNORE INTO bench_lock VALUES (?, NOW() + INTERVAL 15 SECOND)",
+    delete: "DELETE FROM bench_lock WHERE tag = ?",
+    lock: "SELECT GET_LOCK(?, 60)",
+    unlock: "SELECT RELEASE_LOCK(?)"
+);
+
+#[async_trait]
+impl Recipe for zookeeper_client::Client {
+    async fn cycle(&self, key: &str) -> Instant {
+        let parents = CreateMode::Container.with_acls(Acls::anyone_all());
+        let options = LockOptions::new(Acls::anyone_all()).with_ancestor_options(parents).unwrap();
+        let directory = format!("/peer/{key}");
+        let lock = self
+            .lock(LockPrefix::new_curator(&directory, "lock-").unwrap(), b"", options)
+            .await
+            .unwrap();
+        let granted = Instant::now();
+        // Its only release is this one, which does not wait for the answer.
+        drop(lock);
+        granted
+    }
+}

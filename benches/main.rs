@@ -1,0 +1,48 @@
+//! Runs dlock and its peers side by side on the same servers, and prints a table in Markdown.
+//!
+//! `bench [SECTION]...` runs the sections whose names contain a `SECTION`, or all of them.
+
+#[path = "../tests/support/mod.rs"]
+mod support;
+
+mod cycles;
+mod report;
+
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
+
+use self::report::Report;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+type Section = (&'static str, fn(&mut Report) -> LocalBoxFuture<'_, ()>);
+
+const SECTIONS: &[Section] = &[
+    ("cycles-redis", |report| cycles::redis(report).boxed_local()),
+    ("cycles-postgres", |report| cycles::postgres(report).boxed_local()),
+    ("cycles-mysql", |report| cycles::mysql(report).boxed_local()),
+    ("cycles-zookeeper", |report| cycles::zookeeper(report).boxed_local()),
+    ("cycles-kubernetes", |report| cycles::kubernetes(report).boxed_local()),
+];
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    if let [mode, recipe, url] = &arguments[..]
+        && mode == "worker"
+    {
+        return cycles::worker::serve(recipe, url).await;
+    }
+    let mut report = Report::default();
+    for (name, section) in SECTIONS {
+        if arguments.is_empty() || arguments.iter().any(|wanted| name.contains(wanted)) {
+            eprintln!("== {name}");
+            section(&mut report).await;
+        }
+    }
+    print!("{report}");
+    if let Some(path) = std::env::var_os("BENCH_PLOT") {
+        std::fs::write(path, report.plot()).unwrap();
+    }
+}
