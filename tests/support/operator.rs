@@ -85,7 +85,7 @@ impl Operator {
         let kubeconfig = self.namespace.kubeconfig_for("dlock", server.as_deref()).await;
         let [listen, metrics] = [(); 2].map(|()| (Ipv4Addr::LOCALHOST, free_port()).into());
         let name = self.namespace.name();
-        let mut command = Command::new(env!("CARGO_BIN_EXE_dlock"));
+        let mut command = Command::new(super::env::dlock_binary());
         command
             .arg("operator")
             .args(flags)
