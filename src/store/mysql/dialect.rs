@@ -13,7 +13,6 @@ use crate::store::sql::{Answer, Connection, Dialect, Fault, Host, Marker, Survey
 /// MariaDB has no UUID, but the servers that replicate together differ in their ids.
 const SERVER: &str =
     "/*!80000 @@server_uuid */ /*M! CONCAT(@@server_id, '-', CRC32(@@hostname)) */";
-const CATALOG: &str = "/*!80000 performance_schema */ /*M! information_schema */";
 const RECORD: &str = "HEX(lock_key), version, HEX(record)";
 
 /// READ COMMITTED takes no gap locks, on which the first claims of a key would deadlock.
@@ -38,26 +37,20 @@ impl Dialect for Servers {
 
     fn select_facts(&self) -> String {
         // Uptime counts to the start of the statement, as UNIX_TIMESTAMP does, so the boot is exact.
-        // Semi-synchronous replication fences only if it never falls back, as the longest time-out asks.
         format!(
             "{SESSION}SELECT NOT @@read_only, \
                CONCAT(IF(VERSION() LIKE '%MariaDB%', 'MariaDB ', 'MySQL '), \
                  SUBSTRING_INDEX(VERSION(), '-', 1)), \
                {SERVER}, \
                (SELECT UNIX_TIMESTAMP() - CAST(variable_value AS SIGNED) \
-                 FROM {CATALOG}.global_status WHERE variable_name = 'Uptime'), \
+                 FROM /*!80000 performance_schema */ /*M! information_schema */.global_status \
+                 WHERE variable_name = 'Uptime'), \
                CAST(UNIX_TIMESTAMP(NOW(6)) * 1000000 AS SIGNED), \
                @@innodb_flush_log_at_trx_commit IN (1, 3) AND (NOT @@log_bin OR @@sync_binlog = 1), \
                /*!80000 GTID_SUBTRACT(@@global.gtid_executed, \
                  CONCAT(@@server_uuid, ':1-9223372036854775806')) */ /*M! @@gtid_slave_pos */ <> '', \
                EXISTS (SELECT 1 FROM information_schema.processlist \
-                 WHERE command LIKE 'Binlog Dump%'), \
-               (SELECT COUNT(*) >= 3 FROM {CATALOG}.global_variables \
-                 WHERE variable_name LIKE 'rpl_semi_sync_%' AND variable_name NOT LIKE '%sync_slave%' \
-                   AND variable_name NOT LIKE '%sync_replica%' AND CASE \
-                   WHEN variable_name LIKE '%_timeout' THEN variable_value + 0 >= 4294967295 \
-                   WHEN variable_name LIKE '%_enabled' OR variable_name LIKE '%_wait_no_%' \
-                   THEN variable_value = 'ON' END);"
+                 WHERE command LIKE 'Binlog Dump%');"
         )
     }
 
@@ -109,8 +102,19 @@ impl Dialect for Servers {
         )
     }
 
+    fn select_fenced(&self) -> &'static str {
+        // Semi-synchronous replication fences only if it never falls back to asynchronous.
+        "SELECT COUNT(*) \
+         FROM /*!80000 performance_schema */ /*M! information_schema */.global_variables \
+         WHERE LOWER(variable_name) REGEXP '^rpl_semi_sync_(master|source)_(enabled|wait_no_)' \
+             AND variable_value = 'ON' \
+           OR LOWER(variable_name) REGEXP '^rpl_semi_sync_(master|source)_timeout' \
+             AND variable_value + 0 >= 4294967295 \
+         HAVING COUNT(*) = 3;"
+    }
+
     fn fencing_advice(&self) -> &'static str {
-        "use semi-synchronous replication with a time-out of 4294967295, or Group Replication"
+        "use semi-synchronous replication with a time-out of 4294967295"
     }
 
     fn durability_advice(&self) -> &'static str {

@@ -50,8 +50,7 @@ impl Dialect for Servers {
                (extract(epoch FROM clock_timestamp()) * 1000000)::bigint, \
                current_setting('fsync') = 'on', timeline <> '00000001', \
                EXISTS (SELECT FROM pg_stat_get_wal_senders()) \
-                 OR EXISTS (SELECT FROM pg_get_replication_slots()), \
-               current_setting('synchronous_standby_names') <> '' \
+                 OR EXISTS (SELECT FROM pg_get_replication_slots()) \
              FROM (SELECT CASE WHEN NOT pg_is_in_recovery() \
                THEN left(pg_walfile_name(pg_current_wal_lsn()), 8) END AS timeline) AS wal;",
             self.enter_schema()
@@ -137,6 +136,10 @@ impl Dialect for Servers {
             bytes(from),
             bytes(to),
         )
+    }
+
+    fn select_fenced(&self) -> &'static str {
+        "SELECT WHERE current_setting('synchronous_standby_names') <> '';"
     }
 
     fn fencing_advice(&self) -> &'static str {

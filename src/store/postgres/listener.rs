@@ -129,8 +129,11 @@ impl Listener {
         listener.eager_reconnect(false);
         listener.listen(PROBE_CHANNEL).await?;
         let probe = rand::random::<u64>().to_string();
-        let script =
-            format!("SET LOCAL synchronous_commit = off; NOTIFY {PROBE_CHANNEL}, '{probe}';");
+        // Behind a pooler this usually reaches the server process that was just left listening.
+        let script = format!(
+            "SET LOCAL synchronous_commit = off; UNLISTEN {PROBE_CHANNEL}; \
+             NOTIFY {PROBE_CHANNEL}, '{probe}';"
+        );
         self.pool.run(&script).await?;
         while listener.try_recv().await?.ok_or("the connection was lost")?.payload() != probe {}
         listener.listen(&channel(marker)).await?;

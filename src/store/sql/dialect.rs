@@ -44,6 +44,9 @@ pub trait Dialect: Send + Sync + 'static {
     /// Ends by selecting the first records, in order, whose keys are in `from..to`.
     fn page(&self, from: &[u8], to: &[u8], limit: usize) -> String;
 
+    /// Selects a row if the server confirms no commit that a replica has not.
+    fn select_fenced(&self) -> &'static str;
+
     /// How to stop a deposed primary from confirming writes.
     fn fencing_advice(&self) -> &'static str;
 

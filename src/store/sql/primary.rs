@@ -119,15 +119,23 @@ impl Primary {
     }
 
     async fn connect_to(&self, host: usize, knowledge: Knowledge) -> Result<Session, Fault> {
-        let mut may_create = true;
+        let (mut creation, mut tries) = (None, 0);
         loop {
             let link = self.dialect.connect(host).await?;
             let mut session = Session { link, survey: Survey::default(), host };
+            tries += 1;
             match self.settle(&mut session, knowledge).await {
-                Err(Fault::Missing(_)) if may_create => may_create = false,
+                Err(Fault::Again(_)) if tries < TRIES => {}
+                // A failure counts only after another look: a user with more rights may have won.
+                Err(Fault::Missing(why)) => match creation {
+                    Some(created) => return Result::and(created, Err(Fault::Missing(why))),
+                    None => {
+                        let mut link = self.dialect.connect(host).await?;
+                        creation = Some(create_schema(&*self.dialect, &mut *link).await);
+                    }
+                },
                 result => return result.map(|()| session),
             }
-            create_schema(&*self.dialect, &mut *self.dialect.connect(host).await?).await?;
         }
     }
 

@@ -27,10 +27,12 @@ pub fn shape(feed: Feed) -> Shape {
 pub struct SqlStore(pub Arc<Pool>);
 
 impl SqlStore {
-    fn warnings(&self, Survey { facts, .. }: &Survey) -> Vec<String> {
+    async fn warnings(&self, Survey { facts, .. }: &Survey) -> Result<Vec<String>> {
         let dialect = &self.0.primary.dialect;
         let mut warnings = Vec::new();
-        if !facts.fenced && (facts.has_replicas || facts.promoted || dialect.hosts().len() > 1) {
+        if (facts.has_replicas || facts.promoted)
+            && self.0.run(dialect.select_fenced()).await?.iter().all(|found| found.rows.is_empty())
+        {
             warnings.push(format!(
                 "a deposed primary would go on confirming renewals: make sure that a failover \
                  stops it first, or {}",
@@ -43,7 +45,7 @@ impl SqlStore {
                 dialect.durability_advice()
             ));
         }
-        warnings
+        Ok(warnings)
     }
 
     async fn survey(&self) -> Result<Survey> {
@@ -106,7 +108,7 @@ impl RecordStore for SqlStore {
     async fn health(&self) -> Result<Health> {
         let survey = self.survey().await?;
         Ok(Health {
-            warnings: self.warnings(&survey),
+            warnings: self.warnings(&survey).await?,
             paused_for: self.0.primary.epochs.pause_left(&survey.marker, now()),
             max_lease: survey.marker.max_lease,
             storage_id: survey.marker.storage_id,

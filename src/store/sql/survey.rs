@@ -23,8 +23,6 @@ pub struct Facts {
     /// It was once a replica.
     pub promoted: bool,
     pub has_replicas: bool,
-    /// It confirms no commit that a replica has not.
-    pub fenced: bool,
 }
 
 impl Facts {
@@ -41,7 +39,6 @@ impl Facts {
             durable: row.flag(5)?,
             promoted: row.flag(6)?,
             has_replicas: row.flag(7)?,
-            fenced: row.flag(8)?,
         })
     }
 }
@@ -124,7 +121,9 @@ impl Survey {
     pub async fn take(dialect: &dyn Dialect, link: &mut dyn Connection) -> Result<Self, Fault> {
         let mut answers = link.run(dialect.select_facts() + &dialect.select_marker()).await?;
         let row = answers.pop().and_then(|mut answer| answer.rows.pop());
-        let facts = Facts::read(answers.last())?;
+        let mut facts = Facts::read(answers.last())?;
+        // MySQL shows its replicas only to privileged users.
+        facts.has_replicas |= dialect.hosts().len() > 1;
         let row = row.ok_or_else(|| Fault::Missing("the table dlock_state is empty".into()))?;
         Ok(Self { facts, marker: Marker::read(&row)?, has_records: row.flag(9)? })
     }

@@ -1,0 +1,90 @@
+//! An administrator's view of a server.
+
+use sqlx::{AssertSqlSafe, Connection, Executor, MySqlConnection, PgConnection};
+
+use crate::support::{Kind, env, unique};
+
+pub fn is_postgres(kind: Kind) -> bool {
+    matches!(kind, Kind::Postgres | Kind::Pgbouncer)
+}
+
+/// Runs a script, and counts the rows that it selects.
+pub async fn try_sql(url: &str, script: &str) -> sqlx::Result<usize> {
+    let script = || sqlx::raw_sql(AssertSqlSafe(script.to_owned()));
+    Ok(if url.starts_with("postgres") {
+        PgConnection::connect(url).await?.fetch_all(script()).await?.len()
+    } else {
+        MySqlConnection::connect(url).await?.fetch_all(script()).await?.len()
+    })
+}
+
+pub async fn sql(url: &str, script: &str) -> usize {
+    try_sql(url, script).await.unwrap_or_else(|error| panic!("{script}: {error}"))
+}
+
+/// An empty database on a shared server, with a user of the same name who has no privileges.
+pub struct Database {
+    pub name: String,
+    /// For the administrator, and through the pooler if there is one.
+    pub url: String,
+    kind: Kind,
+}
+
+impl Database {
+    pub const PASSWORD: &str = "s@me/word";
+
+    pub async fn create(kind: Kind) -> Self {
+        let name = unique("sql").replace('-', "_");
+        let server = if kind == Kind::Pgbouncer { env::pgbouncer_url() } else { server_url(kind) };
+        let database = Self { url: with_database(&server, &name), name: name.clone(), kind };
+        sql(&server_url(kind), &format!("CREATE DATABASE {name}")).await;
+        let password = Self::PASSWORD;
+        let setup = if is_postgres(kind) {
+            // None of these defaults may matter to dlock.
+            let defaults = [
+                "timezone = 'America/New_York'",
+                "default_transaction_isolation = serializable",
+                "synchronous_commit = off",
+                "bytea_output = escape",
+                "standard_conforming_strings = off",
+            ];
+            let defaults = defaults.map(|default| format!("ALTER DATABASE {name} SET {default};"));
+            format!("CREATE USER {name} PASSWORD '{password}'; {}", defaults.concat())
+        } else {
+            format!("CREATE USER {name} IDENTIFIED BY '{password}'")
+        };
+        sql(&server_url(kind), &setup).await;
+        database
+    }
+
+    pub fn user_url(&self) -> String {
+        self.url.replace("dlock:dlock@", &format!("{}:s%40me%2Fword@", self.name))
+    }
+
+    pub async fn sql(&self, script: &str) -> usize {
+        sql(&self.direct_url(), script).await
+    }
+
+    /// For the administrator, and never through a pooler.
+    pub fn direct_url(&self) -> String {
+        with_database(&server_url(self.kind), &self.name)
+    }
+
+    pub async fn remove(self) {
+        let force = if is_postgres(self.kind) { "WITH (FORCE)" } else { "" };
+        sql(&server_url(self.kind), &format!("DROP DATABASE {} {force}", self.name)).await;
+        sql(&server_url(self.kind), &format!("DROP USER {}", self.name)).await;
+    }
+}
+
+fn server_url(kind: Kind) -> String {
+    match kind {
+        Kind::Mysql => env::mysql_url(),
+        Kind::Mariadb => env::mariadb_url(),
+        _ => env::postgres_url(),
+    }
+}
+
+pub fn with_database(url: &str, name: &str) -> String {
+    format!("{}/{name}", url.rsplit_once('/').expect("the URL names a database").0)
+}

@@ -1,0 +1,97 @@
+//! The PostgreSQL and MySQL stores, on real servers.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod database;
+mod epochs;
+mod failover;
+mod logins;
+mod postgres;
+mod process;
+mod records;
+mod replicas;
+mod schema;
+
+use support::Kind;
+
+macro_rules! cases {
+    ($kind:expr; $($module:ident: $($case:ident),+;)+) => {$($(
+        #[tokio::test]
+        async fn $case() {
+            let limit = std::time::Duration::from_secs(180);
+            tokio::time::timeout(limit, crate::$module::$case($kind)).await.expect("the case hung");
+        }
+    )+)+};
+}
+
+macro_rules! on_shared_server {
+    ($kind:expr) => {
+        cases! { $kind;
+            records:
+                each_step_of_a_batch_has_its_own_outcome,
+                racing_creates_never_deadlock_and_versions_rise,
+                big_records_and_long_listings_are_whole,
+                a_stalled_client_holds_nobody_up;
+            schema:
+                first_uses_may_race,
+                preparing_outlasts_an_exchange_that_is_dropped,
+                a_user_who_may_not_create_tables_uses_the_printed_schema,
+                a_newer_schema_is_refused;
+            epochs:
+                a_pause_refuses_only_grants_and_covers_a_lowered_limit,
+                storage_that_was_lost_is_not_taken_for_new;
+            logins:
+                a_jdbc_url_works_and_a_wrong_password_is_named_but_not_shown;
+        }
+    };
+}
+
+macro_rules! on_private_servers {
+    ($kind:expr) => {
+        cases! { $kind;
+            failover:
+                a_lagging_replica_is_promoted_and_then_the_old_primary_returns,
+                a_crash_keeps_claims_and_pauses_only_if_commits_were_not_durable;
+            logins:
+                tls_checks_both_certificates;
+        }
+    };
+}
+
+mod on_postgres {
+    use super::*;
+    on_shared_server!(Kind::Postgres);
+    on_private_servers!(Kind::Postgres);
+    cases! { Kind::Postgres;
+        failover:
+            a_deposed_primary_that_needs_its_replica_confirms_no_renewal,
+            a_process_does_not_take_its_leases_back_to_a_deposed_primary;
+        postgres: a_waiting_process_learns_of_writes, each_schema_has_its_own_locks;
+    }
+}
+
+mod on_pgbouncer {
+    use super::*;
+    on_shared_server!(Kind::Pgbouncer);
+    cases! { Kind::Pgbouncer;
+        postgres: a_waiting_process_learns_of_writes, each_schema_has_its_own_locks;
+    }
+}
+
+mod on_mysql {
+    use super::*;
+    on_shared_server!(Kind::Mysql);
+    on_private_servers!(Kind::Mysql);
+    cases! { Kind::Mysql;
+        failover: a_deposed_primary_that_needs_its_replica_confirms_no_renewal;
+        epochs: a_truncated_counter_is_lifted_again;
+    }
+}
+
+mod on_mariadb {
+    use super::*;
+    on_shared_server!(Kind::Mariadb);
+    on_private_servers!(Kind::Mariadb);
+    cases! { Kind::Mariadb; failover: a_deposed_primary_that_needs_its_replica_confirms_no_renewal; }
+}
