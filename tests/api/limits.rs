@@ -1,0 +1,81 @@
+//! Bad input, and the stated limits.
+
+use futures::StreamExt;
+use http::Method;
+use serde_json::json;
+
+use crate::site::{PATIENCE, Site};
+use crate::support::{eventually, pods};
+
+#[tokio::test]
+async fn bad_input_gets_a_problem_that_names_the_cause() {
+    let site = Site::start().await;
+    let api = &site.caller;
+    site.lock("jobs", json!({})).await;
+    let long = |bytes| "x".repeat(bytes);
+    for (path, body, status, naming) in [
+        (format!("jobs/claims/{}", long(129)), String::new(), 400, "128"),
+        (format!("jobs/claims/a?tag={}", long(257)), String::new(), 400, "256"),
+        ("jobs/claims/a".into(), json!({"holder": long(254)}).to_string(), 400, "253"),
+        ("jobs/claims/a".into(), " ".repeat(16_385), 413, "16384"),
+        ("jobs/claims/a?wait=301s".into(), String::new(), 400, "300s"),
+        ("jobs/claims/a?wait=soon".into(), String::new(), 400, "duration"),
+        ("jobs/claims/a?tag=".into(), String::new(), 400, "empty"),
+        ("jobs/claims/a?tags=t".into(), String::new(), 400, "tags"),
+        ("jobs/claims/%ff".into(), String::new(), 400, "UTF-8"),
+        ("jobs/claims/a".into(), "{".into(), 400, "JSON"),
+        ("jobs/claims/a".into(), r#"{"mode": "both"}"#.into(), 400, "Shared"),
+        ("jobs/claims/a".into(), r#"{"fencingToken": -1}"#.into(), 400, "fencingToken"),
+        ("/v2".into(), String::new(), 404, "route"),
+    ] {
+        api.send(Method::PUT, &path, body).await.problem(status, naming);
+    }
+    let posted = api.send(Method::POST, "jobs/claims/a", "").await;
+    assert_eq!(posted.headers["allow"], "PUT,DELETE");
+    posted.problem(405, "POST");
+    assert_eq!(api.get("jobs").await.expect(200)["holders"], json!([]));
+
+    let at_the_limits = format!("jobs/claims/{}?tag={}&wait=5m", long(128), long(256));
+    api.put_json(&at_the_limits, json!({"holder": long(253)})).await.held();
+}
+
+#[tokio::test]
+async fn a_namespace_at_its_limits_keeps_what_it_has() {
+    let site =
+        Site::start_with(&["--max-claims-per-namespace=2", "--max-waits-per-namespace=1"]).await;
+    let api = &site.caller;
+    site.lock("jobs", json!({"leaseDuration": "10m"})).await;
+    let token = api.put("jobs/claims/holder").await.held();
+    let (granted, ()) = tokio::join!(api.put("jobs/claims/waiter?wait=100s"), async {
+        api.wait_for_waiters("jobs", 1).await;
+        api.put("jobs/claims/third?tag=t").await.problem(429, "limit of 2 claims");
+        api.get("jobs?after=1&wait=1s").await.problem(429, "limit of 1 waits");
+        api.renew("jobs/claims/holder", token).await.held();
+        api.delete("jobs/claims/holder").await.expect(204);
+    });
+    granted.held();
+    api.put("jobs/claims/third?tag=t&wait=1s").await.held();
+
+    // A caller that hangs up gives its wait back.
+    api.delete("jobs/claims/third?tag=t").await.expect(204);
+    tokio::select! {
+        answer = api.put("jobs/claims/fourth?wait=100s") => panic!("{answer:?}"),
+        () = api.wait_for_waiters("jobs", 1) => {}
+    }
+    let is_allowed = async || api.get("jobs?after=1&wait=1s").await.status == 200;
+    eventually("the wait to end", PATIENCE, is_allowed).await;
+}
+
+#[tokio::test]
+async fn a_thousand_waiters_fit_on_the_store_with_the_smallest_records() {
+    let site = Site::start().await;
+    site.lock("jobs", json!({"leaseDuration": "10m"})).await;
+    let pod = pods::start(site.namespace(), "checkout-6d5f7c9b8d-x2x7q", &[]).await;
+    let api =
+        site.caller.with_token(&site.namespace().token("default", Some("dlock"), Some(&pod)).await);
+    api.put("jobs/claims/holder").await.held();
+    let join = async |n: usize| api.put(&format!("jobs/claims/{n:036}")).await.waiting();
+    let positions: Vec<_> =
+        futures::stream::iter(0..1000).map(join).buffer_unordered(100).collect().await;
+    assert_eq!(positions.into_iter().max(), Some(1000));
+}

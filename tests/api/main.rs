@@ -1,0 +1,14 @@
+//! The claim API and its client, against operator processes and real servers.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod access;
+mod certificates;
+mod limits;
+mod openapi;
+mod outage;
+mod recipes;
+mod replicas;
+mod site;
+mod stores;
