@@ -162,7 +162,11 @@ impl Slot {
             expired: &expired,
             vanished: self.vanished.as_ref().map(|(record, _)| record),
             paused: self.pause.is_some_and(|pause| moment.now < pause.check_at),
-            room: moment.core.shape.max_record_bytes.saturating_sub(self.view.bytes()),
+            room: moment
+                .core
+                .shape
+                .max_record_bytes
+                .saturating_sub(self.view.bytes() + self.view.record().bytes_to_reserve()),
         };
         decide(self.view.record(), self.calls.iter().map(|call| &call.op), &context)
     }
