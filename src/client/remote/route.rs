@@ -195,7 +195,7 @@ mod tests {
     #[test]
     fn servers_are_read_as_people_type_them() {
         let servers = parse_servers(" HTTPS://a:8443/ , b.svc,\r\n").unwrap();
-        assert_eq!(servers, ["https://a:8443".into(), "https://b.svc".into()]);
+        assert_eq!(servers, ["https://a:8443", "https://b.svc"].map(Arc::<str>::from));
     }
 
     #[test]
