@@ -88,10 +88,21 @@ impl Args {
             metrics_listen: self.metrics_listen,
             shutdown_delay: self.shutdown_delay,
             server: self.server,
-            webhook: self.webhook,
+            webhook: webhook::Options { usage_check: Some(check_usage), ..self.webhook },
         })
         .await
     }
+}
+
+fn check_usage(arguments: &[String]) -> Result<String, String> {
+    let parsed = super::command().no_binary_name(true).try_get_matches_from(arguments);
+    let parsed = parsed.map_err(|error| {
+        let message = error.to_string();
+        let cause = message.lines().next().and_then(|line| line.strip_prefix("error: "));
+        cause.unwrap_or("with these flags dlock would run nothing").to_owned()
+    })?;
+    let lock = parsed.subcommand().and_then(|(_, flags)| flags.get_one::<String>("lock"));
+    Ok(lock.cloned().unwrap_or_default())
 }
 
 fn namespace(typed: &str) -> Result<String, &'static str> {

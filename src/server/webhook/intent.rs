@@ -19,7 +19,9 @@ pub enum Intent {
         campaign: Campaign,
     },
     Sidecar(Campaign),
-    Client,
+    Client {
+        lock: Option<String>,
+    },
 }
 
 /// The arguments that `dlock run` and `dlock sidecar` share.
@@ -50,7 +52,7 @@ impl Intent {
                 )));
             }
             "sidecar" => Self::Sidecar(Campaign::of(metadata)?),
-            "client" => Self::Client,
+            "client" => Self::Client { lock: lock(metadata)? },
             _ => {
                 return Err(Refusal(format!(
                     "the label {INJECT_LABEL} is {label:?}: set it to run, sidecar or client, \
@@ -60,11 +62,24 @@ impl Intent {
         };
         Ok(Some(intent))
     }
+
+    pub fn lock(&self) -> Option<&str> {
+        match self {
+            Self::Run { campaign, .. } | Self::Sidecar(campaign) => Some(&campaign.lock),
+            Self::Client { lock } => lock.as_deref(),
+        }
+    }
 }
 
 impl Campaign {
     fn of(metadata: &ObjectMeta) -> Result<Self, Refusal> {
-        Ok(Self { lock: lock(metadata)?, flags: flags(metadata)? })
+        let lock = lock(metadata)?.ok_or_else(|| {
+            Refusal(format!(
+                "add the annotation {LOCK_ANNOTATION} to the pod template, \
+                 with the name of a DistributedLock in its namespace"
+            ))
+        })?;
+        Ok(Self { lock, flags: flags(metadata)? })
     }
 }
 
@@ -73,12 +88,9 @@ fn annotation<'a>(metadata: &'a ObjectMeta, key: &str) -> Option<&'a str> {
     (!value.is_empty()).then_some(value)
 }
 
-fn lock(metadata: &ObjectMeta) -> Result<String, Refusal> {
+fn lock(metadata: &ObjectMeta) -> Result<Option<String>, Refusal> {
     let Some(name) = annotation(metadata, LOCK_ANNOTATION) else {
-        return Err(Refusal(format!(
-            "add the annotation {LOCK_ANNOTATION} to the pod template, \
-             with the name of a DistributedLock in its namespace"
-        )));
+        return Ok(None);
     };
     let is_word = |word: &str| {
         let inner = word.trim_matches('-');
@@ -92,7 +104,7 @@ fn lock(metadata: &ObjectMeta) -> Result<String, Refusal> {
              DistributedLock, which has at most {MAX_LOCK_NAME} letters, digits, '-' and '.'"
         )));
     }
-    Ok(name.to_ascii_lowercase())
+    Ok(Some(name.to_ascii_lowercase()))
 }
 
 fn flags(metadata: &ObjectMeta) -> Result<Vec<String>, Refusal> {

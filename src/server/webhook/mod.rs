@@ -20,8 +20,8 @@ use serde_json::json;
 /// The API server takes objects of up to 3 MiB, and wraps them.
 const MAX_REVIEW_BYTES: usize = 4 << 20;
 
-/// Says what is wrong with the arguments of a `dlock` command, if anything is.
-pub type UsageCheck = fn(&[String]) -> Result<(), String>;
+/// Parses the arguments of `dlock run` or `dlock sidecar`: the lock's name, or what is wrong.
+pub type UsageCheck = fn(&[String]) -> Result<String, String>;
 
 /// What the webhook puts into pods.
 #[derive(Clone, Debug, clap::Args)]

@@ -35,34 +35,35 @@ pub fn inject(original: &Value, settings: &Settings, ca_pem: &str) -> Result<Inj
     add_missing(&mut target["volumes"], parts::volumes());
     list(&mut target["initContainers"])
         .retain(|container| ![parts::INSTALLER, parts::SIDECAR].contains(&name(container)));
+    let variables = parts::variables(settings, intent.lock());
     match intent {
         Intent::Run { container: index, campaign } => {
             let (container, target) = (&spec.containers[index], &mut target["containers"][index]);
-            equip(target, settings);
+            equip(target, &variables);
             run_under_lock(container, target, &campaign, settings)?;
             warnings.extend(hook_warning(container));
         }
         Intent::Sidecar(campaign) => {
-            equip_all(target, settings);
+            equip_all(target, &variables);
             add_sidecar(&spec, target, campaign, settings)?;
         }
-        Intent::Client => equip_all(target, settings),
+        Intent::Client { .. } => equip_all(target, &variables),
     }
     list(&mut target["initContainers"]).insert(0, parts::installer(settings, &spec));
     Ok(Injected { pod, warnings })
 }
 
-fn equip_all(spec: &mut Value, settings: &Settings) {
+fn equip_all(spec: &mut Value, variables: &[Value]) {
     for field in ["initContainers", "containers"] {
         for container in list(&mut spec[field]) {
-            equip(container, settings);
+            equip(container, variables);
         }
     }
 }
 
-fn equip(container: &mut Value, settings: &Settings) {
+fn equip(container: &mut Value, variables: &[Value]) {
     add_missing(&mut container["volumeMounts"], parts::mounts());
-    add_missing(&mut container["env"], parts::variables(settings));
+    add_missing(&mut container["env"], variables.iter().cloned());
 }
 
 fn run_under_lock(
@@ -96,7 +97,7 @@ fn run_under_lock(
     arguments.extend_from_slice(&campaign.flags);
     arguments.extend(probes::delegate(container, target)?);
     arguments.extend([lock.clone(), "--".to_owned()]);
-    check_usage(&[&arguments[..], &["command".to_owned()]].concat(), settings)?;
+    check_usage(&[&arguments[..], &["command".to_owned()]].concat(), lock, settings)?;
     target["command"] = json!([&[parts::BINARY.to_owned()], &arguments[..], command].concat());
     Ok(())
 }
@@ -108,20 +109,22 @@ fn add_sidecar(
     campaign: Campaign,
     settings: &Settings,
 ) -> Result<(), Refusal> {
-    let arguments = [vec!["sidecar".to_owned()], campaign.flags, vec![campaign.lock]].concat();
-    check_usage(&arguments, settings)?;
+    let Campaign { lock, flags } = campaign;
+    let arguments = [vec!["sidecar".to_owned()], flags, vec![lock.clone()]].concat();
+    check_usage(&arguments, &lock, settings)?;
     list(&mut target["initContainers"]).push(parts::sidecar(&arguments, settings, spec));
     Ok(())
 }
 
-fn check_usage(arguments: &[String], settings: &Settings) -> Result<(), Refusal> {
+fn check_usage(arguments: &[String], lock: &str, settings: &Settings) -> Result<(), Refusal> {
     // Only the kubelet knows what a variable stands for.
     let has_variable = arguments.iter().any(|argument| argument.contains("$("));
-    match settings.usage_check {
-        Some(check) if !has_variable => check(arguments)
-            .map_err(|fault| Refusal(format!("the annotation {ARGS_ANNOTATION}: {fault}"))),
-        _ => Ok(()),
-    }
+    let fault = match settings.usage_check.filter(|_| !has_variable).map(|check| check(arguments)) {
+        Some(Err(fault)) => fault,
+        Some(Ok(parsed)) if parsed != lock => format!("{parsed:?} would be taken for the lock"),
+        _ => return Ok(()),
+    };
+    Err(Refusal(format!("the annotation {ARGS_ANNOTATION}: {fault}")))
 }
 
 fn hook_warning(container: &Container) -> Option<String> {

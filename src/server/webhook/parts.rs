@@ -42,16 +42,18 @@ pub fn mounts() -> [Value; 2] {
     ]
 }
 
-pub fn variables(settings: &Settings) -> [Value; 6] {
+pub fn variables(settings: &Settings, lock: Option<&str>) -> Vec<Value> {
     let from = |name, path| json!({"name": name, "valueFrom": {"fieldRef": field(path)}});
-    [
+    let mut variables = vec![
         json!({"name": "DLOCK_SERVER", "value": settings.server_url}),
         json!({"name": "DLOCK_TOKEN_FILE", "value": format!("{CREDENTIALS_DIRECTORY}/token")}),
         json!({"name": "DLOCK_CA_FILE", "value": format!("{CREDENTIALS_DIRECTORY}/ca.crt")}),
         from("DLOCK_NAMESPACE", "metadata.namespace"),
         from("DLOCK_POD_NAME", "metadata.name"),
         from("DLOCK_POD_IP", "status.podIP"),
-    ]
+    ];
+    variables.extend(lock.map(|lock| json!({"name": "DLOCK_LOCK", "value": lock})));
+    variables
 }
 
 /// The init container that copies the binary to where the others can run it.
@@ -66,7 +68,7 @@ pub fn installer(settings: &Settings, pod: &PodSpec) -> Value {
 pub fn sidecar(arguments: &[String], settings: &Settings, pod: &PodSpec) -> Value {
     let mut container = container(SIDECAR, arguments, settings, pod);
     container["restartPolicy"] = json!("Always");
-    container["env"] = json!(variables(settings));
+    container["env"] = json!(variables(settings, None));
     container["volumeMounts"] = json!(mounts());
     // The application starts only once the sidecar listens.
     let address = listen_address(arguments).unwrap_or(DEFAULT_SIDECAR_ADDRESS);
