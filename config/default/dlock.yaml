@@ -877,7 +877,7 @@ spec:
             - operator
             - --listen=0.0.0.0:8443
             - --metrics-listen=0.0.0.0:8080
-            - --shutdown-delay=2s
+            - --shutdown-delay=5s
             - --namespace=dlock-system
             - --service=dlock
             - --tls-secret=dlock-tls

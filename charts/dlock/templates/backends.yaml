@@ -12,6 +12,15 @@ Hooks are made anew at each upgrade, which a backend in use must not be.
 {{- if eq (hasKey $spec "url") (hasKey $spec "secretRef") }}
 {{- fail (printf "backends.%s: set either url or secretRef" $name) }}
 {{- end }}
+{{- /* Helm 3 changes nothing in a custom resource as it adopts it, and would never catch up. */}}
+{{- if and $known (hasPrefix "v3." $.Capabilities.HelmVersion.Version) }}
+{{- $live := dig "metadata" "annotations" dict (lookup "dlock.dev/v1alpha1" "LockBackend" "" $name) }}
+{{- $adopts := or $.Release.IsInstall (eq (get $live "dlock.dev/adopt-at-revision") (toString $.Release.Revision)) }}
+{{- $earlier := get $live "dlock.dev/chart-values" }}
+{{- if and $adopts $earlier (ne $earlier (toJson $spec)) }}
+{{- fail (printf "backends.%s: Helm 3 cannot change a backend in the step that adopts it. Run this once with the settings in its annotation dlock.dev/chart-values, and then upgrade" $name) }}
+{{- end }}
+{{- end }}
 ---
 apiVersion: dlock.dev/v1alpha1
 kind: LockBackend
@@ -22,8 +31,10 @@ metadata:
     app.kubernetes.io/managed-by: {{ $.Release.Service }}
   annotations:
     {{- include "dlock.keep" $ | nindent 4 }}
+    dlock.dev/chart-values: {{ toJson $spec | quote }}
     {{- if and (not $known) (lookup "v1" "Namespace" "" "kube-system") }}
     helm.sh/hook: post-install,post-upgrade
+    dlock.dev/adopt-at-revision: {{ add1 $.Release.Revision | quote }}
     meta.helm.sh/release-name: {{ $.Release.Name | quote }}
     meta.helm.sh/release-namespace: {{ $.Release.Namespace | quote }}
     {{- end }}

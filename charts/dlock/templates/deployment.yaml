@@ -41,7 +41,7 @@ spec:
             - operator
             - --listen={{ $address }}:{{ $listen.port }}
             - --metrics-listen={{ $address }}:{{ $listen.metricsPort }}
-            - --shutdown-delay=2s
+            - --shutdown-delay=5s
             - --namespace={{ .Release.Namespace }}
             - --service={{ include "dlock.name" . }}
             {{- if .Values.tls.secretName }}

@@ -13,8 +13,6 @@ spec:
   endpoints:
     - port: metrics
       interval: {{ .Values.serviceMonitor.interval }}
-      # Keeps a lock's namespace from being replaced by the operator's.
-      honorLabels: true
 {{- end }}
 {{- if .Values.alerts.enabled }}
 ---
@@ -32,6 +30,6 @@ kind: ConfigMap
 metadata:
   {{- include "dlock.labelledMetadata" (list . .Values.dashboard.labels) | nindent 2 }}
 data:
-  dlock.json: |
-    {{- .Files.Get "files/dashboard.json" | nindent 4 }}
+  dlock.json: |-
+    {{- .Files.Get "files/dashboard.json" | trim | nindent 4 }}
 {{- end }}
