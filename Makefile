@@ -25,3 +25,22 @@ services-up: ## Start the test servers on 127.0.0.1 (only some: SERVICES="kubern
 
 services-down: ## Stop the test servers and delete their data
 	scripts/services down
+
+.PHONY: demo image push check-packages
+
+demo: ## Show an election and two failovers on a real API server
+	cargo build --locked --target-dir target
+	scripts/demo target/debug/dlock
+
+image: ## Build the OCI image in target/image (from a static binary of your own: BINARY=...)
+	$(if $(BINARY),,scripts/build-static)
+	scripts/image $(or $(BINARY),target/release/dlock) target/image
+
+push: ## Push the image that `make image` built: IMAGE=REPOSITORY:TAG
+	"$$(scripts/tools --bin)/crane" push target/image $(or $(IMAGE),$(error set IMAGE=REPOSITORY:TAG))
+
+check-packages: image ## Run the operator from the image, the packaged crate and a git URL
+	scripts/tools test
+	DLOCK_TEST_IMAGE=$(CURDIR)/target/image SERVICES=kubernetes scripts/with-services \
+		cargo test --locked --test install -- image::
+	scripts/check-packages $(INSTALL_FLAGS)
