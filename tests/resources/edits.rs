@@ -168,6 +168,36 @@ async fn a_move_unmarks_the_elected_pod_and_ends_the_grant_of_a_holder_lock() {
 }
 
 #[tokio::test]
+async fn a_move_waits_until_the_pod_of_a_silent_replica_is_gone() {
+    let (site, old, new) = (Site::new().await, redis().await, redis().await);
+    let on = |server: &Server| json!({"url": server.url(), "maxLeaseDuration": "1s"});
+    site.set_backend(on(&old)).await;
+    let _replica = site.start().await;
+    site.backend_says(&site.backend, "Reachable").await;
+    let binding = format!("configmap/dlock-backend-{}", site.backend);
+    let edit_binding = async |data: Value| {
+        let patch = json!({"data": data}).to_string();
+        site.kubectl(&["patch", &binding, "--type=merge", "-p", &patch]).await;
+    };
+    pods::start(site.namespace(), "far-away", &[]).await;
+    pods::lose_node(site.namespace(), "far-away").await;
+    let far_away = json!({"id": "1", "pod": "far-away", "pidSpace": "elsewhere", "pid": 1});
+    edit_binding(json!({"replica-1": far_away.to_string(), "format": "2"})).await;
+
+    site.set_backend(on(&new)).await;
+    let status = site.backend_says(&site.backend, "NotRegistered").await;
+    assert!(status.conditions[0].message.contains("newer release"), "{status:?}");
+    edit_binding(json!({"format": "1"})).await;
+    site.backend_says(&site.backend, "BackendMoving").await;
+    tokio::time::sleep(Duration::from_secs(4)).await;
+    let status = site.backend_says(&site.backend, "BackendMoving").await;
+    assert!(status.conditions[0].message.contains("pod far-away"), "{status:?}");
+
+    pods::force_delete(site.namespace(), "far-away").await;
+    site.backend_says(&site.backend, "Reachable").await;
+}
+
+#[tokio::test]
 async fn a_server_that_loses_its_data_is_no_move() {
     let (site, mut server) = (Site::new().await, redis().await);
     site.set_backend(on(&server)).await;
