@@ -97,6 +97,14 @@ impl Marker {
                 || server.former_replication_id.is_none())
     }
 
+    /// The least that the version must be once this marker replaces the surveyed one.
+    pub fn version_floor(&self, survey: &Survey) -> Version {
+        // A promotion long ago looks like a first replica. Its leases are over, but not its tokens.
+        let is_same =
+            survey.marker.as_ref().is_some_and(|m| m.replication_id == self.replication_id);
+        if is_same { self.epoch_start } else { self.epoch_start.max(survey.clock_micros) }
+    }
+
     /// The marker that the server should have.
     pub fn due(survey: &Survey, view: &Viewpoint) -> Self {
         let mut marker = match &survey.marker {
@@ -145,12 +153,18 @@ impl Marker {
         // A deposed primary must not get out of needing its replicas by restarting.
         let restarted =
             survey.marker.as_ref().filter(|_| survey.server.has_replicated == Some(false));
+        // This server's clock may be behind the last one's, so leave room for the versions that were
+        // lost: one for each microsecond of the pause, after which a right clock is ahead again.
+        let pause_may_be_skipped = view.init && survey.marker.is_none();
+        let was_granting = latest.is_some_and(|marker| marker.pause.is_none());
+        let room = if was_granting && !pause_may_be_skipped { pause_ms * 1000 } else { 0 };
+        let last_version = survey.version.max(view.highest_version);
         Self {
             format: FORMAT,
             storage_id: latest.map_or(view.new_id, |marker| &marker.storage_id).into(),
             run_id: survey.server.run_id.clone(),
             replication_id: survey.server.replication_id.clone(),
-            epoch_start: survey.clock_micros.max(survey.version).max(view.highest_version) + 1,
+            epoch_start: survey.clock_micros.max(last_version + room) + 1,
             first_use: latest.is_none_or(|marker| marker.first_use),
             pause: Some(Delay { id: view.new_id.into(), ms: pause_ms }),
             max_lease_ms,

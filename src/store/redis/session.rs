@@ -213,7 +213,7 @@ impl Session {
             now: now(),
         };
         let marker = Marker::due(survey, &view);
-        if marker.epoch_start > MAX_EPOCH_START {
+        if marker.version_floor(survey) > MAX_EPOCH_START {
             return Err(refused(&self.connection.address, "has a clock that is centuries ahead"));
         }
         Ok(marker)
@@ -253,9 +253,7 @@ impl Session {
         let stamp = new_id();
         let mut command = cmd("EVAL");
         command.arg(include_str!("mark.lua")).arg(1).arg(HASH).arg(&survey.stamp).arg(&stamp);
-        // Always past the clock, since an old promotion can no longer be told from a new replica.
-        let floor = new.epoch_start.max(survey.clock_micros.min(MAX_EPOCH_START));
-        command.arg(new.encode()).arg(layout::digits(floor));
+        command.arg(new.encode()).arg(layout::digits(new.version_floor(survey)));
         let (answer, acks) = call(&mut self.connection, &command, replicas).await?;
         let swapped: bool = self.connection.parse(answer)?;
         if swapped {

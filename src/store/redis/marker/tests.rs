@@ -103,3 +103,12 @@ fn a_newer_or_damaged_marker_is_an_error() {
         assert!(Marker::decode(json.as_bytes()).unwrap_err().to_string().contains(fault));
     }
 }
+
+#[test]
+fn a_replica_with_a_slow_clock_leaves_room_for_the_versions_that_it_missed() {
+    let mut story = Story::prepared(5);
+    story.survey.version = 1_000_000_000;
+    story.promote("b");
+    story.pause_after(0);
+    assert_eq!(story.remembered.unwrap().epoch_start, 1_005_000_001);
+}
