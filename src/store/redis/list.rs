@@ -16,6 +16,8 @@ use crate::store::Stored;
 const PAGE_SIZE: usize = 500;
 
 type Entry = (Key, Result<Stored>);
+/// A name and a value.
+type Field = (Vec<u8>, Vec<u8>);
 
 struct Scan {
     /// Its own, because a cursor means nothing to another server.
@@ -44,7 +46,7 @@ impl Scan {
         let mut command = cmd("HSCAN");
         command.arg(HASH).arg(cursor).arg("MATCH").arg(&self.pattern).arg("COUNT").arg(PAGE_SIZE);
         let answer = self.connection.call_on_key(&command, None).await?;
-        let (cursor, fields): (u64, Vec<(Vec<u8>, Vec<u8>)>) = self.connection.parse(answer)?;
+        let (cursor, fields): (u64, Vec<Field>) = self.connection.parse(answer)?;
         self.cursor = Some(cursor).filter(|&cursor| cursor != 0);
         let page = fields.into_iter().filter_map(|(field, stored)| {
             let key = layout::key_of(&field).filter(|key| self.seen.insert(key.clone()))?;
