@@ -8,7 +8,7 @@ mod compatibility;
 mod config;
 mod pause;
 mod record;
-#[cfg(feature = "zookeeper")]
+#[cfg(any(feature = "redis", feature = "zookeeper"))]
 mod tls;
 
 #[cfg(feature = "kubernetes")]
