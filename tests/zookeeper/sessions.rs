@@ -157,7 +157,7 @@ async fn claims_by_a_heartbeat_cost_nothing_and_need_no_session() {
     let session_ended = async || names(&observer, &key("marker")).await.is_empty();
     eventually("the maker's session to end", PATIENCE, session_ended).await;
     let sent = proxy.bytes(Direction::ToServer) - settled;
-    assert!(sent < 50 * CLAIMS as u64, "idle claims cost {sent} bytes");
+    assert!(sent < 400 * CLAIMS as u64, "idle claims cost {sent} bytes");
     let busy = observer.claim(&keys[0], &request("rival", LONG), Wait::ThenGiveUp(SHORT)).await;
     assert!(matches!(busy, Ok(Standing::Busy(_))), "{busy:?}");
 

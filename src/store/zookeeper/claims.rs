@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use super::fault::{Fault, Try};
 use super::heartbeat;
 use super::keys::Keys;
-use super::node::{FOREIGN_LEASE, Node};
+use super::node::{FOREIGN_LEASE, Node, is_kept};
 use super::session::Session;
 use super::slot::Slot;
 use super::survey::Survey;
@@ -196,7 +196,7 @@ impl Call<'_> {
                 (None, Wait::ThenStay(_)) => return Err(gone().into()),
                 (Some(node), Wait::ThenGiveUp(_)) => {
                     // Otherwise a repeat of this call could be told that the claim holds.
-                    let mut leave = self.slot.still_waiting(line);
+                    let mut leave = self.slot.still_waiting(line, node);
                     leave.push(self.slot.delete(node));
                     Some(leave)
                 }
@@ -276,7 +276,7 @@ impl Call<'_> {
 
     fn revocation(&self, node: &Node, reason: &str) -> Op {
         // A finished holder has no work to wait for.
-        if matches!(node.claim.ending(), Some(Ending::KeptUntil(_))) {
+        if is_kept(&node.claim) {
             return self.slot.delete(node);
         }
         let mut claim = node.granted_claim();

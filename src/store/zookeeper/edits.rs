@@ -8,11 +8,11 @@ use zookeeper_client::CreateMode;
 use super::fault::{Fault, Try};
 use super::layout::name;
 use super::line::Line;
-use super::node::{self, Node, Place, Stamp};
+use super::node::{self, Node, Place, Stamp, is_kept};
 use super::session::Session;
 use super::slot::Slot;
 use super::writer::{MAX_MULTI_BYTES, Op, Write, Written};
-use crate::lock::{Claim, Ending, Error};
+use crate::lock::{Claim, Error};
 
 /// Has the tender look again, unless the write that it covers is seen through.
 struct Doubt<'a>(Option<&'a Slot>);
@@ -85,7 +85,7 @@ impl Slot {
         then_look: bool,
     ) -> Try<()> {
         let persistent = self.outlives_session(session, &claim);
-        let kept = matches!(claim.ending(), Some(Ending::KeptUntil(_)));
+        let kept = is_kept(&claim);
         if !kept && node.stamp.session == if persistent { 0 } else { session.id() } {
             return self.set(session, node, claim, then_look).await;
         }
@@ -156,12 +156,12 @@ impl Slot {
         ops
     }
 
-    /// Checks that fail once any of the line's waiters holds.
-    pub fn still_waiting(&self, line: &Line) -> Vec<Op> {
-        let check = |node: &Node, version| Op::Check(self.path(&node.name), version);
-        let Some(next) = line.waiters().first() else { return Vec::new() };
-        let blocking = line.in_the_way(line.holders().len()).iter().map(|node| check(node, None));
-        blocking.chain([check(next, Some(next.stamp.version))]).collect()
+    /// Checks that fail once `waiter` holds, and so before anybody behind it does.
+    pub fn still_waiting(&self, line: &Line, waiter: &Node) -> Vec<Op> {
+        // A holder keeps its place, but a waiter's new version may have another.
+        let version = |node: &Node| (!node.holds()).then_some(node.stamp.version);
+        let nodes = line.in_the_way(waiter).iter().chain([waiter]);
+        nodes.map(|node| Op::Check(self.path(&node.name), version(node))).collect()
     }
 
     /// Sends waiters that are ahead of their turn to the back, which gives them higher tokens.
@@ -195,7 +195,7 @@ impl Slot {
             return late.iter().map(|node| announced(vec![put(node, Place::Last)])).collect();
         }
         in_line.sort_by_key(|node| node.place);
-        let (mut ops, mut bytes) = (self.still_waiting(line), 0);
+        let (mut ops, mut bytes) = (self.still_waiting(line, in_line[0]), 0);
         ops.extend(in_line.iter().rev().map(|node| put(node, Place::Aside)).take_while(|op| {
             let had_room = bytes < MAX_MULTI_BYTES;
             bytes += op.bytes();
@@ -207,7 +207,7 @@ impl Slot {
     /// Curator would wait for good behind a persistent node that no dlock is left to remove.
     fn outlives_session(&self, session: &Session, claim: &Claim) -> bool {
         self.key.is_heartbeat()
-            || matches!(claim.ending(), Some(Ending::KeptUntil(_)))
+            || is_kept(claim)
             || claim.request.heartbeat.is_some() && !session.layout.curator
     }
 

@@ -10,7 +10,7 @@ use std::collections::{HashMap, HashSet};
 use super::node::Node;
 use crate::lock::{Error, Occupancy, Record, Result, Ticket, Token, WallTime};
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Line {
     nodes: Vec<Node>,
     holders: usize,
@@ -106,9 +106,9 @@ impl Line {
         Record { claims: distinct.map(Node::granted_claim).collect() }
     }
 
-    /// A few nodes, of which one must change before the waiter at `index` can hold.
-    pub fn in_the_way(&self, index: usize) -> &[Node] {
-        let waiter = &self.nodes[index];
+    /// A few nodes, of which one must change before `waiter` can hold.
+    pub fn in_the_way(&self, waiter: &Node) -> &[Node] {
+        let index = self.nodes.element_offset(waiter).expect("the waiter is one of this line's");
         if waiter.place.is_none() {
             return &self.nodes[index..=index];
         }
@@ -134,5 +134,75 @@ impl Line {
         let mut last = None;
         let in_turn = |node: &&Node| node.place > std::mem::replace(&mut last, node.place);
         fair.into_iter().skip_while(in_turn).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use proptest::prelude::*;
+
+    use super::super::node::Stamp;
+    use super::*;
+    use crate::lock::{Beat, Claim, Instant, MIN_LEASE, Mode, Request};
+
+    fn line(nodes: impl IntoIterator<Item = Node>) -> Line {
+        let mut line = Line::default();
+        line.update(|_| false, nodes.into_iter().collect(), 0, WallTime(0));
+        line
+    }
+
+    fn node(place: Token, (shared, permits, priority): (bool, u32, i32)) -> Node {
+        let mode = if shared { Mode::Shared } else { Mode::Exclusive };
+        let name = format!("_dl_{place}");
+        let request = Request { mode, permits, priority, ..Request::new(&name, "any", MIN_LEASE) };
+        Node {
+            name: name.into(),
+            claim: Claim {
+                request: Arc::new(request),
+                beat: Beat::default(),
+                renewed_at: WallTime(0),
+                holding: None,
+            },
+            place: Some(place),
+            arrival: place,
+            key: None,
+            stamp: Stamp { zxid: 0, version: 0, session: 0 },
+            seen: Instant::default(),
+            since: None,
+        }
+    }
+
+    fn any_line() -> impl Strategy<Value = Line> {
+        prop::collection::vec((any::<bool>(), 1..4_u32, -1..2), 1..9)
+            .prop_map(|kinds| line((1..).zip(kinds).map(|(place, kind)| node(place, kind))))
+    }
+
+    proptest! {
+        #[test]
+        fn nobody_who_leaves_takes_a_grant_back(mut line in any_line(), leaving in 1..9_u64) {
+            let held = line.holders().to_vec();
+            line.update(|node| node.arrival == leaving, Vec::new(), 0, WallTime(0));
+            for before in held.iter().filter(|node| node.arrival != leaving) {
+                prop_assert!(line.holders().iter().any(|node| node.name == before.name));
+            }
+        }
+
+        #[test]
+        fn those_in_the_way_are_enough_to_keep_a_waiter_out(full in any_line()) {
+            for waiter in full.waiters() {
+                let rest = line(full.in_the_way(waiter).iter().chain([waiter]).cloned());
+                prop_assert!(!rest.nodes().last().unwrap().holds());
+            }
+        }
+
+        #[test]
+        fn sending_those_out_of_turn_back_makes_the_line_fair(unfair in any_line()) {
+            let late = unfair.out_of_turn();
+            let stays = |node: &&Node| late.iter().all(|late| late.name != node.name);
+            let order = unfair.waiters().iter().filter(stays).chain(late.iter().copied());
+            prop_assert!(order.is_sorted_by_key(|n| (Reverse(n.request().priority), n.arrival)));
+        }
     }
 }

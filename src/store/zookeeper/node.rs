@@ -197,6 +197,11 @@ impl Node {
     }
 }
 
+/// Whether it was released, and keeps the lock taken for a while.
+pub fn is_kept(claim: &Claim) -> bool {
+    matches!(claim.ending(), Some(Ending::KeptUntil(_)))
+}
+
 pub fn last_name(path: &str) -> &str {
     path.rsplit_once('/').map_or(path, |(_, name)| name)
 }

@@ -20,12 +20,16 @@ use super::layout::Layout;
 use super::settings::{Origin, Settings};
 use super::writer::{self, Job};
 use crate::host::Host;
+use crate::lock::Error;
 use crate::store::DEFAULT_MAX_LEASE;
 
 /// A connection that is silent for this long is replaced, well within a lease.
 const CONNECTION_TIMEOUT: Duration = Duration::from_millis(1500);
 /// The client library waits ever longer between reconnections, so it gets only this long.
 const RECONNECTION_TIME: Duration = Duration::from_secs(4);
+/// To restore watches, the client library sends requests that grow with their number, until the
+/// server refuses them. With more than this, a new session is the quicker way back.
+const MAX_RESTORED_WATCHES: usize = 4096;
 /// The longest that one step may take, with its retries.
 pub const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -43,6 +47,8 @@ pub struct Session {
     pub listings: Arc<AtomicU64>,
     /// Whether the last key that was new to this process had no parent. The next is likely alike.
     pub parents_are_missing: AtomicBool,
+    /// It has one clone for each watch.
+    watches: Arc<()>,
 }
 
 impl Session {
@@ -56,6 +62,18 @@ impl Session {
     /// is alive. So the leader may count the time-out from a ping some way back.
     pub fn validity(&self, lease: Duration) -> Duration {
         lease.min(self.client.session_timeout() / 2)
+    }
+
+    /// What a watch reports. It counts as one of the session's until then.
+    pub fn event(
+        &self,
+        watcher: zk::OneshotWatcher,
+    ) -> impl Future<Output = zk::EventType> + use<> {
+        let counted = self.watches.clone();
+        async move {
+            let _counted = counted;
+            watcher.changed().await.event_type
+        }
     }
 
     /// The result of `work`, unless the session is over first.
@@ -96,6 +114,11 @@ impl Session {
                 return;
             }
             let limit = match state {
+                zk::SessionState::Disconnected
+                    if Arc::strong_count(&self.watches) > MAX_RESTORED_WATCHES =>
+                {
+                    return;
+                }
                 zk::SessionState::Disconnected => RECONNECTION_TIME,
                 _ => Duration::MAX,
             };
@@ -136,6 +159,9 @@ impl Link {
     }
 
     pub async fn session(self: &Arc<Self>) -> Try<Arc<Session>> {
+        if self.stop.is_cancelled() {
+            return Err(Error::Unreachable("the backend was closed".into()).into());
+        }
         let opening = {
             let mut current = self.current.lock();
             match current.as_ref().map(Shared::peek) {
@@ -203,6 +229,7 @@ impl Link {
             jobs,
             listings: self.listings.clone(),
             parents_are_missing: AtomicBool::new(false),
+            watches: Arc::new(()),
         });
         let served = session.clone();
         self.host.spawn(Box::pin(async move {

@@ -13,7 +13,7 @@ use zookeeper_client as zk;
 use super::fault::{Fault, Try, if_present};
 use super::heartbeat;
 use super::keys::Keys;
-use super::node::Node;
+use super::node::{Node, is_kept};
 use super::session::Session;
 use super::slot::{Slot, State};
 use crate::lock::{Error, HeartbeatRef, Instant, Record, Result};
@@ -87,7 +87,7 @@ impl Tender {
             self.catch_up(&session).await?;
             self.watch_nodes(&session).await?;
             self.tell(None);
-            self.record_grants(&session).await?;
+            self.stand_in_for_renewals(&session).await?;
             self.remove_orphans(&session).await?;
             let next_expiry = self.remove_expired(&session).await?;
             Ok(next_expiry.min(self.finish_reordering(&session).await?))
@@ -160,6 +160,9 @@ impl Tender {
     async fn catch_up(&mut self, session: &Session) -> Try<()> {
         let (in_doubt, followed) = {
             let mut state = self.slot.state.lock();
+            if state.in_doubt {
+                (state.leaving, self.just_left) = (None, None);
+            }
             (std::mem::take(&mut state.in_doubt), !state.followers.is_empty())
         };
         if in_doubt {
@@ -169,7 +172,7 @@ impl Tender {
         }
         let newly_followed = followed && !self.watched.contains(&None);
         if newly_followed {
-            self.keep_watch(None, session.watch_children(&self.slot.parent).await?);
+            self.keep_watch(session, None, session.watch_children(&self.slot.parent).await?);
         }
         let must_look = std::mem::take(&mut self.must_look);
         if in_doubt || newly_followed && self.told.is_none() {
@@ -180,9 +183,10 @@ impl Tender {
         Ok(())
     }
 
-    fn keep_watch(&mut self, target: Target, watcher: zk::OneshotWatcher) {
+    fn keep_watch(&mut self, session: &Session, target: Target, watcher: zk::OneshotWatcher) {
+        let event = session.event(watcher);
         self.watched.insert(target.clone());
-        self.watches.push(Box::pin(async move { (target, watcher.changed().await.event_type) }));
+        self.watches.push(Box::pin(async move { (target, event.await) }));
     }
 
     async fn watch_nodes(&mut self, session: &Session) -> Try<()> {
@@ -199,7 +203,7 @@ impl Tender {
                 fits = false;
                 continue;
             };
-            self.keep_watch(Some(name), watcher);
+            self.keep_watch(session, Some(name), watcher);
             fits &= session.parse(path, &data, &stat)?.is_some_and(|node| self.slot.refresh(node));
         }
         if !fits {
@@ -239,18 +243,24 @@ impl Tender {
         self.slot.state.lock().line.nodes().iter().filter(|node| wanted(node)).cloned().collect()
     }
 
-    /// A claim that lives by a heartbeat has no renewal to write down when its grant began.
-    async fn record_grants(&mut self, session: &Session) -> Try<()> {
-        let unrecorded = |node: &Node| node.holds() && node.claim.holding.is_none();
-        for node in self.nodes(|node| unrecorded(node) && node.request().heartbeat.is_some()) {
-            self.slot.set(session, &node, node.granted_claim(), false).await?;
+    /// A claim that lives by a heartbeat has no renewal to write down when its grant began, and
+    /// a copy that a repeated join left of it would never expire.
+    async fn stand_in_for_renewals(&mut self, session: &Session) -> Try<()> {
+        for node in self.nodes(|node| node.request().heartbeat.is_some()) {
+            let copies = self.slot.delete_copies(&self.slot.state.lock().line, &node);
+            if !copies.is_empty() {
+                return self.slot.commit(session, copies).await;
+            }
+            if node.holds() && node.claim.holding.is_none() {
+                self.slot.set(session, &node, node.granted_claim(), false).await?;
+            }
         }
         Ok(())
     }
 
     /// Removes the claims whose heartbeat is over. The heartbeat's own tender ends that.
     async fn remove_orphans(&mut self, session: &Session) -> Try<()> {
-        let nodes = self.nodes(|node| node.request().heartbeat.is_some() && !is_kept(node));
+        let nodes = self.nodes(|node| node.request().heartbeat.is_some() && !is_kept(&node.claim));
         let used: HashSet<_> = nodes.iter().flat_map(|node| &node.request().heartbeat).collect();
         self.heartbeats.retain(|reference, _| used.contains(reference));
         for reference in used {
@@ -318,16 +328,12 @@ fn worth_watching(state: &State, session: i64) -> Vec<Arc<str>> {
     let is_local =
         |node: &Node| node.stamp.session == session || state.callers.contains_key(node.claim.id());
     let first = line.waiters().iter().position(is_local);
-    let in_the_way = first.map(|index| line.in_the_way(line.holders().len() + index));
+    let in_the_way = first.map(|index| line.in_the_way(&line.waiters()[index]));
     // Seeing each renewal of the holders is what dates their expiry exactly.
     let holders = (first == Some(0) || !state.followers.is_empty()).then(|| line.holders());
     let nodes = in_the_way.into_iter().chain(holders).flatten();
     let names: HashSet<_> = nodes.map(|node| node.name.clone()).collect();
     names.into_iter().collect()
-}
-
-fn is_kept(node: &Node) -> bool {
-    matches!(node.claim.ending(), Some(crate::lock::Ending::KeptUntil(_)))
 }
 
 fn follow_heartbeat(
