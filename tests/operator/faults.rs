@@ -55,10 +55,32 @@ async fn a_backend_that_is_missing_too_strict_or_deleted_is_reported() {
     assert_eq!(site.wait_reason("web", "LeaseTooLong", "").await.fencing_token, Some(token));
     site.create("deploy", holder("ci")).await;
     site.wait_acquired("deploy").await;
-    site.cluster.kubectl(&["delete", "lockbackend", &backend], "").await.unwrap();
     assert_eq!(witness.verify(1, token).await, 1);
+    site.cluster.kubectl(&["delete", "lockbackend", &backend], "").await.unwrap();
     site.wait_marked("web", &[]).await;
     site.wait_reason("deploy", "Lost", "").await;
+}
+
+#[tokio::test]
+async fn a_backend_that_moves_to_other_storage_ends_its_grants_first() {
+    let site = Site::on(Store::Postgres).await;
+    site.start_pods(&["a"]).await;
+    let _replica = site.operator.start().await;
+    let backend = site.backend.as_deref().unwrap();
+    site.create("web", election(SHORT_LEASE)).await;
+    site.create("deploy", with(holder("ci"), "leaseDuration", "5s")).await;
+    site.wait_marked("web", &["a"]).await;
+    site.wait_acquired("deploy").await;
+
+    site.operator.apply_backend(backend, json!({"url": Store::MySql.url()})).await;
+    let left_behind = dlock::Client::new(site.backend_of(Store::Postgres).await);
+    let left_behind = left_behind.in_namespace(site.namespace().name());
+    let _guard = left_behind.lock("web").acquire().await.unwrap();
+    assert!(site.marked("web").await.is_empty());
+    site.wait_reason("deploy", "Lost", "").await;
+    let token = site.wait_marked("web", &["a"]).await;
+    let moved = site.backend_of(Store::MySql).await.inspect(&site.key("web")).await.unwrap();
+    assert_eq!(moved.holders()[0].token(), Some(token));
 }
 
 #[tokio::test]

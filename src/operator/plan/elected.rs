@@ -3,10 +3,10 @@
 //! The claim records the choice before the pod is marked. It is released only after the pod's
 //! condition names it as ended, which no late mark can undo, and the pod has had time to stop.
 
-use super::{Call, Drain, Facts, Liveness, Memory, Plan, Seat, Stray, Verdict, successors};
+use super::{Call, Drain, Facts, Liveness, Memory, Plan, Seat, Strays, Verdict, successors};
 use crate::lock::Token;
 use crate::operator::cause::Cause;
-use crate::operator::pods::{Marking, Pod, PodRef, Presence};
+use crate::operator::pods::{Marking, PodRef, Presence};
 use crate::operator::spec::Election;
 
 /// A seat with its pod, and what is to become of it.
@@ -29,7 +29,6 @@ pub(super) enum Fate {
 }
 
 pub(super) fn plan(facts: &Facts, election: &Election, memory: &mut Memory, plan: &mut Plan) {
-    let is_first = !std::mem::replace(&mut memory.has_looked_for_strays, true);
     let Memory { seats, joining, strays, .. } = memory;
     let mut places = Vec::new();
     for seat in seats {
@@ -39,14 +38,15 @@ pub(super) fn plan(facts: &Facts, election: &Election, memory: &mut Memory, plan
         places.push(Place { seat, id, pod, fate });
     }
     sort_out_duplicates(facts, &mut places);
-    clear_strays(facts, &places, strays, is_first, plan);
+    let holds = |id: &PodRef| places.iter().any(|place| place.id == *id && place.seat.holds());
+    strays.clear(facts, holds, plan);
     let has_candidates = successors::choose(facts, election, &mut places, joining, strays, plan);
 
     let held = places.iter().filter(|place| place.seat.holds()).count();
     for place in &mut places {
         match place.fate {
             Fate::Stays => {
-                let in_the_way = strays.iter().filter(|stray| stray.pod != place.id).count();
+                let in_the_way = strays.pods().filter(|pod| **pod != place.id).count();
                 if in_the_way == 0 || held + in_the_way <= facts.spec.permits as usize {
                     mark(facts, place, plan);
                 }
@@ -128,47 +128,6 @@ fn sort_out_duplicates(facts: &Facts, places: &mut [Place]) {
     }
 }
 
-/// Unmarks the pods that hold no claim, and remembers each until it has had time to stop.
-fn clear_strays(
-    facts: &Facts,
-    places: &[Place],
-    strays: &mut Vec<Stray>,
-    is_first: bool,
-    plan: &mut Plan,
-) {
-    let (name, lease) = (&facts.spec.name, facts.spec.lease);
-    let holds = |id: &PodRef| places.iter().any(|place| place.id == *id && place.seat.holds());
-    let marked = facts.unmark_others(Cause::Lost, |pod| holds(&pod.id), plan);
-    let mut remember = |pod: &Pod, was_holder| {
-        if !strays.iter().any(|stray| stray.pod == pod.id) {
-            strays.push(Stray { pod: pod.id.clone(), was_holder, drain: None });
-        }
-    };
-    for pod in marked {
-        remember(pod, pod.mark(name).is_some_and(|mark| mark.condition));
-    }
-    // An earlier reconciler may have left in the middle of such a wait.
-    for pod in facts.pods.touched_by(&facts.spec.namespace, name).filter(|_| is_first) {
-        if pod
-            .mark(name)
-            .and_then(|mark| mark.lost_at)
-            .is_some_and(|at| facts.wall < at + lease * 2)
-        {
-            remember(pod, true);
-        }
-    }
-    strays.retain_mut(|stray| match facts.pods.find(&stray.pod) {
-        Presence::Here(pod) if pod.is_marked(name) => {
-            stray.drain = None;
-            !holds(&pod.id)
-        }
-        pod => {
-            let drain = stray.drain.get_or_insert(Drain::begin(facts.now, lease));
-            !plan.reached(drain.end(pod, facts.now), facts.now)
-        }
-    });
-}
-
 fn mark(facts: &Facts, place: &Place, plan: &mut Plan) {
     if let (Presence::Here(pod), Some(token)) = (place.pod, place.seat.claim.token())
         && place.seat.is_safe(facts)
@@ -205,7 +164,7 @@ fn retire(facts: &Facts, place: &mut Place, cause: Option<Cause>, plan: &mut Pla
 fn conclude(
     facts: &Facts,
     places: &[Place],
-    strays: &[Stray],
+    strays: &Strays,
     has_candidates: bool,
     plan: &mut Plan,
 ) {
@@ -222,7 +181,7 @@ fn conclude(
         Fate::Leaves(cause) if place.seat.holds() => Some((place.id.name.clone(), cause)),
         _ => None,
     });
-    let stray = || strays.first().map(|stray| (stray.pod.name.clone(), Some(Cause::Lost)));
+    let stray = || strays.pods().next().map(|pod| (pod.name.clone(), Some(Cause::Lost)));
     plan.verdict = match (&tokens[..], leaving.or_else(stray)) {
         _ if facts.liveness == Liveness::Lapsed => Verdict::Unavailable,
         ([token], _) => Verdict::Acquired(*token),

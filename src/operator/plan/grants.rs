@@ -8,6 +8,7 @@ use compact_str::CompactString;
 use super::{Facts, Memory, Plan, Seat};
 use crate::lock::{Record, Token};
 use crate::operator::cause::Cause;
+use crate::operator::spec::Way;
 
 /// A change of holder, for Events and metrics.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,6 +60,9 @@ pub fn track(facts: &Facts, record: &Record, memory: &mut Memory, plan: &mut Pla
         held: seat.held_for(facts),
     }));
     plan.notes.append(&mut granted);
+    if matches!(facts.spec.way, Way::Elected(_)) {
+        ended.iter().for_each(|seat| memory.strays.outlive(seat));
+    }
 }
 
 fn unplanned_end(seat: &Seat, facts: &Facts) -> Cause {

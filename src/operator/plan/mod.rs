@@ -9,6 +9,7 @@ mod drain;
 mod elected;
 mod grants;
 mod named;
+mod strays;
 mod successors;
 
 #[cfg(test)]
@@ -21,6 +22,7 @@ use compact_str::{CompactString, format_compact};
 
 use self::drain::Drain;
 pub use self::grants::Note;
+use self::strays::Strays;
 use super::cause::Cause;
 use super::pods::{Marking, Pod, PodRef, Pods};
 use super::spec::{Spec, Way};
@@ -119,11 +121,10 @@ pub struct Memory {
     seats: Vec<Seat>,
     /// Claims that were asked for and are not in the record yet.
     joining: Vec<Arc<Request>>,
-    strays: Vec<Stray>,
+    strays: Strays,
     /// When pods were last marked for API claims, and with which tokens.
     marking: Option<(Instant, Vec<Token>)>,
     has_read_record: bool,
-    has_looked_for_strays: bool,
 }
 
 /// What is remembered of one of the lock's own claims.
@@ -141,14 +142,6 @@ struct Seat {
     drain: Option<Drain>,
     /// How often each container of its pod had exited when the claim was first seen.
     exits: Option<Box<[u32]>>,
-}
-
-/// A pod that was marked, with no claim to keep others out while it stops.
-#[derive(Debug)]
-struct Stray {
-    pod: PodRef,
-    was_holder: bool,
-    drain: Option<Drain>,
 }
 
 pub fn plan(facts: &Facts, memory: &mut Memory) -> Plan {
@@ -170,7 +163,10 @@ pub fn plan(facts: &Facts, memory: &mut Memory) -> Plan {
 impl Memory {
     /// The pods whose changes matter to the lock, whatever their labels.
     pub fn pods(&self) -> impl Iterator<Item = PodRef> {
-        self.seats.iter().filter_map(|seat| PodRef::of(&seat.claim.request))
+        self.seats
+            .iter()
+            .filter_map(|seat| PodRef::of(&seat.claim.request))
+            .chain(self.strays.pods().cloned())
     }
 
     pub fn has_claims(&self) -> bool {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use compact_str::format_compact;
 
 use super::elected::{Fate, Place};
-use super::{Call, Facts, Plan, Stray};
+use super::{Call, Facts, Plan, Strays};
 use crate::lock::{Request, detail};
 use crate::operator::cause::Cause;
 use crate::operator::pods::{Pod, PodRef, Presence};
@@ -18,7 +18,7 @@ pub(super) fn choose(
     election: &Election,
     places: &mut [Place],
     joining: &mut Vec<Arc<Request>>,
-    strays: &[Stray],
+    strays: &Strays,
     plan: &mut Plan,
 ) -> bool {
     if facts.closing.is_some() || facts.record.is_none() || facts.heartbeat().is_none() {
@@ -42,8 +42,7 @@ pub(super) fn choose(
     let named = handover.and_then(|(_, handover)| handover.to.as_deref());
     let is_named = |pod: &Pod| Some(&*pod.id.name) == named;
     // A healthy pod whose claim was lost stays put, as any other healthy holder does.
-    let was_holder = |pod: &Pod| strays.iter().any(|stray| stray.was_holder && stray.pod == pod.id);
-    wanted.sort_by_key(|pod| (!is_named(pod), !was_holder(pod)));
+    wanted.sort_by_key(|pod| (!is_named(pod), !strays.was_holder(&pod.id)));
     if let Some((index, _)) = handover
         && wanted.first().is_some_and(|pod| named.is_none() || is_named(pod))
         && places[index].fate == Fate::Stays

@@ -231,6 +231,22 @@ fn a_deposed_reconcilers_late_mark_fails() {
 }
 
 #[test]
+fn a_mark_on_its_way_fails_once_its_claim_has_vanished() {
+    let mut story = Story::election(&[]);
+    story.edit("a", |_| {});
+    let join = story.plan().calls.remove(0);
+    story.make(join);
+    let late_mark = story.plan().calls.remove(0);
+    story.record = Record::default();
+    story.edit("b", |pod| pod.labels = [("app".into(), "new".into())].into());
+    story.spec.way = among("new");
+    assert_eq!(story.after(NOW), NOBODY);
+    assert_eq!(story.after(LEASE), ["b"]);
+    story.make(late_mark);
+    assert_eq!(story.marked(), ["b"]);
+}
+
+#[test]
 fn a_second_claim_for_the_holder_is_dropped() {
     let mut story = Story::election(&["a"]);
     let mut twin = Request::clone(&story.record.claims[0].request);

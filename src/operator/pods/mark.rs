@@ -58,6 +58,14 @@ pub enum Marking {
 }
 
 impl Marking {
+    /// Whether the pod shows it.
+    pub fn is_on(&self, pod: &Pod, lock: &str) -> bool {
+        pod.mark(lock).is_some_and(|mark| match self {
+            Self::Set(token) => mark.shows(*token),
+            Self::Clear { claim, .. } => !mark.is_set() && mark.ended_claim == *claim,
+        })
+    }
+
     /// A strategic merge patch for the pod's status, which also takes labels and annotations:
     /// all three marks change in one write, and only if the pod is still as it was seen.
     pub fn patch(&self, lock: &str, pod: &Pod, now: WallTime) -> Value {

@@ -12,6 +12,7 @@ use crate::operator::status::Trouble;
 const SETTLING: Duration = Duration::from_millis(500);
 const FIRST_RETRY: Duration = Duration::from_millis(25);
 const LONGEST_RETRY: Duration = Duration::from_secs(3);
+const LOGGED_FAILURE: u32 = 5;
 
 /// Calls on one subject are made one at a time.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,8 +66,14 @@ impl Attempts {
         }
     }
 
-    pub fn end(&mut self, subject: &Subject, trouble: Option<Trouble>, now: Instant) {
-        let Some(attempt) = self.0.iter_mut().find(|a| a.subject == *subject) else { return };
+    /// Returns a failure once, when it has lasted long enough to be worth logging.
+    pub fn end(
+        &mut self,
+        subject: &Subject,
+        trouble: Option<Trouble>,
+        now: Instant,
+    ) -> Option<&Trouble> {
+        let attempt = self.0.iter_mut().find(|attempt| attempt.subject == *subject)?;
         let rest = match (&trouble, subject) {
             (Some(_), _) => LONGEST_RETRY.min(FIRST_RETRY * (1 << attempt.failures.min(10))),
             // Their answers hold the new state.
@@ -75,6 +82,7 @@ impl Attempts {
         };
         attempt.failures = if trouble.is_some() { attempt.failures.saturating_add(1) } else { 0 };
         (attempt.rests_until, attempt.trouble) = (Some(now + rest), trouble);
+        attempt.trouble.as_ref().filter(|_| attempt.failures == LOGGED_FAILURE)
     }
 
     /// Forgets what is over and not `wanted` again, and says when the next rest ends.

@@ -64,7 +64,15 @@ pub async fn make(call: Call, lock: &str, binding: Option<Binding>, client: Clie
     match call {
         Call::Mark(pod, marking) => {
             let what = format!("cannot change the marks of pod {}", pod.id.name);
-            ask("PodNotWritable", &what, mark(&pod, &marking, lock, client)).await
+            let written = ask("PodNotWritable", &what, mark(&pod, &marking, lock, &client)).await?;
+            match written {
+                Some(pod) if marking.is_on(&pod, lock) => Ok(Learned::Pod(pod.into())),
+                Some(_) => Err(Trouble {
+                    reason: "PodNotWritable",
+                    message: format!("{what}: the write was undone; look for an admission webhook"),
+                }),
+                None => ask("PodNotWritable", &what, find(&pod.id, client)).await,
+            }
         }
         Call::Find(pod) => {
             ask("PodNotWritable", &format!("cannot read pod {}", pod.name), find(&pod, client))
@@ -78,14 +86,18 @@ pub async fn make(call: Call, lock: &str, binding: Option<Binding>, client: Clie
     }
 }
 
-async fn mark(pod: &Pod, marking: &Marking, lock: &str, client: Client) -> kube::Result<Learned> {
+/// None if the pod has changed since it was seen.
+async fn mark(
+    pod: &Pod,
+    marking: &Marking,
+    lock: &str,
+    client: &Client,
+) -> kube::Result<Option<Pod>> {
     let pods = Api::<WirePod>::namespaced(client.clone(), &pod.id.namespace);
     let patch = Patch::Strategic(marking.patch(lock, pod, jiff::Timestamp::now().into()));
     match pods.patch_status(&pod.id.name, &PatchParams::default(), &patch).await {
-        Ok(written) => Ok(Learned::Pod(written.compact(host::now()).into())),
-        Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => {
-            find(&pod.id, client).await
-        }
+        Ok(written) => Ok(Some(written.compact(host::now()))),
+        Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => Ok(None),
         Err(error) => Err(error),
     }
 }
@@ -112,7 +124,12 @@ pub async fn write_status(
     let params = kube::api::PostParams::default();
     let writing = locks.replace_subresource("status", &lock.name.name, &params, &object);
     let written = ask("StatusNotWritable", "cannot write the status", writing).await?;
-    Ok(Learned::Lock(LockObject::from(written).into()))
+    let written = LockObject::from(written);
+    if written.status != status {
+        let message = "the API server keeps only part of the status: apply this release's CRDs";
+        return Err(Trouble { reason: "StatusNotWritable", message: message.to_owned() });
+    }
+    Ok(Learned::Lock(written.into()))
 }
 
 /// One request to the API server.

@@ -41,6 +41,8 @@ use crate::lock::{Instant, Result};
 /// How many inputs are taken before the locks that they concern are planned.
 const BATCH: usize = 512;
 const POD_PAGE: u32 = 250;
+/// A watch on a dead connection is noticed only when it should have ended.
+const WATCH_SECONDS: u32 = 60;
 const WATCH_RETRY: Duration = Duration::from_millis(500);
 const HOUSEKEEPING: Duration = Duration::from_secs(10);
 const LONGEST_RESIGNATION: Duration = Duration::from_secs(2);
@@ -115,7 +117,7 @@ pub async fn run(catalog: Arc<Catalog>, shutdown: CancellationToken) -> anyhow::
 }
 
 fn watch_pods(catalog: &Catalog) -> impl Stream<Item = Input> + use<> {
-    let config = watcher::Config::default().page_size(POD_PAGE);
+    let config = watcher::Config::default().page_size(POD_PAGE).timeout(WATCH_SECONDS);
     watcher::watcher(catalog.served::<WirePod>(), config).filter_map(|event| async {
         if let Err(error) = &event {
             tracing::warn!(kind = "Pod", %error, "cannot watch; will try again");

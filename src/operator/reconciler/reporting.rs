@@ -6,7 +6,7 @@ use compact_str::CompactString;
 
 use super::gates::Gate;
 use crate::api::DistributedLockStatus;
-use crate::lock::{Instant, Record, Token};
+use crate::lock::{Instant, Record, Token, printable};
 use crate::operator::events::{Event, Untold};
 use crate::operator::measures;
 use crate::operator::plan::{Note, Plan, Shown, Verdict};
@@ -96,14 +96,14 @@ impl Reporting {
         match (&note, &spec.way) {
             (Note::Granted { .. }, Way::Claimed) => {}
             (Note::Granted { holder, token, waited }, _) => {
-                tracing::info!(%lock, ?holder, token, "granted");
+                tracing::info!(%lock, holder = %printable(holder), token, "granted");
                 measures::WAIT.with_label_values(&[backend]).observe(waited.as_secs_f64());
             }
             (Note::Ended { holder, cause, held }, way) => {
                 measures::HANDOVERS.with_label_values(&[backend, cause.name()]).inc();
                 measures::LOSSES.with_label_values(&[backend]).inc_by(cause.is_loss().into());
                 if !matches!(way, Way::Claimed) {
-                    tracing::info!(%lock, ?holder, cause = cause.name(), "a grant ended");
+                    tracing::info!(%lock, holder = %printable(holder), cause = cause.name(), "a grant ended");
                     measures::HOLD.with_label_values(&[backend]).observe(held.as_secs_f64());
                 }
             }

@@ -191,11 +191,10 @@ impl Term {
                     Err(trouble) => Some(trouble),
                 };
                 if let Some(work) = self.work.get_mut(&id) {
-                    if let Some(trouble) = &trouble {
+                    if let Some(trouble) = work.attempts.end(&subject, trouble, now) {
                         let Spec { namespace, name, .. } = &world.entries[&id].spec;
-                        tracing::debug!(lock = %format_args!("{namespace}/{name}"), "{}", trouble.message);
+                        tracing::warn!(lock = %format_args!("{namespace}/{name}"), "{}", trouble.message);
                     }
-                    work.attempts.end(&subject, trouble, now);
                     self.stale.insert(id);
                 }
             }

@@ -1,0 +1,92 @@
+//! Pods that may still act as the holder, with no claim left to keep others out meanwhile.
+
+use compact_str::CompactString;
+
+use super::{Call, Drain, Facts, Plan, Seat};
+use crate::operator::cause::Cause;
+use crate::operator::pods::{Marking, PodRef, Presence};
+
+/// Each takes up a permit until it is unmarked and has had time to stop.
+#[derive(Debug, Default)]
+pub struct Strays {
+    pods: Vec<Stray>,
+    has_looked_back: bool,
+}
+
+#[derive(Debug)]
+struct Stray {
+    pod: PodRef,
+    was_holder: bool,
+    /// A claim that has vanished, and for which a mark may still be on its way.
+    unfenced: Option<CompactString>,
+    drain: Option<Drain>,
+}
+
+impl Strays {
+    pub fn pods(&self) -> impl Iterator<Item = &PodRef> {
+        self.pods.iter().map(|stray| &stray.pod)
+    }
+
+    /// Whether the pod lost its claim through no fault of its own.
+    pub fn was_holder(&self, pod: &PodRef) -> bool {
+        self.pods.iter().any(|stray| stray.was_holder && stray.pod == *pod)
+    }
+
+    /// Takes over what is left to do for a grant that is no longer in the record.
+    pub(super) fn outlive(&mut self, seat: &Seat) {
+        let Some(pod) = PodRef::of(&seat.claim.request) else { return };
+        self.pods.retain(|stray| stray.pod != pod);
+        self.pods.push(Stray {
+            pod,
+            was_holder: matches!(seat.cause, None | Some(Cause::NotRenewed)),
+            unfenced: seat.drain.is_none().then(|| seat.claim.id().into()),
+            drain: seat.drain,
+        });
+    }
+
+    /// Unmarks the pods that hold no claim, and forgets those that have had time to stop.
+    pub fn clear(&mut self, facts: &Facts, holds: impl Fn(&PodRef) -> bool, plan: &mut Plan) {
+        let (name, lease) = (&facts.spec.name, facts.spec.lease);
+        for pod in facts.unmark_others(Cause::Lost, |pod| holds(&pod.id), plan) {
+            self.remember(&pod.id, pod.mark(name).is_some_and(|mark| mark.condition));
+        }
+        // An earlier reconciler may have left in the middle of such a wait.
+        if !std::mem::replace(&mut self.has_looked_back, true) {
+            for pod in facts.pods.touched_by(&facts.spec.namespace, name) {
+                let lost_at = pod.mark(name).and_then(|mark| mark.lost_at);
+                if lost_at.is_some_and(|at| facts.wall < at + lease * 2) {
+                    self.remember(&pod.id, true);
+                }
+            }
+        }
+        self.pods.retain_mut(|stray| !holds(&stray.pod) && !stray.has_stopped(facts, plan));
+    }
+
+    fn remember(&mut self, pod: &PodRef, was_holder: bool) {
+        if !self.pods().any(|known| known == pod) {
+            self.pods.push(Stray { pod: pod.clone(), was_holder, unfenced: None, drain: None });
+        }
+    }
+}
+
+impl Stray {
+    fn has_stopped(&mut self, facts: &Facts, plan: &mut Plan) -> bool {
+        let (name, presence) = (&facts.spec.name, facts.pods.find(&self.pod));
+        if let Presence::Here(pod) = presence {
+            let fence = pod.mark(name).and_then(|mark| mark.ended_claim.as_ref());
+            if pod.is_marked(name) {
+                // Removing the marks changes the pod, which is all that a fence would do.
+                (self.unfenced, self.drain) = (None, None);
+                return false;
+            }
+            self.unfenced.take_if(|claim| fence == Some(claim));
+            if self.unfenced.is_some() {
+                let clear = Marking::Clear { claim: self.unfenced.clone(), cause: Cause::Lost };
+                plan.calls.push(Call::Mark(pod.clone(), clear));
+                return false;
+            }
+        }
+        let drain = self.drain.get_or_insert(Drain::begin(facts.now, facts.spec.lease));
+        plan.reached(drain.end(presence, facts.now), facts.now)
+    }
+}
