@@ -9,6 +9,7 @@ mod cluster;
 mod completions;
 mod crds;
 mod exit;
+mod handover;
 mod init;
 mod install;
 mod operator;
@@ -42,6 +43,8 @@ enum Command {
     Revoke(revoke::Args),
     /// Prepare a backend, declaring that nobody holds a lock in it
     Init(init::Args),
+    /// Move an elected lock to another pod
+    Handover(handover::Args),
     /// Print the CustomResourceDefinitions
     Crds(crds::Args),
     /// Print shell completions
@@ -65,6 +68,7 @@ impl Command {
             Self::Init(args) => args.run(),
             Self::Install(args) => args.run(),
             Self::Probe(args) => args.run(),
+            Self::Handover(args) => args.run(),
             Self::Crds(args) => args.run(),
             Self::Completions(args) => args.run(),
         }

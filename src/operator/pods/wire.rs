@@ -150,3 +150,37 @@ fn marks(
     }
     marks.into_iter().map(|(lock, mark)| Mark { lock: lock.into(), ..mark }).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn has_stopped(phase: &str, app: &Value, sidecar: &Value) -> bool {
+        let pod = json!({
+            "metadata": {},
+            "spec": {
+                "initContainers": [{"name": "sidecar", "restartPolicy": "Always"}],
+                "containers": [{"name": "app"}],
+            },
+            "status": {
+                "phase": phase,
+                "initContainerStatuses": [{"name": "sidecar", "state": sidecar}],
+                "containerStatuses": [{"name": "app", "state": app}],
+            },
+        });
+        WirePod::deserialize(pod).unwrap().compact(Instant::default()).has_stopped()
+    }
+
+    #[test]
+    fn only_the_kubelets_word_on_every_container_is_proof() {
+        let running = json!({"running": {}});
+        let exited = json!({"terminated": {"reason": "Error"}});
+        let guessed = json!({"terminated": {"reason": "ContainerStatusUnknown"}});
+        assert!(has_stopped("Running", &exited, &exited));
+        assert!(!has_stopped("Running", &exited, &running));
+        assert!(!has_stopped("Failed", &running, &running));
+        assert!(!has_stopped("Failed", &guessed, &exited));
+    }
+}
