@@ -1,4 +1,5 @@
 //! The `LockBackend` resource. Its doc comments are the schema's descriptions.
+#![allow(clippy::duplicated_attributes, reason = "printer columns share their types")]
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, Time};
 use kube::CustomResource;

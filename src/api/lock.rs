@@ -1,4 +1,5 @@
 //! The `DistributedLock` resource. Its doc comments are the schema's descriptions.
+#![allow(clippy::duplicated_attributes, reason = "printer columns share their types")]
 
 use std::borrow::Cow;
 use std::time::Duration;
