@@ -38,6 +38,9 @@ on_each_backend!(
 );
 
 async fn no_update_is_lost(scene: Scene) {
+    // Five of these together would starve the tests that have a lease to keep.
+    static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    let _turn = TURN.lock().await;
     scene.write("count", "0\n");
     let script = r#"for _ in $(seq 25); do
         "$DLOCK" run -q "$LOCK" -- sh -c 'read n <count; echo $DLOCK_FENCING_TOKEN >>tokens; echo $((n+1)) >count' || exit
