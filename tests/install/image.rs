@@ -17,6 +17,17 @@ use crate::{DLOCK, TIMEOUT};
 /// one is static, so the operator then runs with the image as its root, in a user namespace.
 const STATIC_IMAGE: &str = "DLOCK_TEST_IMAGE";
 
+/// Takes the root and a command. Every container has these devices, and a static binary needs them.
+const ENTER: &str = r#"
+    set -e
+    mkdir "$0/dev"
+    for device in /dev/random /dev/urandom; do
+        touch "$0$device"
+        mount --bind "$device" "$0$device"
+    done
+    exec unshare --map-user=65532 --root "$0" "$@"
+"#;
+
 #[tokio::test]
 async fn the_operator_serves_locks_from_the_unpacked_image() {
     let work = TempDir::new().unwrap();
@@ -39,7 +50,8 @@ async fn the_operator_serves_locks_from_the_unpacked_image() {
     let replica = release.replica().await;
     let (root_path, entrypoint) = (root.to_str().unwrap(), text(&config["Entrypoint"][0]));
     let command = if static_image.is_some() {
-        let confine = ["unshare", "--map-user=65532", "--root", root_path, entrypoint];
+        let confine = ["unshare", "--map-root-user", "--mount", "sh", "-c", ENTER];
+        let confine = [&confine[..], &[root_path, entrypoint]].concat();
         let mut command = replica.sandbox.command("operator", &confine);
         reach_cluster_by_name(&release, &root, &mut command).await;
         command

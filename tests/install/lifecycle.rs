@@ -58,7 +58,7 @@ async fn live_through_a_release(helm: &'static str) {
     let crd = "crd/distributedlocks.dlock.dev";
     let webhook = format!("mutatingwebhookconfiguration/dlock.{}", release.namespace.name());
     let ca_bundle = async || field(cluster, &webhook, ".webhooks[0].clientConfig.caBundle").await;
-    eventually("a caBundle", TIMEOUT, async || ca_bundle().await != "").await;
+    eventually("a caBundle", TIMEOUT, async || !ca_bundle().await.is_empty()).await;
     drop(operator);
     let backend_uid = async || field(cluster, "lockbackend/leases", ".metadata.uid").await;
     let before = (ca_bundle().await, backend_uid().await);
