@@ -40,6 +40,7 @@ push: ## Push the image that `make image` built: IMAGE=REPOSITORY:TAG
 	"$$(scripts/tools --bin)/crane" push target/image $(or $(IMAGE),$(error set IMAGE=REPOSITORY:TAG))
 
 check-packages: image ## Run the operator from the image, the packaged crate and a git URL
+	test "$$(cat target/image/blobs/sha256/* | wc -c)" -le 15000000
 	scripts/tools test
 	DLOCK_TEST_IMAGE=$(CURDIR)/target/image SERVICES=kubernetes scripts/with-services \
 		cargo test --locked --test install -- image::
