@@ -76,8 +76,9 @@ async fn check(team: &Namespace, example: &str) -> Result<(), String> {
 /// An example with no kind is a volume, or else a part of a pod's spec.
 fn pod_around(part: Value) -> Value {
     let part = if part["name"].is_string() { json!({"volumes": [part]}) } else { part };
-    let mut spec = json!({"containers": [{"name": "app", "image": "app"}]});
+    let mut spec = json!({"containers": [{"name": "app"}]});
     json_patch::merge(&mut spec, &part);
+    spec["containers"][0]["image"] = json!("app");
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "example"}, "spec": spec})
 }
 
