@@ -24,7 +24,7 @@ resources:
 
 # Give the operator at least the priority of the pods that depend on it, or they may preempt it.
 priorityClassName: ""
-# Node labels that the operator's pods require.
+# Node labels that the operator's pods require. On a cluster of mixed architectures, add `kubernetes.io/arch`.
 nodeSelector: {kubernetes.io/os: linux}
 # Taints that the operator's pods tolerate.
 tolerations: []
@@ -34,7 +34,7 @@ affinity: {}
 podLabels: {}
 # More annotations for the operator's pods, such as a service mesh's.
 podAnnotations: {}
-# More variables for the operator. Each flag of `dlock operator --help` has one.
+# More variables for the operator. Each flag of `dlock operator --help` has one, but the chart's own flags outrank them.
 env: []
 
 listen:

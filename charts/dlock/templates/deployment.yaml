@@ -101,7 +101,12 @@ spec:
             matchLabels:
               {{- include "dlock.selectorLabels" $ | nindent 14 }}
         {{- end }}
-      {{- range $field := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+      {{- /* The scheduler ignores both of those on a node that has no zone. */}}
+      {{- $term := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" (dict "matchLabels" (include "dlock.selectorLabels" . | fromYaml)) }}
+      {{- $apart := dict "preferredDuringSchedulingIgnoredDuringExecution" (list (dict "weight" 100 "podAffinityTerm" $term)) }}
+      affinity:
+        {{- merge (deepCopy (.Values.affinity | default dict)) (dict "podAntiAffinity" $apart) | toYaml | nindent 8 }}
+      {{- range $field := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" }}
       {{- with get $.Values $field }}
       {{- dict $field . | toYaml | nindent 6 }}
       {{- end }}
