@@ -930,6 +930,16 @@ spec:
             matchLabels:
               app.kubernetes.io/name: dlock
               app.kubernetes.io/instance: "dlock"
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+          - podAffinityTerm:
+              labelSelector:
+                matchLabels:
+                  app.kubernetes.io/instance: dlock
+                  app.kubernetes.io/name: dlock
+              topologyKey: kubernetes.io/hostname
+            weight: 100
       nodeSelector:
         kubernetes.io/os: linux
 
@@ -961,8 +971,14 @@ webhooks:
       - apiGroups: [""]
         apiVersions: [v1]
         resources: [pods]
-        operations: [CREATE]
+        operations: [CREATE, UPDATE]
         scope: Namespaced
+    # The one update that matters adds the label too late. An outage must block no other.
+    matchConditions:
+      - name: gains-the-label
+        expression: >-
+          request.operation == 'CREATE' || !has(oldObject.metadata.labels) ||
+          !('dlock.dev/inject' in oldObject.metadata.labels)
     objectSelector:
       matchExpressions:
         - {key: dlock.dev/inject, operator: Exists}

@@ -216,11 +216,21 @@ async fn the_webhook_is_idempotent_refuses_with_advice_and_fails_closed() {
         assert!(refusal.contains(advice), "{refusal} lacks {advice}");
     }
 
+    let mut unlabelled = pod("plain", "run", json!({}));
+    unlabelled["metadata"]["labels"] = json!({});
+    create(team, &unlabelled, false).await.unwrap();
+    create(team, &pod("labelled", "run", json!({})), false).await.unwrap();
+    let label = async |pod, label| team.kubectl(&["label", pod, label], "").await;
+    let refusal = label("pod/plain", "dlock.dev/inject=run").await.unwrap_err();
+    assert!(refusal.contains("already exists"), "{refusal}");
+
     fixture.operator.kill();
+    label("pod/plain", "a=b").await.unwrap();
+    label("pod/labelled", "a=b").await.unwrap();
+    label("pod/labelled", "dlock.dev/inject-").await.unwrap();
     let refusal = create(team, &run, true).await.unwrap_err();
     assert!(refusal.contains("failed calling webhook"), "{refusal}");
     create(&fixture.release.namespace, &run, true).await.unwrap();
-    let mut unlabelled = run;
-    unlabelled["metadata"]["labels"] = json!({});
+    unlabelled["metadata"]["name"] = json!("other");
     create(team, &unlabelled, true).await.unwrap();
 }

@@ -25,8 +25,14 @@ webhooks:
       - apiGroups: [""]
         apiVersions: [v1]
         resources: [pods]
-        operations: [CREATE]
+        operations: [CREATE, UPDATE]
         scope: Namespaced
+    # The one update that matters adds the label too late. An outage must block no other.
+    matchConditions:
+      - name: gains-the-label
+        expression: >-
+          request.operation == 'CREATE' || !has(oldObject.metadata.labels) ||
+          !('dlock.dev/inject' in oldObject.metadata.labels)
     objectSelector:
       matchExpressions:
         - {key: dlock.dev/inject, operator: Exists}

@@ -5,7 +5,7 @@ use kube::api::ObjectMeta;
 
 use super::Refusal;
 
-const INJECT_LABEL: &str = "dlock.dev/inject";
+pub const INJECT_LABEL: &str = "dlock.dev/inject";
 const LOCK_ANNOTATION: &str = "dlock.dev/lock";
 const CONTAINER_ANNOTATION: &str = "dlock.dev/container";
 pub const ARGS_ANNOTATION: &str = "dlock.dev/args";

@@ -13,9 +13,12 @@ use std::sync::Arc;
 use axum::extract::DefaultBodyLimit;
 use axum::routing::post;
 use axum::{Json, Router};
+use kube::ResourceExt;
 use kube::core::DynamicObject;
 use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview, Operation};
 use serde_json::json;
+
+use self::intent::INJECT_LABEL;
 
 /// The API server takes objects of up to 3 MiB, and wraps them.
 const MAX_REVIEW_BYTES: usize = 4 << 20;
@@ -93,6 +96,15 @@ fn respond(
 ) -> AdmissionResponse {
     let mut response = AdmissionResponse::from(request);
     if request.operation != Operation::Create {
+        let is_labelled = |pod: &DynamicObject| pod.labels().contains_key(INJECT_LABEL);
+        if request.object.as_ref().is_some_and(is_labelled)
+            && !request.old_object.as_ref().is_some_and(is_labelled)
+        {
+            return response.deny(format!(
+                "a pod that already exists cannot be protected: \
+                 put the label {INJECT_LABEL} on its template, or make the pod again"
+            ));
+        }
         return response;
     }
     let pod = json!(request.object);

@@ -31,6 +31,7 @@ pub fn inject(original: &Value, settings: &Settings, ca_pem: &str) -> Result<Inj
     }
 
     pod["metadata"]["annotations"][parts::CA_ANNOTATION] = json!(ca_pem);
+    parts::allow_eviction(&mut pod["metadata"]["annotations"]);
     let target = &mut pod["spec"];
     add_missing(&mut target["volumes"], parts::volumes());
     list(&mut target["initContainers"])
@@ -42,6 +43,7 @@ pub fn inject(original: &Value, settings: &Settings, ca_pem: &str) -> Result<Inj
             equip(target, &variables);
             run_under_lock(container, target, &campaign, settings)?;
             warnings.extend(hook_warning(container));
+            warnings.extend(backend_warning(container));
         }
         Intent::Sidecar(campaign) => {
             equip_all(target, &variables);
@@ -93,6 +95,10 @@ fn run_under_lock(
         }
         _ => {}
     }
+    let has_env_from = container.env_from.as_ref().is_some_and(|sources| !sources.is_empty());
+    if !has_env_from && !sets_backend(container) {
+        check_operator_flags(&campaign.flags)?;
+    }
     let mut arguments = vec!["run".to_owned()];
     arguments.extend_from_slice(&campaign.flags);
     arguments.extend(probes::delegate(container, target)?);
@@ -110,6 +116,7 @@ fn add_sidecar(
     settings: &Settings,
 ) -> Result<(), Refusal> {
     let Campaign { lock, flags } = campaign;
+    check_operator_flags(&flags)?;
     let arguments = [vec!["sidecar".to_owned()], flags, vec![lock.clone()]].concat();
     check_usage(&arguments, &lock, settings)?;
     list(&mut target["initContainers"]).push(parts::sidecar(&arguments, settings, spec));
@@ -125,6 +132,31 @@ fn check_usage(arguments: &[String], lock: &str, settings: &Settings) -> Result<
         _ => return Ok(()),
     };
     Err(Refusal(format!("the annotation {ARGS_ANNOTATION}: {fault}")))
+}
+
+/// These flags parse, but through the operator they would crash the container at each start.
+fn check_operator_flags(flags: &[String]) -> Result<(), Refusal> {
+    let has = |wanted| flags.iter().any(|flag| flag.split('=').next() == Some(wanted));
+    if (has("--lease") || has("--permits")) && !has("--backend") {
+        return Err(Refusal(format!(
+            "the annotation {ARGS_ANNOTATION}: in place of --lease and --permits, \
+             set leaseDuration and permits in the DistributedLock"
+        )));
+    }
+    Ok(())
+}
+
+fn sets_backend(container: &Container) -> bool {
+    container.env.iter().flatten().any(|variable| variable.name == "DLOCK_BACKEND")
+}
+
+fn backend_warning(container: &Container) -> Option<String> {
+    sets_backend(container).then(|| {
+        format!(
+            "{:?} sets DLOCK_BACKEND, so it takes a key there and not the DistributedLock",
+            container.name
+        )
+    })
 }
 
 fn hook_warning(container: &Container) -> Option<String> {

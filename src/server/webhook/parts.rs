@@ -12,6 +12,8 @@ pub const CA_ANNOTATION: &str = "dlock.dev/ca";
 pub const INSTALLER: &str = "dlock-install";
 pub const SIDECAR: &str = "dlock-sidecar";
 
+/// The cluster autoscaler keeps a node whose pods have an `emptyDir` that this does not list.
+const DISPOSABLE_ANNOTATION: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
 const BINARY_VOLUME: &str = "dlock-binary";
 const BINARY_DIRECTORY: &str = "/dlock";
 const CREDENTIALS_VOLUME: &str = "dlock-credentials";
@@ -33,6 +35,14 @@ pub fn volumes() -> [Value; 2] {
             {"downwardAPI": {"items": [{"path": "ca.crt", "fieldRef": ca}]}},
         ]}}),
     ]
+}
+
+/// Adds the binary's volume to those that may be lost in an eviction.
+pub fn allow_eviction(annotations: &mut Value) {
+    let listed = annotations[DISPOSABLE_ANNOTATION].as_str().unwrap_or_default().split(',');
+    let others = listed.filter(|name| !["", BINARY_VOLUME].contains(name));
+    annotations[DISPOSABLE_ANNOTATION] =
+        json!(others.chain([BINARY_VOLUME]).collect::<Vec<_>>().join(","));
 }
 
 pub fn mounts() -> [Value; 2] {
@@ -82,7 +92,7 @@ pub fn sidecar(arguments: &[String], settings: &Settings, pod: &PodSpec) -> Valu
 }
 
 fn listen_address(arguments: &[String]) -> Option<&str> {
-    arguments.iter().enumerate().find_map(|(index, argument)| match argument.as_str() {
+    arguments.iter().enumerate().rev().find_map(|(index, argument)| match argument.as_str() {
         "--listen" => arguments.get(index + 1).map(String::as_str),
         other => other.strip_prefix("--listen="),
     })

@@ -18,6 +18,13 @@ pub fn delegate(container: &Container, target: &mut Value) -> Result<Vec<String>
         ("liveness", &container.liveness_probe),
     ] {
         let Some(probe) = probe else { continue };
+        if is_relay(probe) {
+            return Err(Refusal(format!(
+                "the {kind} probe of {:?} is dlock's, and would ask itself for ever: \
+                 set it to the application's own",
+                container.name
+            )));
+        }
         originals.insert(kind.to_owned(), json!(resolved(kind, probe, container)?));
         if kind != "startup" {
             target[format!("{kind}Probe")] = json!(relay(kind, probe.clone()));
@@ -38,9 +45,18 @@ pub fn delegate(container: &Container, target: &mut Value) -> Result<Vec<String>
     Ok(vec![format!("--probes={originals}"), format!("--probe-socket={}", parts::PROBE_SOCKET)])
 }
 
+/// True in a copy of an injected pod that was given another command.
+fn is_relay(probe: &Probe) -> bool {
+    let command = probe.exec.as_ref().and_then(|exec| exec.command.as_ref());
+    command.is_some_and(|command| command.contains(&socket_flag()))
+}
+
+fn socket_flag() -> String {
+    format!("--socket={}", parts::PROBE_SOCKET)
+}
+
 /// A probe with the same pace and thresholds, which asks `dlock run`.
 fn relay(kind: &str, original: Probe) -> Probe {
-    let socket = format!("--socket={}", parts::PROBE_SOCKET);
     let mut relay = Probe {
         exec: None,
         http_get: None,
@@ -51,7 +67,7 @@ fn relay(kind: &str, original: Probe) -> Probe {
         ..original
     };
     relay.exec.get_or_insert_default().command =
-        Some([parts::BINARY, "probe", &socket, kind].map(String::from).into());
+        Some([parts::BINARY, "probe", &socket_flag(), kind].map(String::from).into());
     relay
 }
 

@@ -145,11 +145,31 @@ fn a_hook_that_runs_without_the_lock_gets_a_warning() {
 }
 
 #[test]
+fn a_backend_in_the_environment_gets_a_warning_and_may_set_the_lease() {
+    let direct = pod("run", json!({"env": [{"name": "DLOCK_BACKEND", "value": "kubernetes"}]}));
+    let direct = annotated(direct, "dlock.dev/args", json!("--lease 5s"));
+    assert!(try_inject(&direct).unwrap().warnings[0].contains("not the DistributedLock"));
+}
+
+#[test]
+fn the_binary_s_volume_keeps_no_node_from_being_removed() {
+    let key = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
+    let plain = pod("client", json!({}));
+    assert_eq!(injected(&plain)["metadata"]["annotations"][key], "dlock-binary");
+    let listing = annotated(plain, key, json!("cache"));
+    assert_eq!(injected(&listing)["metadata"]["annotations"][key], "cache,dlock-binary");
+}
+
+#[test]
 fn a_refusal_says_what_to_change() {
     let run = |key, value| annotated(pod("run", json!({})), key, value);
     let mut on_host = pod("sidecar", json!({}));
     on_host["spec"]["hostNetwork"] = json!(true);
+    let mut copy = injected(&pod("run", json!({"livenessProbe": {"tcpSocket": {"port": 80}}})));
+    copy["spec"]["containers"][0]["command"] = json!(["other"]);
     for (pod, advice) in [
+        (copy, "would ask itself"),
+        (run("dlock.dev/args", json!("--lease=30s")), "leaseDuration"),
         (pod("true", json!({})), "run, sidecar or client"),
         (pod("run", json!({"command": null})), "add `command`"),
         (pod("run", json!({"livenessProbe": {"tcpSocket": {"port": "db"}}})), "`ports`"),
