@@ -35,8 +35,9 @@ async fn the_manual_s_examples_are_accepted() {
 }
 
 fn pages() -> Vec<PathBuf> {
-    let entries =
-        ["", "docs"].into_iter().flat_map(|path| repository_path(path).read_dir().unwrap());
+    let entries = ["", "docs", "docs/backends"]
+        .into_iter()
+        .flat_map(|path| repository_path(path).read_dir().unwrap());
     let paths = entries.map(|entry| entry.unwrap().path());
     paths.filter(|path| path.extension().is_some_and(|extension| extension == "md")).collect()
 }
