@@ -63,6 +63,10 @@ impl Target {
         let (transport, topology) = scheme.split_once('+').unwrap_or((scheme, ""));
         let (login, rest) = split_login(rest)?;
         let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
+        // Otherwise `host,password=...` would be looked up, and shown, as a name.
+        if rest.contains('=') {
+            return Err(invalid("has an option with no ? before it: write host?name=value&..."));
+        }
         let (hosts, path) = rest.split_once('/').unwrap_or((rest, ""));
         let mut path = path.split('/').filter(|part| !part.is_empty());
         let (topology, port) = match topology {
@@ -203,6 +207,8 @@ mod tests {
             ("redis://:sesame@", "host"),
             ("redis://h/sesame", "database"),
             ("redis://h?sesame", "unknown option"),
+            ("redis://h:6380,password=sesame,ssl=True", "no ?"),
+            ("redis+sentinel://h/main&password=sesame", "no ?"),
             ("redis+sentinel://:sesame@h", "name the primary"),
             ("redis+cluster://h/1", "database 0"),
             ("rediss://h?ssl_certfile=sesame", "ssl_keyfile"),

@@ -37,6 +37,10 @@ impl Address {
         let rest = url.expose().split_once("://").map_or("", |(_, rest)| rest);
         let (credentials, rest) = split_credentials(rest);
         let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
+        // Otherwise `app;password=...` would come back from the server as a database's name.
+        if rest.contains('=') {
+            return Err(invalid("has a parameter with no ? before it: write /app?name=value&..."));
+        }
         let (hosts, database) = rest.split_once('/').unwrap_or((rest, ""));
         let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
         let mut parameters = BTreeMap::new();
@@ -151,6 +155,8 @@ mod tests {
             ("postgres://me:sesame/app", "port"),
             ("postgres://me:sesame@db:99999/app", "port"),
             ("postgres://me:sesame@/app", "no host"),
+            ("jdbc:mysql://db/app;user=me;password=sesame", "no ?"),
+            ("postgres://db/app&password=sesame", "no ?"),
             ("postgres://me:sesame@a,,b/app", "empty"),
             ("postgres://me:sesame%ff@db/app", "escape"),
             ("mysql://db/app?trustCertificateKeyStorePassword=sesame", "cannot honour"),

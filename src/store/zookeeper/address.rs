@@ -100,7 +100,8 @@ fn parse_login(login: &str) -> Result<(String, String)> {
 fn parse_host(typed: &str) -> Result<String> {
     const DEFAULT_PORT: u16 = 2181;
     let url = url::Url::parse(&format!("zk://{}", typed.trim())).ok();
-    let valid = url.filter(|url| url.port() != Some(0));
+    // What follows a host in other clients' settings, such as `;password=`, is no name to look up.
+    let valid = url.filter(|url| url.port() != Some(0) && !typed.contains('='));
     let host = valid.and_then(|url| {
         Some(format!("{}:{}", url.host_str()?, url.port().unwrap_or(DEFAULT_PORT)))
     });
@@ -149,9 +150,14 @@ mod tests {
 
     #[test]
     fn a_bad_url_is_refused_without_its_password() {
-        for url in
-            ["zk://me:sesame", "zk://a,,b", "zk://me:ses?ame@a", "zk://a?sesame", "zk://sesame@a"]
-        {
+        for url in [
+            "zk://me:sesame",
+            "zk://a,,b",
+            "zk://me:ses?ame@a",
+            "zk://a?sesame",
+            "zk://sesame@a",
+            "zk://a,password=sesame",
+        ] {
             let Err(Error::Invalid(message)) = parse(url) else { panic!("{url} was accepted") };
             assert!(!message.contains("ses"), "{message}");
         }
