@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use dlock::Error;
-use dlock::lock::{MAX_CLAIMS, Request};
+use dlock::lock::{MAX_CLAIMS, Request, Standing};
 use dlock::store::{Compatibility, Config, Wait};
+use dlock::{Error, host};
 use futures::future::join_all;
 use zookeeper_client as zk;
 
@@ -54,8 +54,8 @@ async fn order_and_tokens_hold_when_the_sequence_wraps() {
 
 #[tokio::test]
 async fn idle_keys_leave_nothing_and_tokens_rise_past_a_new_parent_or_a_wipe() {
-    let reap_often = ["-Dznode.container.checkIntervalMs=100"];
-    let mut server = Server::start(Kind::Zookeeper, &reap_often).await;
+    let never_reap = ["-Dznode.container.checkIntervalMs=3600000"];
+    let mut server = Server::start(Kind::Zookeeper, &never_reap).await;
     let (backend, key) = (open(&server.url()), key("lock"));
     let first = cycle(&backend, &key).await;
     let plain = plain_client(&server.url()).await;
@@ -65,8 +65,65 @@ async fn idle_keys_leave_nothing_and_tokens_rise_past_a_new_parent_or_a_wipe() {
 
     server.wipe();
     server.restart().await;
-    let third = cycle(&backend, &key).await;
+    let third = cycle(&open(&server.url()), &key).await;
     assert!(first < second && second < third && third < 1 << 53);
+}
+
+#[tokio::test]
+async fn a_process_that_finds_its_root_wiped_waits_out_the_lost_leases() {
+    let mut server = Server::start(Kind::Zookeeper, &[]).await;
+    let lease = Duration::from_secs(15);
+    let backend = open_with(&Config { max_lease: Some(lease), ..config(&server.url()) });
+    let (key, rival) = (key("lock"), request("rival", lease));
+    let lost = hold(&backend, &key, &request("lost", lease)).await;
+
+    server.wipe();
+    let wiped = host::now();
+    server.restart().await;
+    let standing = claim(&backend, &key, &rival, Duration::ZERO).await;
+    assert!(matches!(&standing, Standing::Waiting(queue) if queue.paused_for.is_some()));
+    assert!(backend.health().await.unwrap().paused_for.is_some());
+    assert!(hold(&backend, &key, &rival).await.token > lost.token);
+    assert!(host::now() > wiped + lease);
+    assert_eq!(backend.health().await.unwrap().paused_for, None);
+}
+
+/// The server cannot end a session whose ephemeral paths are too long for one transaction.
+#[tokio::test]
+async fn a_session_never_has_more_ephemeral_nodes_than_the_server_can_end() {
+    const JUTE_MAXBUFFER: usize = 0xfffff;
+    let server = Server::start(Kind::Zookeeper, &[]).await;
+    let root = "r".repeat(20_000);
+    let url = format!("zk://{}/{root}", server.address());
+    let (backend, holder) = (open(&url), request("holder", LONG));
+    let keys: Vec<_> = (0..60).map(|number| key(&format!("lock-{number}"))).collect();
+    for key in &keys {
+        hold(&backend, key, &holder).await;
+    }
+
+    let (plain, mut ephemeral) = (plain_client(&url).await, 0);
+    for key in &keys {
+        let name = plain.list_children(&format!("/{key}")).await.unwrap().remove(0);
+        let stat = plain.check_stat(&format!("/{key}/{name}")).await.unwrap().unwrap();
+        ephemeral += usize::from(stat.ephemeral_owner != 0);
+    }
+    assert!((1..JUTE_MAXBUFFER / root.len()).contains(&ephemeral), "{ephemeral} are ephemeral");
+
+    // A claim that found no room is renewed, and ends with its lease, like any other.
+    let (last, silent) = (key("last"), request("silent", SHORT));
+    let token = hold(&backend, &last, &silent).await.token;
+    backend.renew(&last, &silent.ticket, token, true).await.unwrap();
+    assert!(cycle(&open(&url), &last).await > token);
+
+    let url = format!("{url}-curator");
+    let beside = open_with(&Config { compatibility: Some(Compatibility::Curator), ..config(&url) });
+    let mut refused = Vec::new();
+    for key in &keys {
+        refused.extend(answered(async || beside.claim(key, &holder, NOW).await).await.err());
+    }
+    assert!(matches!(&refused[..], [Error::Full(_), ..]), "{refused:?}");
+    release(&beside, &keys[0], &holder).await;
+    hold(&beside, &last, &holder).await;
 }
 
 #[tokio::test]

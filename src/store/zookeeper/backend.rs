@@ -113,7 +113,7 @@ impl Backend for ZooKeeper {
                 server_version: "ZooKeeper".into(),
                 storage_id: format!("zookeeper-{:016x}", settings.id),
                 max_lease: settings.max_lease,
-                paused_for: None,
+                paused_for: session.paused_for(),
                 warnings: warning.into_iter().collect(),
             })
         };

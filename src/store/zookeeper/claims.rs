@@ -14,8 +14,8 @@ use super::slot::Slot;
 use super::survey::Survey;
 use super::writer::Op;
 use crate::lock::{
-    Claim, Ending, Error, Grant, HeartbeatRef, Instant, MAX_CLAIMS, Request, Result, Standing,
-    Ticket, Token, printable,
+    Claim, Ending, Error, Grant, HeartbeatRef, Instant, MAX_CLAIMS, Queue, Record, Request, Result,
+    Standing, Ticket, Token, printable,
 };
 use crate::store::Wait;
 
@@ -28,6 +28,12 @@ const MAX_DETAILS_BYTES: usize = 16 * 1024;
 struct Term {
     from: Instant,
     lease: Duration,
+}
+
+enum Joining {
+    Done(Term),
+    /// A node at the front would hold, so none is made for this much longer.
+    Paused(Duration),
 }
 
 /// One call about one key.
@@ -67,8 +73,16 @@ impl Call<'_> {
         let (keys, slot, ticket) = (self.keys, &*self.slot, &request.ticket);
         let arrived = keys.host.now();
         let until = arrived + wait.duration();
-        let mut term =
-            keys.persist(Some(slot), |s| async move { self.join(&s, request).await }).await?;
+        let mut term = loop {
+            let join = |session: Arc<Session>| async move { self.join(&session, request).await };
+            match keys.persist(Some(slot), join).await? {
+                Joining::Done(term) => break term,
+                Joining::Paused(left) => match keys.host.now() {
+                    now if now < until => keys.host.sleep_until(until.min(now + left)).await,
+                    _ => return self.paused(request, wait, left),
+                },
+            }
+        };
         // A prompt answer counts from the call's arrival, and so is valid for exactly a lease.
         if term.from - arrived <= term.lease / 10 {
             term.from = arrived;
@@ -110,8 +124,11 @@ impl Call<'_> {
         }
     }
 
-    async fn join(&self, session: &Session, request: &Arc<Request>) -> Try<Term> {
+    async fn join(&self, session: &Session, request: &Arc<Request>) -> Try<Joining> {
         check(session, request)?;
+        if let Some(left) = session.paused_for() {
+            return Ok(Joining::Paused(left));
+        }
         if request.heartbeat.is_some() {
             // Such a claim is often there already, and no renewal will show how it stands.
             self.slot.look_afresh(session).await?;
@@ -121,7 +138,18 @@ impl Call<'_> {
             None => self.enqueue(session, request).await?,
         };
         self.slot.restore_order(session).await?;
-        Ok(term)
+        Ok(Joining::Done(term))
+    }
+
+    fn paused(&self, request: &Request, wait: Wait, left: Duration) -> Result<Standing> {
+        let empty = Record::default().queue("", request.lease, self.keys.host.wall());
+        let queue = Queue { paused_for: Some(left), ..empty };
+        match wait {
+            Wait::ThenGiveUp(_) => Ok(Standing::Busy(queue)),
+            // Told that it waits, such a claim would not ask again.
+            _ if request.heartbeat.is_some() => Err(Error::Unreachable(queue.to_string())),
+            Wait::ThenStay(_) => Ok(Standing::Waiting(queue)),
+        }
     }
 
     /// Makes a node without looking first, which saves a round trip, and takes it back if wrong.

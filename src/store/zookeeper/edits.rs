@@ -1,5 +1,6 @@
 //! The writes that change a key's nodes. Each is conditional on what it was decided from.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use futures::future::try_join_all;
@@ -8,6 +9,7 @@ use zookeeper_client::CreateMode;
 use super::fault::{Fault, Try};
 use super::layout::name;
 use super::line::Line;
+use super::load::{self, Share};
 use super::node::{self, Node, Place, Stamp, is_kept};
 use super::session::Session;
 use super::slot::Slot;
@@ -29,7 +31,8 @@ impl Drop for Doubt<'_> {
 impl Slot {
     /// Makes a node at the back of the line.
     pub async fn append(&self, session: &Session, claim: Claim) -> Try<()> {
-        let persistent = self.outlives_session(session, &claim);
+        let room = self.room_in_session(session, &claim)?;
+        let persistent = room.is_none();
         let mode = match persistent {
             true => CreateMode::PersistentSequential,
             false => CreateMode::EphemeralSequential,
@@ -40,7 +43,7 @@ impl Slot {
             let parent = || Op::Create(self.parent.to_string(), Vec::new(), CreateMode::Container);
             let mut ops: Vec<_> = with_parent.then(parent).into_iter().collect();
             ops.push(Op::Create(path.clone(), data.clone(), mode));
-            session.write(Write { gives_place: true, ..self.write(ops) })
+            session.write(Write { gives_place: true, _room: room.clone(), ..self.write(ops) })
         };
 
         let mut doubt = Doubt(Some(self));
@@ -84,11 +87,13 @@ impl Slot {
         claim: Claim,
         then_look: bool,
     ) -> Try<()> {
-        let persistent = self.outlives_session(session, &claim);
-        let kept = is_kept(&claim);
-        if !kept && node.stamp.session == if persistent { 0 } else { session.id() } {
+        let (kept, owner) = (is_kept(&claim), node.stamp.session);
+        let stays = owner == 0 || owner == session.id() && !self.outlives_session(session, &claim);
+        if stays && !kept {
             return self.set(session, node, claim, then_look).await;
         }
+        let room = self.room_in_session(session, &claim)?;
+        let persistent = room.is_none();
         let (name, mode) = match (kept, persistent) {
             (true, _) => (name::kept(&node.name), CreateMode::Persistent),
             (_, true) => (name::moved(&node.name, session.host.random()), CreateMode::Persistent),
@@ -97,8 +102,8 @@ impl Slot {
         let data = node.data(claim, node.same_place());
         let ops = vec![self.delete(node), Op::Create(self.path(&name), data.clone(), mode)];
         let mut doubt = Doubt(Some(self));
-        self.note_created(session, session.write(self.write(ops)).await?, &data, persistent)
-            .await?;
+        let written = session.write(Write { _room: room.clone(), ..self.write(ops) }).await?;
+        self.note_created(session, written, &data, persistent).await?;
         doubt.0 = None;
         Ok(())
     }
@@ -202,6 +207,22 @@ impl Slot {
             had_room
         }));
         vec![announced(ops)]
+    }
+
+    /// None if the claim's node is to be persistent. Its lease ends it all the same.
+    fn room_in_session(&self, session: &Session, claim: &Claim) -> Try<Option<Arc<Share>>> {
+        if self.outlives_session(session, claim) {
+            return Ok(None);
+        }
+        let room = session.load.reserve(load::weight(&self.parent, name::LONGEST));
+        if room.is_none() && session.layout.curator {
+            return Err(Fault::Final(Error::Full(format!(
+                "this process has too many claims in ZooKeeper: with Curator compatibility, the \
+                 limit is {} KiB of paths",
+                load::MAX_BYTES / 1024
+            ))));
+        }
+        Ok(room)
     }
 
     /// Curator would wait for good behind a persistent node that no dlock is left to remove.

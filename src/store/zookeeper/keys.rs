@@ -44,6 +44,10 @@ impl Keys {
         Beat { writer: self.writer, count: self.counter.fetch_add(1, Ordering::Relaxed) }
     }
 
+    pub fn made(&self, beat: Beat) -> bool {
+        beat.writer == self.writer
+    }
+
     /// The key's slot. It is tended for as long as anybody has it, and a while longer.
     pub fn slot(self: &Arc<Self>, key: &Key) -> Result<Arc<Slot>> {
         let mut slots = self.slots.lock();

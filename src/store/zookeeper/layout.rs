@@ -85,6 +85,8 @@ fn is_valid_name(name: &str) -> bool {
 /// version starts again, so under the old name a stale compare-and-swap could succeed.
 pub mod name {
     const PREFIX: &str = "_dl_";
+    /// No name is longer.
+    pub const LONGEST: &str = "_dl_ffffffffffffffff-ffffffff-lock--2147483648";
 
     /// The server adds the sequence.
     pub fn first(random: u64) -> String {

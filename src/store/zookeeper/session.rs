@@ -16,7 +16,9 @@ use zookeeper_client as zk;
 
 use super::address::Address;
 use super::fault::{Fault, Try};
+use super::history::History;
 use super::layout::Layout;
+use super::load::Load;
 use super::settings::{Origin, Settings};
 use super::writer::{self, Job};
 use crate::host::Host;
@@ -47,6 +49,8 @@ pub struct Session {
     pub listings: Arc<AtomicU64>,
     /// Whether the last key that was new to this process had no parent. The next is likely alike.
     pub parents_are_missing: AtomicBool,
+    pub load: Load,
+    history: Arc<Mutex<History>>,
     /// It has one clone for each watch.
     watches: Arc<()>,
 }
@@ -62,6 +66,11 @@ impl Session {
     /// is alive. So the leader may count the time-out from a ping some way back.
     pub fn validity(&self, lease: Duration) -> Duration {
         lease.min(self.client.session_timeout() / 2)
+    }
+
+    /// How much longer this process makes no claims, because the root lost its nodes.
+    pub fn paused_for(&self) -> Option<Duration> {
+        self.history.lock().paused_for(self.host.now())
     }
 
     /// What a watch reports. It counts as one of the session's until then.
@@ -101,8 +110,12 @@ impl Session {
             if Origin::from(&stat) != self.origin {
                 return Ok(());
             }
-            *self.settings.lock() = Settings::decode(&data, &self.layout)?;
-            watcher.changed().await;
+            let settings = Settings::decode(&data, &self.layout)?;
+            self.history.lock().note(self.origin, settings.max_lease, self.host.now());
+            *self.settings.lock() = settings;
+            if watcher.changed().await.event_type == zk::EventType::NodeDeleted {
+                return Ok(());
+            }
         }
     }
 
@@ -143,6 +156,7 @@ pub struct Link {
     host: Arc<dyn Host>,
     stop: CancellationToken,
     listings: Arc<AtomicU64>,
+    history: Arc<Mutex<History>>,
     current: Mutex<Option<Opening>>,
 }
 
@@ -154,8 +168,8 @@ impl Link {
         host: Arc<dyn Host>,
         stop: CancellationToken,
     ) -> Arc<Self> {
-        let (listings, current) = Default::default();
-        Arc::new(Self { address, layout, max_lease, host, stop, listings, current })
+        let (listings, history, current) = Default::default();
+        Arc::new(Self { address, layout, max_lease, host, stop, listings, history, current })
     }
 
     pub async fn session(self: &Arc<Self>) -> Try<Arc<Session>> {
@@ -217,6 +231,7 @@ impl Link {
         let (settings, origin) =
             Settings::prepare(&client, &self.layout, acls, self.max_lease, self.host.random())
                 .await?;
+        self.history.lock().note(origin, settings.max_lease, self.host.now());
         let (jobs, queue) = mpsc::unbounded_channel();
         let session = Arc::new(Session {
             client,
@@ -229,6 +244,8 @@ impl Link {
             jobs,
             listings: self.listings.clone(),
             parents_are_missing: AtomicBool::new(false),
+            load: Load::default(),
+            history: self.history.clone(),
             watches: Arc::new(()),
         });
         let served = session.clone();

@@ -12,6 +12,7 @@ use tokio::sync::{Notify, watch};
 use super::fault::{Try, if_present};
 use super::layout::name;
 use super::line::Line;
+use super::load::{self, Share};
 use super::node::Node;
 use super::reader::Listing;
 use super::session::Session;
@@ -47,6 +48,8 @@ pub struct State {
     pub followers: HashMap<u64, Listener>,
     /// Followers that have not been told anything yet.
     pub newcomers: Vec<u64>,
+    /// The line's part in the session's load.
+    share: Option<Share>,
 }
 
 impl State {
@@ -90,7 +93,7 @@ impl Slot {
 
     /// A write that gives no place, and lists the key afterwards.
     pub fn write(&self, ops: Vec<Op>) -> Write {
-        Write { parent: self.parent.clone(), ops, gives_place: false, then_list: true }
+        Write { parent: self.parent.clone(), ops, gives_place: false, then_list: true, _room: None }
     }
 
     /// Catches up with the server that this session uses.
@@ -125,6 +128,7 @@ impl Slot {
         let was_last = state.line.nodes().iter().all(|known| known.name == node.name);
         if was_last {
             state.update(|_| true, Vec::new(), &Listing::default(), WallTime::default());
+            state.share = None;
             self.wake.notify_one();
         }
         was_last
@@ -162,6 +166,9 @@ impl Slot {
             let mut state = self.state.lock();
             let gone = |node: &Node| start_over || !listed.contains(&*node.name);
             state.update(gone, new, &listing, session.host.wall());
+            let own = state.line.nodes().iter().filter(|node| node.stamp.session == session.id());
+            let bytes = own.map(|node| load::weight(&self.parent, &node.name)).sum();
+            state.share = Some(session.load.count(bytes));
             (state.listing, state.reordered) = (listing.number, listing.reordered);
             self.wake.notify_one();
         }

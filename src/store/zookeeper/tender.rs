@@ -51,7 +51,7 @@ pub async fn run(keys: Arc<Keys>, slot: Arc<Slot>) {
         };
         let retire_at = tender.retire_at();
         if retire_at <= tender.keys.host.now() && tender.keys.retire(&tender.slot) {
-            return;
+            return tender.remove_parent().await;
         }
         tender.sleep(due.min(retire_at.max(tender.keys.host.now() + MOMENT))).await;
     }
@@ -143,7 +143,14 @@ impl Tender {
         }
         let session = self.session.as_ref().filter(|session| !session.over.is_cancelled());
         let nodes = state.line.nodes();
-        let is_own = |node: &Node| session.is_some_and(|own| own.id() == node.stamp.session);
+        // A node for which the session had no room is persistent.
+        let renewed_here = |node: &Node| {
+            let has_lease = node.request().heartbeat.is_none() && !is_kept(&node.claim);
+            node.stamp.session == 0 && has_lease && self.keys.made(node.claim.beat)
+        };
+        let is_own = |node: &Node| {
+            session.is_some_and(|own| own.id() == node.stamp.session || renewed_here(node))
+        };
         if !state.followers.is_empty() || nodes.iter().any(is_own) {
             return NEVER;
         }
@@ -155,6 +162,20 @@ impl Tender {
             state.in_doubt = false;
         }
         retire_at
+    }
+
+    /// By default the server deletes only 10,000 empty containers a minute, and the rest pile up.
+    async fn remove_parent(self) {
+        let is_empty = {
+            let state = self.slot.state.lock();
+            state.line.nodes().is_empty() && state.parent_is_missing() == Some(false)
+        };
+        // Beside Curator, the parent may be another program's.
+        if let Some(session) = self.session.filter(|session| is_empty && !session.layout.curator) {
+            // It fails if the key is in use again, so it shares no transaction.
+            let delete = session.client.delete(&self.slot.parent, None);
+            session.over.run_until_cancelled(delete).await;
+        }
     }
 
     async fn catch_up(&mut self, session: &Session) -> Try<()> {

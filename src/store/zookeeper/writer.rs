@@ -10,6 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 use zookeeper_client as zk;
 
 use super::fault::{Fault, Try};
+use super::load::Share;
 use super::reader::Listing;
 use super::session::{Session, ended};
 
@@ -46,6 +47,8 @@ pub struct Write {
     pub gives_place: bool,
     /// List the parent afterwards, in the same round trip.
     pub then_list: bool,
+    /// The room for an ephemeral node that it makes, which counts even if the caller gives up.
+    pub _room: Option<Arc<Share>>,
 }
 
 pub struct Written {
