@@ -99,14 +99,12 @@ async fn a_majority_of_the_sentinels_is_needed_and_enough() {
 async fn sentinels_have_their_own_password_or_the_primarys() {
     let primary = start(&["--requirepass", "data"]).await;
     for (password, option) in [("own", "?sentinel_password=own"), ("data", "")] {
-        let mut sentinel = Server::new(Kind::Redis);
         let port = primary.port();
-        let settings = format!(
-            "requirepass {password}\nsentinel monitor main 127.0.0.1 {port} 1\nsentinel auth-pass main data\n"
+        let options = format!(
+            "--requirepass {password} --sentinel monitor main 127.0.0.1 {port} 1 \
+             --sentinel auth-pass main data"
         );
-        std::fs::write(sentinel.directory().join("redis.conf"), settings).unwrap();
-        sentinel.set_options(&["--sentinel"]);
-        sentinel.restart().await;
+        let sentinel = Server::start(Kind::Redis, &options.split(' ').collect::<Vec<_>>()).await;
         let url = |rest: &str| format!("redis+sentinel://:data@{}/{rest}", sentinel.address());
         written(&prepare(&url(&format!("main/2{option}"))).await, grant(password)).await;
         for (rest, fault) in
