@@ -172,4 +172,35 @@ mod tests {
         assert!(!vouched(&token(&key, "elsewhere"), 1500));
         assert!(!vouched(&token(&new_key(), "here"), 1500));
     }
+
+    #[test]
+    fn an_rsa_signature_covers_the_whole_token() {
+        // Made with `openssl genrsa 2048` and `openssl dgst -sha256 -sign`.
+        const MODULUS: &str = "5jMcd4mqvyjFHKcQOcfHz_Urxdid3Xc2-ytpSZdhb_MxMnC54fpJ0LO4WlK8B-GPmyhfUjCvlS1qL0dVbr7jvW\
+            1NaYkz0GKp84etlbB7kV6cgIAAM3u179mxACxMR9zn6iARRdkeS75rIlaKqz3skh6x_8PdYx_odfVTTmzkiauO\
+            94HODN1PsagDvTPvh3n9gyz55YF-fj_5UDRdlK_g87Bcc8kOeixwiCMep3rI6p8HdKPM7RFTSDwxQ1By5LXFQw\
+            tKlvxXiIfDGw7q7INX8u_hscdIe4Bz3E-aVT1rklPX5-w2Ncl-myLSjsD1dFVEpKhGimJDZh8DjerPwWirlQ";
+        const TOKEN: &str = "eyJhbGciOiJSUzI1NiJ9.eyJpc3MiOiJoZXJlIiwiYXVkIjpbImRsb2NrIl0sIm5iZiI6MTAwMCwiZXhwIjoyM\
+            DAwLCJrdWJlcm5ldGVzLmlvIjp7Im5hbWVzcGFjZSI6ImEiLCJzZXJ2aWNlYWNjb3VudCI6eyJuYW1lIjoiYiI\
+            sInVpZCI6ImMifX19.rGeYwzG_sH5GP9bzgt3Q7qoGItbmgCdLFmnC_FelfEfMT8mzlZg6zx3u8wSNrQnUtnzX\
+            A1K_THjXCbVsvEr8XWm2_fB7e7sUL6cOu7sHfl9_TIMdn-xB9_QzPq8fakgoXFdlq4YwOOiSRNCrKOhijNlHMx\
+            O9W51vOkAXMKY4rLkseoPt9U-FAWxz3C9zQy9azTzl8LB7jVI29FKtYkliITfvRy2s5MpYa06fehrL3WixSRYT\
+            kWRVrfUo-GVdHlPV_PIChhTufscDq_EfHD3Nb8NiWwSuLDVBw7J6kZTOEiGtBcqyL1Y8TBvSCiNx_N7XWrYmAP\
+            e7rzA0FvHszZuZeQ";
+        let key = json!({"use": "sig", "kty": "RSA", "alg": "RS256", "n": MODULUS, "e": "AQAB"});
+        let keys = vec![serde_json::from_value(key).unwrap()];
+        let issuer = Issuer { name: "here".into(), keys };
+        let vouched =
+            |token: &str| issuer.vouches_for(token, &TokenPayload::read(token).unwrap(), 1500);
+        assert!(vouched(TOKEN));
+
+        let [header, payload, signature] = TOKEN.split('.').collect::<Vec<_>>()[..] else {
+            panic!("a token has three parts");
+        };
+        let text = String::from_utf8(URL_SAFE_NO_PAD.decode(payload).unwrap()).unwrap();
+        let prolonged = URL_SAFE_NO_PAD.encode(text.replace("2000", "3000"));
+        assert!(!vouched(&format!("{header}.{prolonged}.{signature}")));
+        assert!(!vouched(&format!("e30.{payload}.{signature}")));
+        assert!(!vouched(&format!("{header}.{payload}.")));
+    }
 }

@@ -165,7 +165,7 @@ impl Authenticator {
             return Ok(check);
         }
         let caller = Arc::new(Caller::new(&payload));
-        let review = self.reviewer.review(token, payload, is_signed).boxed().shared();
+        let review = self.reviewer.review(token, payload, is_signed)?.boxed().shared();
         // It goes on when the requests that wait for it have given up.
         tokio::spawn(review.clone());
         let check = Arc::new(Check { caller, started: now, is_signed, review });
@@ -202,7 +202,7 @@ fn bearer_token(headers: &HeaderMap) -> Result<&str, Problem> {
 }
 
 fn read_payload(token: &str) -> Result<TokenPayload, Problem> {
-    let payload = TokenPayload::read(token);
+    let payload = TokenPayload::read(token).filter(has_possible_names);
     payload.filter(|payload| payload.aud.iter().any(|audience| audience == AUDIENCE)).ok_or_else(
         || {
             unauthenticated(format!(
@@ -211,4 +211,48 @@ fn read_payload(token: &str) -> Result<TokenPayload, Problem> {
             ))
         },
     )
+}
+
+/// The names are remembered before the token is known to be true, so they must be small.
+fn has_possible_names(payload: &TokenPayload) -> bool {
+    let binding = &payload.binding;
+    let mut objects = binding.pod.iter().chain([&binding.account]);
+    binding.namespace.len() <= 63
+        && objects.all(|object| object.name.len() <= 253 && object.uid.len() <= 128)
+}
+
+#[cfg(test)]
+mod tests {
+    use base64::Engine;
+    use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+    use serde_json::json;
+
+    use super::*;
+
+    fn unsigned_token(account: &str) -> String {
+        let payload = json!({
+            "iss": "here", "aud": ["dlock"], "nbf": 1000, "exp": 2000,
+            "kubernetes.io": {"namespace": "a", "serviceaccount": {"name": account, "uid": "c"}},
+        });
+        format!("e30.{}.", URL_SAFE_NO_PAD.encode(payload.to_string()))
+    }
+
+    #[tokio::test]
+    async fn tokens_that_nobody_signed_take_little_memory() {
+        crate::store::install_crypto();
+        let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", silent.local_addr().unwrap());
+        let client = kube::Config::new(url.parse().unwrap()).try_into().unwrap();
+        let (reviewer, keys) = (Reviewer::new(client), Arc::default());
+        let authenticator = Authenticator { reviewer, keys, checks: Mutex::default() };
+        let refusal =
+            |account: &str| Some(authenticator.check(&unsigned_token(account)).err()?.kind);
+
+        assert_eq!(refusal(&"x".repeat(254)), Some(ProblemType::Unauthenticated));
+        for n in 0..review::MAX_UNSIGNED_PENDING {
+            assert_eq!(refusal(&format!("{n:0253}")), None);
+        }
+        assert_eq!(refusal("one-more"), Some(ProblemType::Unavailable));
+        assert_eq!(authenticator.checks.lock().len(), review::MAX_UNSIGNED_PENDING);
+    }
 }

@@ -20,6 +20,8 @@ use crate::{host, metrics};
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// How long anything but acceptance stands, so that a caller's retries do not each cost a review.
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(1);
+/// Anybody can send tokens with no known signature, and each is in memory until its verdict.
+pub const MAX_UNSIGNED_PENDING: usize = 1024;
 
 static REVIEWS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     let help = "Tokens that the claim API asked the API server about, by its verdict.";
@@ -51,6 +53,7 @@ pub struct Reviewer {
     signed_turns: Arc<Semaphore>,
     /// Tokens with no known signature queue apart, so that forged ones delay no others.
     unsigned_turns: Arc<Semaphore>,
+    unsigned_places: Arc<Semaphore>,
 }
 
 impl Reviewer {
@@ -59,6 +62,7 @@ impl Reviewer {
             reviews: Api::all(client),
             signed_turns: Arc::new(Semaphore::new(32)),
             unsigned_turns: Arc::new(Semaphore::new(8)),
+            unsigned_places: Arc::new(Semaphore::new(MAX_UNSIGNED_PENDING)),
         }
     }
 
@@ -68,14 +72,20 @@ impl Reviewer {
         token: &str,
         payload: TokenPayload,
         is_signed: bool,
-    ) -> impl Future<Output = (Verdict, Instant)> + use<> {
+    ) -> Result<impl Future<Output = (Verdict, Instant)> + use<>, Problem> {
+        let place = (!is_signed).then(|| self.unsigned_places.clone().try_acquire_owned());
+        let place = place.transpose().map_err(|_| {
+            let why = format!("{MAX_UNSIGNED_PENDING} tokens with no known signature await review");
+            ProblemType::Unavailable.because(why)
+        })?;
         let reviews = self.reviews.clone();
         let turns = if is_signed { &self.signed_turns } else { &self.unsigned_turns }.clone();
         let spec = TokenReviewSpec {
             audiences: Some(vec![AUDIENCE.into()]),
             token: token.to_owned().into(),
         };
-        async move {
+        Ok(async move {
+            let _place = place;
             let ask = async {
                 let _turn = turns.acquire().await;
                 reviews
@@ -95,7 +105,7 @@ impl Reviewer {
             };
             REVIEWS.with_label_values(&[label]).inc();
             (verdict, host::now() + stands_for.max(ASK_AGAIN_AFTER))
-        }
+        })
     }
 }
 
