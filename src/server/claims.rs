@@ -93,7 +93,8 @@ pub async fn release(
     let ticket = caller.ticket(&id);
     for target in api.locks.release_targets(&name, query.tag.as_deref())? {
         target.backend.release(&target.key, &ticket, query.keep_for).await?;
-        let timeline = api.quotas.tally(&name.namespace, &target.key, &ticket).clear();
+        let tally = api.quotas.tally(&name.namespace, &target.key, &ticket);
+        let timeline = tally.release(query.keep_for, host::now());
         timeline.release(target.lock.backend_name(), host::now());
     }
     Ok(StatusCode::NO_CONTENT)
@@ -136,12 +137,12 @@ impl Claiming<'_> {
         let request = Arc::new(self.request(asked)?);
         let tally = quotas.tally(namespace, &self.target.key, &self.ticket);
         let open_wait = quotas.open_wait(namespace, query.wait)?;
-        if let Err(full) = tally.reserve(query.wait + request.lease, host::now()) {
+        let may_exist = match tally.reserve(query.wait + request.lease, host::now()) {
+            Ok(was_counted) => was_counted,
             // It may have joined through another replica.
-            if !self.is_in_queue().await? {
-                return Err(full.into());
-            }
-        }
+            Err(_) if self.is_in_queue().await? => true,
+            Err(full) => return Err(full.into()),
+        };
         let wait = match query.queue {
             Some(false) => Wait::ThenGiveUp(query.wait),
             _ => Wait::ThenStay(query.wait),
@@ -154,7 +155,9 @@ impl Claiming<'_> {
             Ok(Standing::Waiting(_)) | Err(Error::Unreachable(_)) => {
                 tally.keep(request.lease, host::now());
             }
-            Ok(Standing::Busy(_)) | Err(_) => _ = tally.clear(),
+            // Refusing this request does not end a claim that an earlier one made.
+            Err(_) if may_exist => tally.keep(request.lease, host::now()),
+            Ok(Standing::Busy(_)) | Err(_) => tally.clear(),
         }
         if open_wait.is_some()
             && let Err(refusal) = locks.readmit(&self.target, self.caller)

@@ -36,6 +36,8 @@ pub struct Quotas {
 struct Usage {
     /// When each claim stops counting, and its past, by its hash.
     claims: HashMap<u64, (Instant, Timeline)>,
+    /// Until when each claim that was released with `keepFor` stays in its backend.
+    kept: HashMap<u64, Instant>,
     waits: usize,
 }
 
@@ -74,7 +76,9 @@ impl Quotas {
         self.namespaces.lock().retain(|_, usage| {
             usage.claims.retain(|_, (until, _)| now < *until);
             usage.claims.shrink_to(usage.claims.len() * 4);
-            usage.waits > 0 || !usage.claims.is_empty()
+            usage.kept.retain(|_, until| now < *until);
+            usage.kept.shrink_to(usage.kept.len() * 4);
+            usage.waits > 0 || usage.total() > 0
         });
     }
 
@@ -112,17 +116,19 @@ impl Quotas {
 
 impl Tally<'_> {
     /// Counts a claim for `lasting`, unless it is new and the namespace is at its limit.
-    pub fn reserve(&self, lasting: Duration, now: Instant) -> Result<()> {
+    /// Says whether it was counted before.
+    pub fn reserve(&self, lasting: Duration, now: Instant) -> Result<bool> {
         let limit = self.quotas.max_claims;
         self.quotas.with_usage(self.namespace, |usage| {
-            if usage.claims.len() >= limit && !usage.claims.contains_key(&self.hash) {
+            let was_counted = usage.claims.contains_key(&self.hash);
+            if usage.total() >= limit && !was_counted {
                 return Err(full(self.namespace, limit, "claims"));
             }
             let timeline = usage.count(self.hash, lasting, now);
             if matches!(timeline, Timeline::Unknown) {
                 *timeline = Timeline::Waiting { since: now };
             }
-            Ok(())
+            Ok(was_counted)
         })
     }
 
@@ -140,14 +146,26 @@ impl Tally<'_> {
     }
 
     /// Stops counting a claim that is gone.
-    pub fn clear(&self) -> Timeline {
-        let counted =
-            self.quotas.with_usage(self.namespace, |usage| usage.claims.remove(&self.hash));
-        counted.unwrap_or_default().1
+    pub fn clear(&self) {
+        self.quotas.with_usage(self.namespace, |usage| usage.claims.remove(&self.hash));
+    }
+
+    /// Stops counting a released claim: now, or when it is no longer kept.
+    pub fn release(&self, keep_for: Option<Duration>, now: Instant) -> Timeline {
+        let release = |usage: &mut Usage| {
+            let (_, timeline) = usage.claims.remove(&self.hash)?;
+            usage.kept.extend(keep_for.map(|keep_for| (self.hash, now + keep_for)));
+            Some(timeline)
+        };
+        self.quotas.with_usage(self.namespace, release).unwrap_or_default()
     }
 }
 
 impl Usage {
+    fn total(&self) -> usize {
+        self.claims.len() + self.kept.len()
+    }
+
     fn count(&mut self, hash: u64, lasting: Duration, now: Instant) -> &mut Timeline {
         let (until, timeline) = self.claims.entry(hash).or_default();
         *until = now + lasting.min(LONGEST_COUNTED);
@@ -184,5 +202,23 @@ mod tests {
         quotas.sweep(start + lease);
         assert!(quotas.namespaces.lock().is_empty());
         tally("second").reserve(lease, start + lease).unwrap();
+    }
+
+    #[test]
+    fn a_kept_claim_counts_until_its_end_whatever_is_asked_of_it() {
+        let (quotas, key) = (Quotas::new(1, 1), Key::from_stored("a/lock"));
+        let tally =
+            |id: &str| quotas.tally("a", &key, &Ticket { id: id.into(), owner: "me".into() });
+        let (lease, day) = (Duration::from_secs(15), Duration::from_secs(86_400));
+        let start = Instant::default();
+        tally("unknown").release(Some(day), start);
+        tally("first").reserve(lease, start).unwrap();
+        tally("first").release(Some(day), start);
+        tally("first").release(None, start);
+        tally("first").clear();
+        quotas.sweep(start + day / 2);
+        assert!(matches!(tally("second").reserve(lease, start), Err(Error::Full(_))));
+        quotas.sweep(start + day);
+        assert!(quotas.namespaces.lock().is_empty());
     }
 }

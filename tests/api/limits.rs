@@ -67,6 +67,18 @@ async fn a_namespace_at_its_limits_keeps_what_it_has() {
 }
 
 #[tokio::test]
+async fn a_claim_counts_for_as_long_as_it_keeps_others_out() {
+    let site = Site::start_with(&["--max-claims-per-namespace=1"]).await;
+    let api = &site.caller;
+    site.lock("jobs", json!({"leaseDuration": "10m"})).await;
+    api.put("jobs/claims/one").await.held();
+    api.put_json("jobs/claims/one", json!({"holder": ""})).await.problem(400, "empty");
+    api.put("jobs/claims/two?tag=t").await.problem(429, "limit of 1 claims");
+    api.delete("jobs/claims/one?keepFor=10m").await.expect(204);
+    api.put("jobs/claims/two?tag=t").await.problem(429, "limit of 1 claims");
+}
+
+#[tokio::test]
 async fn a_thousand_waiters_fit_on_the_store_with_the_smallest_records() {
     let site = Site::start().await;
     site.lock("jobs", json!({"leaseDuration": "10m"})).await;
