@@ -1,11 +1,11 @@
 //! A claim's life, on each store.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::site::{Caller, Site, on_every_store};
-use crate::support::Store;
+use crate::site::{Caller, PATIENCE, Site, on_every_store};
+use crate::support::{Store, eventually};
 
 on_every_store!(claims_work);
 async fn claims_work(store: Store) {
@@ -99,4 +99,34 @@ async fn a_silent_holder_is_replaced(api: &Caller) {
     assert!(grant["fencingToken"].as_u64().unwrap() > silent);
     assert!(grant["validForMs"].as_u64() > grant["leaseMs"].as_u64(), "the wait counts: {grant}");
     api.renew("brief/claims/silent", silent).await.problem(410, "");
+}
+
+on_every_store!(a_lease_edited_down_keeps_the_old_promise);
+async fn a_lease_edited_down_keeps_the_old_promise(store: Store) {
+    let site = Site::start().await;
+    let api = &site.caller;
+    let mut spec = json!({"leaseDuration": "8s"});
+    if store != Store::Kubernetes {
+        spec["backendRef"] = json!({"name": site.operator.backend(store).await});
+    }
+    site.lock("jobs", spec.clone()).await;
+    let sent = Instant::now();
+    let grant = api.put("jobs/claims/old").await.expect(200);
+    let promised = Duration::from_millis(grant["validForMs"].as_u64().unwrap());
+
+    spec["leaseDuration"] = json!("3s");
+    site.lock("jobs", spec).await;
+    eventually("the edit to be served", PATIENCE, async || {
+        let probe = api.put("jobs/claims/probe?tag=probe").await;
+        api.delete("jobs/claims/probe?tag=probe").await;
+        probe.body["leaseMs"] == 3000
+    })
+    .await;
+    // The holder hears neither answer, and so works until its first deadline.
+    api.renew("jobs/claims/old", grant["fencingToken"].as_u64().unwrap()).await;
+    api.put("jobs/claims/old").await;
+
+    let is_granted = async || api.put("jobs/claims/new?wait=10s").await.status == 200;
+    eventually("the successor's grant", PATIENCE, is_granted).await;
+    assert!(sent.elapsed() >= promised, "granted after {:?}", sent.elapsed());
 }
