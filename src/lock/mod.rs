@@ -28,5 +28,5 @@ pub use grant::Occupancy;
 pub use key::{Key, MAX_NAME_BYTES, MAX_TAG_BYTES};
 pub use record::{Holder, Queue, Record, Standing, Version};
 pub use sightings::Sightings;
-pub use text::printable;
+pub use text::{printable, steers};
 pub use time::{Instant, WallTime};

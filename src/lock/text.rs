@@ -20,7 +20,8 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     Cow::Owned(shown)
 }
 
-fn steers(c: char) -> bool {
+/// Whether a character could steer a terminal or forge a log line.
+pub fn steers(c: char) -> bool {
     // The ranges are the line separators and the controls of writing direction.
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }

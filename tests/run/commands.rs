@@ -28,6 +28,16 @@ async fn status_shows_holders_queue_and_tags_as_text() {
 }
 
 #[tokio::test]
+async fn status_keeps_names_whole_in_json_and_escapes_their_controls() {
+    let (scene, name) = (Scene::new(), "a\u{9b}2J\u{7f}\u{202e}\n锁");
+    let run = scene.run(&["--holder", name], r#""$DLOCK" status $LOCK -o json"#);
+    assert_eq!(code(&run).await, 0);
+    assert!(run.stdout().contains(r"a\u009b2J\u007f\u202e\n锁"), "{}", run.stdout());
+    let report: Value = serde_json::from_str(&run.stdout()).unwrap();
+    assert_eq!(report["locks"][0]["holders"][0]["name"], name);
+}
+
+#[tokio::test]
 async fn status_watches() {
     let scene = Scene::new();
     let watch = start(scene.dlock(&["status", &scene.lock, "--watch"]));

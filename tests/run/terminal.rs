@@ -140,3 +140,15 @@ async fn status_has_colour_on_a_terminal() {
     let length = terminal.keyboard.read(&mut screen).unwrap();
     assert!(String::from_utf8_lossy(&screen[..length]).contains("\x1b[1m1 lock"));
 }
+
+#[tokio::test]
+async fn a_watch_without_colour_shows_only_changes() {
+    let scene = Scene::new();
+    let mut terminal = Terminal::open(&scene);
+    terminal.press("NO_COLOR=1 timeout 3 $DLOCK status $LOCK --watch; echo >done\n");
+    scene.await_file("done").await;
+    let mut screen = [0; 4096];
+    let length = terminal.keyboard.read(&mut screen).unwrap();
+    let shown = String::from_utf8_lossy(&screen[..length]);
+    assert!(shown.matches("1 lock").count() <= 1, "{shown}");
+}

@@ -9,11 +9,13 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use anstream::{AutoStream, ColorChoice};
+
 use self::report::Report;
 use super::backend::BackendArgs;
 use super::cluster::ClusterArgs;
 use super::{exit, in_time, print};
-use crate::lock::Key;
+use crate::lock::{Key, steers};
 
 const REFRESH: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -64,7 +66,10 @@ impl Args {
         &self,
         gather: impl AsyncFn() -> anyhow::Result<Report>,
     ) -> anyhow::Result<ExitCode> {
-        let redraws = self.watch && self.output.is_none() && std::io::stdout().is_terminal();
+        let stdout = std::io::stdout();
+        // Without colour no escape sequence is printed, not even the one that clears the screen.
+        let can_clear = stdout.is_terminal() && AutoStream::choice(&stdout) != ColorChoice::Never;
+        let redraws = self.watch && self.output.is_none() && can_clear;
         let mut shown = None;
         loop {
             let started = Instant::now();
@@ -95,10 +100,23 @@ impl Args {
         Ok(match (self.output, self.watch) {
             (None, false) => table::render(report, now),
             (None, true) => table::render(report, now) + "\n",
-            (Some(Format::Json), false) => serde_json::to_string_pretty(report)? + "\n",
-            (Some(Format::Json), true) => serde_json::to_string(report)? + "\n",
+            (Some(Format::Json), false) => harmless(&serde_json::to_string_pretty(report)?) + "\n",
+            (Some(Format::Json), true) => harmless(&serde_json::to_string(report)?) + "\n",
             (Some(Format::Yaml), false) => serde_saphyr::to_string(report)?,
             (Some(Format::Yaml), true) => format!("---\n{}", serde_saphyr::to_string(report)?),
         })
     }
+}
+
+/// The same JSON with more escapes: its encoder leaves all controls above ASCII's first 32 raw.
+fn harmless(json: &str) -> String {
+    let mut shown = String::with_capacity(json.len());
+    for c in json.chars() {
+        if c != '\n' && steers(c) {
+            shown += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
 }
