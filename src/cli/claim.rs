@@ -4,6 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use clap::ValueHint::FilePath;
+
 use super::backend::BackendArgs;
 use super::cluster::{self, Kubeconfig};
 use super::duration;
@@ -49,11 +51,11 @@ struct OperatorArgs {
     #[arg(long, value_name = "URL", env = "DLOCK_SERVER")]
     server: Option<String>,
     /// A ServiceAccount token with the audience "dlock"
-    #[arg(long, value_name = "FILE", env = "DLOCK_TOKEN_FILE")]
-    token_file: Option<PathBuf>,
+    #[arg(long, value_name = "FILE", env = "DLOCK_TOKEN_FILE", value_hint = FilePath)]
+    token_file: Option<String>,
     /// The certificates to trust [default: the system's]
-    #[arg(long, value_name = "FILE", env = "DLOCK_CA_FILE")]
-    ca_file: Option<PathBuf>,
+    #[arg(long, value_name = "FILE", env = "DLOCK_CA_FILE", value_hint = FilePath)]
+    ca_file: Option<String>,
 }
 
 impl ClaimArgs {
@@ -98,7 +100,7 @@ impl ClaimArgs {
 
     /// The route, what tells it from others, and the namespace.
     async fn route(&self) -> Result<(Route, String, Option<String>)> {
-        let server = self.operator.server.as_deref().map(str::trim).filter(|url| !url.is_empty());
+        let server = unless_blank(&self.operator.server);
         // A flag outranks a variable. Two variables mean the backend, as in the library.
         let is_typed =
             |name, value: Option<&str>| value.is_some() && value != variable(name).as_deref();
@@ -125,17 +127,19 @@ impl ClaimArgs {
                 "--lease and --permits need --backend: through the operator, the DistributedLock decides",
             ));
         }
-        let token_file = self
-            .operator
-            .token_file
-            .clone()
+        let token_file = unless_blank(&self.operator.token_file)
+            .map(PathBuf::from)
             .ok_or_else(|| invalid("--server needs --token-file"))?;
-        let ca_file = self.operator.ca_file.clone();
+        let ca_file = unless_blank(&self.operator.ca_file).map(PathBuf::from);
         let remote = Remote::new(RemoteConfig { server: server.to_owned(), token_file, ca_file })?;
         let namespace = self.namespace.clone().or_else(|| variable("DLOCK_NAMESPACE"));
         let namespace = namespace.map_or_else(|| remote.namespace(), Ok)?;
         Ok((Route::Operator(Arc::new(remote)), server.to_owned(), Some(namespace)))
     }
+}
+
+fn unless_blank(value: &Option<String>) -> Option<&str> {
+    value.as_deref().map(str::trim).filter(|value| !value.is_empty())
 }
 
 /// An environment variable, unless it is blank.

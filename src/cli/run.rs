@@ -67,6 +67,7 @@ fn parse_probes(json: &str) -> serde_json::Result<Box<Probes>> {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
+        self.check_not_kubectl_style()?;
         // SAFETY: no thread has been started.
         let tree = unsafe { Tree::prepare(self.command, self.pid_namespace) }?;
         let result = super::block_on(async {
@@ -90,5 +91,17 @@ impl Args {
             }
             result => result.map(ExitCode::from),
         }
+    }
+
+    /// `-n NAMESPACE LOCK -- COMMAND` would take the lock NAMESPACE, and run the program LOCK.
+    fn check_not_kubectl_style(&self) -> Result<(), Error> {
+        let is_separator = |word: &OsString| word == "--";
+        let before_command = std::env::args_os().rev().nth(self.command.len());
+        let is_separated = before_command.as_ref().is_some_and(is_separator);
+        if self.nonblock && !is_separated && self.command.get(1).is_some_and(is_separator) {
+            let fault = "two names come before --: the namespace is -N, and -n is --nonblock";
+            return Err(Error::Invalid(fault.into()));
+        }
+        Ok(())
     }
 }

@@ -59,6 +59,24 @@ async fn bad_usage_is_status_2_and_names_its_cause() {
 }
 
 #[tokio::test]
+async fn kubectls_namespace_flag_takes_no_lock_and_runs_nothing() {
+    let scene = Scene::new();
+    let run = start(scene.dlock(&["run", "-n", &scene.lock, "echo", "--", "ran"]));
+    assert_eq!((code(&run).await, run.stdout()), (2, String::new()));
+    assert!(run.stderr().contains("-N"));
+    let run = start(scene.dlock(&["run", "-n", &scene.lock, "--", "echo", "--", "ran"]));
+    assert_eq!((code(&run).await, run.stdout()), (0, "-- ran\n".into()));
+}
+
+#[tokio::test]
+async fn a_blank_variable_is_unset() {
+    let mut scene = Scene::new();
+    let names = ["DLOCK_SERVER", "DLOCK_TOKEN_FILE", "DLOCK_CA_FILE"];
+    scene.variables = names.map(|name| (name, String::new())).into();
+    assert_eq!(code(&scene.run(&[], "true")).await, 0);
+}
+
+#[tokio::test]
 async fn a_busy_lock_is_status_75_and_names_its_holder() {
     let scene = Scene::new();
     let _holder = scene.holder(&["--holder", "evil\x1b[2J\nname"], HOLD).await;
