@@ -53,6 +53,7 @@ impl Args {
         check_taker(&name, &pods, to)?;
 
         let locks = Api::default_namespaced(client);
+        let interrupted = super::interruption()?;
         ask(&locks, &name, Some(Handover { token, to: to.map(str::to_owned) })).await?;
         let lease = lock.spec.lease();
         eprintln!("dlock: {holder} gives {name} up, and has up to {lease:?} to stop");
@@ -61,7 +62,7 @@ impl Args {
         let moving = successor(&locks, &name, marks.max().unwrap_or(token));
         let moved = tokio::select! {
             moved = tokio::time::timeout(patience, moving) => moved.ok(),
-            _ = tokio::signal::ctrl_c() => None,
+            () = interrupted => None,
         };
         // A request that the operator has not acted on must not take effect some other day.
         let withdrawn = ask(&locks, &name, None).await;

@@ -115,6 +115,21 @@ async fn in_time<T, E: Into<anyhow::Error>>(
     tokio::time::timeout(PATIENCE, work).await.map_err(silence)?.map_err(Into::into)
 }
 
+/// From this call on, being told to stop ends the future and not the process.
+fn interruption() -> std::io::Result<impl Future<Output = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+            _ = hangup.recv() => {}
+        }
+    })
+}
+
 /// Writes to standard output, in colour only on a terminal. A reader that has left is no error.
 fn print(text: &str) -> anyhow::Result<()> {
     use std::io::{ErrorKind, Write};

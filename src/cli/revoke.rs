@@ -77,13 +77,14 @@ impl Args {
         };
         let (holder, tag, reason) = (self.holder.clone(), self.tag.clone(), self.reason.clone());
         let request = Revocation { holder, tag, reason, stage: Stage::Requested };
+        let interrupted = super::interruption()?;
         in_time(annotate(Some(serde_json::to_string(&request)?))).await?;
         let is_settled = |lock: Option<&DistributedLock>| {
             !matches!(stage(lock), Some(Stage::Requested | Stage::Started))
         };
         let answer = tokio::select! {
             answer = in_time(await_condition(api.clone(), &self.lock, is_settled)) => answer,
-            _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
+            () = interrupted => Err(anyhow::anyhow!("interrupted")),
         };
         // Left there, a request would be carried out when an operator returns, maybe days later.
         let withdrawn = in_time(annotate(None)).await;

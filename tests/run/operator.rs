@@ -1,6 +1,7 @@
 //! The commands, through the operator and its resources.
 
 use k8s_openapi::api::core::v1::Secret;
+use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::scene::{HOLD, PATIENCE, STUBBORN, Scene, code, start};
@@ -107,4 +108,21 @@ async fn sidecars_follow_the_leader_through_the_operator() {
     a.process.kill();
     b.expect("b", 200).await;
     c.expect("b", 503).await;
+}
+
+#[tokio::test]
+async fn a_revoke_that_is_stopped_leaves_no_request_for_a_later_operator() {
+    let operator = Operator::install(&Cluster::shared().await).await;
+    let (scene, namespace) = (Scene::on(""), operator.namespace());
+    operator.apply_lock(&scene.lock, json!({})).await;
+    let is_requested = async || {
+        let shown = namespace.kubectl(&["get", "dlock", &scene.lock, "-o=json"], "").await;
+        shown.unwrap().contains("revoke.dlock.dev")
+    };
+    let revoke =
+        start(scene.dlock(&["revoke", "-n", namespace.name(), &scene.lock, "--holder", "web-0"]));
+    eventually("the request", PATIENCE, async || is_requested().await).await;
+    revoke.signal(Signal::SIGTERM);
+    assert_eq!(code(&revoke).await, 1);
+    assert!(!is_requested().await);
 }
