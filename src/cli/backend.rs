@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::engine::{self, Engine};
-use crate::host::Host;
-use crate::lock::Result;
-use crate::store::kubernetes::{Scope, Store, Watch};
-use crate::store::{Backend, BackendKind, Config};
+use crate::engine;
+use crate::lock::{Error, Result};
+use crate::store::{Backend, BackendKind, Compatibility, Config};
 
 use super::cluster::Kubeconfig;
 
@@ -16,6 +14,14 @@ pub struct BackendArgs {
     // Text, since clap would repeat a value that it could not parse, password and all.
     #[arg(long, value_name = "URL", env = "DLOCK_BACKEND", hide_env_values = true)]
     backend: Option<String>,
+
+    /// Also exclude programs that lock this way: LockTable, ShedLock, SetNX, Curator or ClientGo
+    #[arg(long, value_name = "KIND", requires = "backend")]
+    compat: Option<Compatibility>,
+
+    /// Their table, for LockTable and ShedLock; add ?zone=ZONE for times that have no zone
+    #[arg(long, value_name = "NAME", requires = "compat")]
+    table: Option<String>,
 }
 
 /// A backend that a command uses directly.
@@ -34,7 +40,15 @@ impl BackendArgs {
 
     /// None if no backend is named.
     pub fn config(&self) -> Result<Option<Config>> {
-        self.url().map(|url| Ok(Config::new(url.parse()?))).transpose()
+        let Some(url) = self.url() else { return self.refuse_compat().map(|()| None) };
+        let (compatibility, table) = (self.compat, self.table.clone());
+        Ok(Some(Config { compatibility, table, ..Config::new(url.parse()?) }))
+    }
+
+    /// For a command that uses no backend directly, and so would ignore `--compat`.
+    pub fn refuse_compat(&self) -> Result<()> {
+        let fault = "--compat needs --backend: through the operator, the LockBackend decides";
+        self.compat.map_or(Ok(()), |_| Err(Error::Invalid(fault.into())))
     }
 
     /// None if no backend is named.
@@ -42,7 +56,8 @@ impl BackendArgs {
         let Some(config) = self.config()? else { return Ok(None) };
         Ok(Some(if config.url.kind() == BackendKind::Kubernetes {
             let cluster = kubeconfig.load().await?;
-            Direct { backend: leases(cluster.clone())?, config, cluster: Some(cluster) }
+            let backend = engine::connect_to_cluster(&config, cluster.clone())?;
+            Direct { backend, config, cluster: Some(cluster) }
         } else {
             Direct { backend: engine::connect(&config).await?, config, cluster: None }
         }))
@@ -60,8 +75,5 @@ impl Direct {
 
 /// The Kubernetes backend of this cluster.
 pub fn leases(cluster: kube::Config) -> Result<Arc<dyn Backend>> {
-    let scope =
-        Scope { default_namespace: cluster.default_namespace.clone(), watch: Watch::AsUsed };
-    let store = Arc::new(Store::new(cluster, scope)?);
-    Ok(Arc::new(Engine::start(store, <dyn Host>::system(), false)))
+    engine::connect_to_cluster(&Config::new("kubernetes".parse()?), cluster)
 }

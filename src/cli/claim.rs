@@ -118,6 +118,7 @@ impl ClaimArgs {
             };
             return Ok((Route::Backend(direct.backend), place, namespace));
         }
+        self.backend.refuse_compat()?;
         let invalid = |fault: &str| Error::Invalid(fault.into());
         let server = server.ok_or_else(|| {
             invalid("say where the lock is: --backend kubernetes, --backend URL, or --server URL for the operator")

@@ -4,27 +4,53 @@ use std::sync::Arc;
 
 use crate::host::Host;
 use crate::lock::{Error, Result};
-use crate::store::{self, Backend, BackendKind, Config, RecordStore};
+use crate::store::{self, Backend, BackendKind, Compatibility, Config, ForeignLocks, RecordStore};
 
 /// The backend that `config` names. It checks the URL and reads local files, but does not connect.
 pub async fn connect(config: &Config) -> Result<Arc<dyn Backend>> {
     store::install_crypto();
-    #[allow(unused_variables, reason = "unused when no record store's feature is on")]
-    let engine = |store: Arc<dyn RecordStore>| -> Arc<dyn Backend> {
-        Arc::new(super::Engine::start(store, <dyn Host>::system(), config.serves_cluster))
-    };
+    config.check_compatibility()?;
     match config.url.kind() {
         #[cfg(feature = "kubernetes")]
-        BackendKind::Kubernetes => store::kubernetes::open(config).await.map(engine),
+        BackendKind::Kubernetes => {
+            connect_to_cluster(config, store::kubernetes::infer_cluster().await?)
+        }
         #[cfg(feature = "postgres")]
-        BackendKind::Postgres => store::postgres::open(config).map(engine),
+        BackendKind::Postgres => start(config, store::postgres::open(config)?, |kind| {
+            store::postgres::foreign(kind, config)
+        }),
         #[cfg(feature = "mysql")]
-        BackendKind::MySql => store::mysql::open(config).map(engine),
+        BackendKind::MySql => {
+            start(config, store::mysql::open(config)?, |kind| store::mysql::foreign(kind, config))
+        }
         #[cfg(feature = "redis")]
-        BackendKind::Redis => store::redis::open(config).map(engine),
+        BackendKind::Redis => {
+            start(config, store::redis::open(config)?, |_| store::redis::foreign(config))
+        }
         #[cfg(feature = "zookeeper")]
         BackendKind::ZooKeeper => store::zookeeper::open(config),
         #[allow(unreachable_patterns, reason = "reachable when a feature is off")]
         kind => Err(Error::Invalid(format!("this build of dlock has no {kind:?} support"))),
+    }
+}
+
+/// Like [`connect`] for the URL `kubernetes`, with a cluster of the caller's choice.
+#[cfg(feature = "kubernetes")]
+pub fn connect_to_cluster(config: &Config, cluster: kube::Config) -> Result<Arc<dyn Backend>> {
+    config.check_compatibility()?;
+    let store = store::kubernetes::open(config, cluster.clone())?;
+    start(config, store, |_| Ok(Arc::new(store::kubernetes::ClientGo::new(cluster)?)))
+}
+
+#[allow(dead_code, reason = "unused when no record store's feature is on")]
+fn start(
+    config: &Config,
+    store: Arc<dyn RecordStore>,
+    foreign: impl FnOnce(Compatibility) -> Result<Arc<dyn ForeignLocks>>,
+) -> Result<Arc<dyn Backend>> {
+    let engine = Arc::new(super::Engine::start(store, <dyn Host>::system(), config.serves_cluster));
+    match config.compatibility {
+        Some(kind) => Ok(super::compat::wrap(engine, kind, foreign(kind)?)),
+        None => Ok(engine),
     }
 }

@@ -5,6 +5,7 @@
 //! into one step of that batch.
 
 mod call;
+mod compat;
 mod connect;
 mod core;
 mod heartbeat;
@@ -21,6 +22,8 @@ use async_trait::async_trait;
 use futures::stream::BoxStream;
 
 pub use self::connect::connect;
+#[cfg(feature = "kubernetes")]
+pub use self::connect::connect_to_cluster;
 use self::core::Core;
 use crate::host::Host;
 use crate::lock::{

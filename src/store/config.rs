@@ -24,7 +24,7 @@ pub struct Config {
     pub serves_cluster: bool,
     /// Also exclude programs that lock this other way.
     pub compatibility: Option<Compatibility>,
-    /// Their table, for `LockTable` and `ShedLock`, when it has another name than usual.
+    /// Their table, for `LockTable` and `ShedLock`, as `[SCHEMA.]NAME[?zone=ZONE]`.
     pub table: Option<String>,
 }
 
@@ -39,6 +39,28 @@ impl Config {
             compatibility: None,
             table: None,
         }
+    }
+
+    /// Refuses a compatibility or a table that does not fit the backend.
+    pub fn check_compatibility(&self) -> Result<()> {
+        use Compatibility::{ClientGo, Curator, LockTable, SetNX, ShedLock};
+        let (backend, fitting): (_, &[_]) = match self.url.kind() {
+            BackendKind::Kubernetes => ("Kubernetes", &[ClientGo]),
+            BackendKind::Postgres => ("PostgreSQL", &[LockTable, ShedLock]),
+            BackendKind::MySql => ("MySQL", &[LockTable, ShedLock]),
+            BackendKind::Redis => ("Redis", &[SetNX]),
+            BackendKind::ZooKeeper => ("ZooKeeper", &[Curator]),
+        };
+        if let Some(kind) = self.compatibility.filter(|kind| !fitting.contains(kind)) {
+            let fitting = itertools::join(fitting, " or ");
+            return Err(Error::Invalid(format!(
+                "the compatibility {kind} does not work on {backend}: only {fitting} does"
+            )));
+        }
+        if self.table.is_some() && !matches!(self.compatibility, Some(LockTable | ShedLock)) {
+            return Err(Error::Invalid("a table needs compatibility LockTable or ShedLock".into()));
+        }
+        Ok(())
     }
 }
 

@@ -6,6 +6,7 @@
 mod backend;
 mod compatibility;
 mod config;
+mod foreign;
 mod pause;
 mod record;
 #[cfg(any(feature = "redis", feature = "zookeeper"))]
@@ -32,6 +33,7 @@ pub mod zookeeper;
 pub use backend::{Backend, Claims, Following, Health, Heartbeat, Listener, Pace, Pulse, Wait};
 pub use compatibility::Compatibility;
 pub use config::{BackendKind, BackendUrl, Config, DEFAULT_MAX_LEASE, Tls, install_crypto};
+pub use foreign::{Attempt, ForeignLocks, Occupant};
 pub use pause::PauseTimer;
 pub use record::{
     Change, ChangeSink, Feed, Outcome, RecordStore, Shape, Step, Stored, Write, Written,

@@ -47,7 +47,14 @@ pub async fn read(
         Some(key) => key.name().to_owned(),
         None => namespace.map(|namespace| format!("{namespace}/")).unwrap_or_default(),
     };
-    let listed: Vec<_> = backend.list(&prefix).try_collect().await?;
+    let mut listed: Vec<_> = backend.list(&prefix).try_collect().await?;
+    // A key that only a program which locks another way holds is in no listing.
+    if let Some(key) = key.filter(|key| listed.iter().all(|(found, _)| found != *key)) {
+        let record = backend.inspect(key).await;
+        if !record.as_ref().is_ok_and(|record| record.claims.is_empty()) {
+            listed.push((key.clone(), record));
+        }
+    }
     let now = Timestamp::now().into();
     let mut heartbeats = HashMap::new();
     let mut locks = BTreeMap::new();

@@ -4,6 +4,7 @@
 //! by somebody else, and every process that watches can tell.
 
 mod connection;
+mod foreign;
 mod format;
 mod janitor;
 mod watch;
@@ -23,6 +24,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub use self::connection::describe;
 use self::connection::{Connection, is_status};
+pub use self::foreign::ClientGo;
 use self::format::{Contents, Place};
 use self::janitor::Janitor;
 use self::watch::Watcher;
@@ -54,10 +56,14 @@ pub enum Watch {
     AsUsed,
 }
 
-/// The store for the cluster that the kubeconfig, or else the pod, names.
-pub async fn open(config: &Config) -> Result<Arc<dyn RecordStore>> {
+/// The cluster that the kubeconfig, or else the pod, names.
+pub async fn infer_cluster() -> Result<kube::Config> {
     let cluster = kube::Config::infer().await;
-    let cluster = cluster.map_err(|error| Error::Refused(format!("no cluster to use: {error}")))?;
+    cluster.map_err(|error| Error::Refused(format!("no cluster to use: {error}")))
+}
+
+/// The store for this cluster.
+pub fn open(config: &Config, cluster: kube::Config) -> Result<Arc<dyn RecordStore>> {
     let watch = if config.serves_cluster { Watch::Cluster } else { Watch::AsUsed };
     let scope = Scope { default_namespace: cluster.default_namespace.clone(), watch };
     Ok(Arc::new(Store::new(cluster, scope)?))

@@ -7,8 +7,8 @@ mod write;
 use std::sync::Arc;
 
 pub(crate) use self::connect::Servers;
-use super::sql::{Pool, Primary, SqlStore};
-use super::{Config, RecordStore};
+use super::sql::{Flavor, Pool, Primary, SqlStore, Table};
+use super::{Compatibility, Config, ForeignLocks, RecordStore};
 use crate::lock::Result;
 
 /// The tables that the store needs, as a script for the `mysql` client.
@@ -17,4 +17,9 @@ pub const SCHEMA: &str = include_str!("schema.sql");
 /// The store for a `mysql://` URL. It connects when first used.
 pub fn open(config: &Config) -> Result<Arc<dyn RecordStore>> {
     Ok(Arc::new(SqlStore(Pool::new(Primary::new(Servers::new(config)?, config.max_lease)))))
+}
+
+/// The locks that other programs keep in a table there.
+pub fn foreign(kind: Compatibility, config: &Config) -> Result<Arc<dyn ForeignLocks>> {
+    Ok(Arc::new(Table::new(kind, config, Servers::new(config)?, Flavor::MySql)?))
 }

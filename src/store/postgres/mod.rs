@@ -18,7 +18,10 @@ use self::listener::Listener;
 use self::notice::Notice;
 use self::notifier::Notifier;
 use super::sql::{self, Pool, Primary, SqlStore};
-use super::{ChangeSink, Config, Feed, Health, Outcome, RecordStore, Shape, Step, Stored};
+use super::{
+    ChangeSink, Compatibility, Config, Feed, ForeignLocks, Health, Outcome, RecordStore, Shape,
+    Step, Stored,
+};
 use crate::lock::{Key, Result};
 
 /// The tables and the function that the store needs, as a script for `psql`.
@@ -35,6 +38,13 @@ pub fn open(config: &Config) -> Result<Arc<dyn RecordStore>> {
         listening: OnceLock::new(),
         rows: SqlStore(pool),
     }))
+}
+
+/// The locks that other programs keep in a table there.
+pub fn foreign(kind: Compatibility, config: &Config) -> Result<Arc<dyn ForeignLocks>> {
+    let servers = Servers::new(config)?;
+    let flavor = sql::Flavor::Postgres(servers.enter_schema());
+    Ok(Arc::new(sql::Table::new(kind, config, servers, flavor)?))
 }
 
 /// The shared SQL store, with notifications added.

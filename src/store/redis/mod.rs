@@ -3,6 +3,7 @@
 mod batch;
 mod connection;
 mod feed;
+mod foreign;
 mod layout;
 mod list;
 mod locate;
@@ -66,6 +67,11 @@ pub fn open(config: &Config) -> Result<Arc<dyn RecordStore>> {
         spare: Default::default(),
         listener: Mutex::default(),
     }))
+}
+
+/// The locks that other programs take there with `SET NX`.
+pub fn foreign(config: &Config) -> Result<Arc<dyn super::ForeignLocks>> {
+    Ok(Arc::new(foreign::SetNx::new(config)?))
 }
 
 struct Redis {

@@ -1,0 +1,198 @@
+//! Taking, extending and releasing the foreign lock along with a claim.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use super::{Compat, POLL, name, view};
+use crate::lock::{
+    Claim, Deadline, Ending, Error, Grant, Key, Mode, Queue, Request, Result, Standing, Ticket,
+    Token,
+};
+use crate::store::{Attempt, Backend, Claims, Wait};
+
+#[async_trait]
+impl Claims for Compat {
+    async fn claim(&self, key: &Key, request: &Arc<Request>, wait: Wait) -> Result<Standing> {
+        if request.mode == Mode::Shared || request.permits > 1 {
+            return Err(Error::Invalid(format!(
+                "shared mode and permits above 1 cannot be used with {} compatibility: \
+                 its lock has one owner",
+                self.kind
+            )));
+        }
+        if request.heartbeat.is_some() {
+            return self.join_by_heartbeat(key, request, wait).await;
+        }
+        let standing = self.wait_for_both(key, request, wait).await;
+        if let Err(Error::Invalid(_) | Error::Refused(_)) = &standing {
+            // It may have the turn, which it would keep from others for a lease.
+            let _ = self.inner.release(key, &request.ticket, None).await;
+        }
+        standing
+    }
+
+    async fn renew(&self, key: &Key, ticket: &Ticket, token: Token, ready: bool) -> Result<Grant> {
+        let grant = self.inner.renew(key, ticket, token, ready).await?;
+        // This is sent later and for as long, so the grant's validity holds for it too.
+        self.extend(key, &self.mark(key, ticket), &grant).await?;
+        Ok(grant)
+    }
+
+    async fn release(&self, key: &Key, ticket: &Ticket, keep_for: Option<Duration>) -> Result<()> {
+        let record = self.inner.inspect(key).await?;
+        let claim = record.claims.iter().find(|claim| claim.request.ticket == *ticket);
+        // The foreign lock goes first, so that the next claim finds it free.
+        match self.release_foreign(key, ticket, claim, keep_for).await {
+            Err(error @ Error::Unreachable(_)) => Err(error),
+            Err(Error::Invalid(_)) => self.inner.release(key, ticket, None).await,
+            Err(error) => self.inner.release(key, ticket, keep_for).await.and(Err(error)),
+            Ok(keep_for) => self.inner.release(key, ticket, keep_for).await,
+        }
+    }
+
+    async fn flush(&self) {
+        tokio::join!(self.inner.flush(), self.foreign.flush());
+    }
+}
+
+impl Compat {
+    async fn wait_for_both(
+        &self,
+        key: &Key,
+        request: &Arc<Request>,
+        wait: Wait,
+    ) -> Result<Standing> {
+        let (arrived, mark) = (self.host.now(), self.mark(key, &request.ticket));
+        let end = arrived + wait.duration();
+        let gives_up = matches!(wait, Wait::ThenGiveUp(_));
+        loop {
+            let sent = self.host.now();
+            let left = if gives_up { Wait::ThenGiveUp } else { Wait::ThenStay }(end - sent);
+            let grant = match self.inner.claim(key, request, left).await? {
+                Standing::Held(grant) => grant,
+                Standing::Waiting(queue) => {
+                    return Ok(Standing::Waiting(self.name_holder(key, queue).await));
+                }
+                Standing::Busy(queue) => {
+                    return Ok(Standing::Busy(self.name_holder(key, queue).await));
+                }
+            };
+            let renew_at = Deadline::new(sent, &grant).renew_at;
+            loop {
+                let asked = self.host.now();
+                let Attempt::Missed(occupant) = self.take(key, &mark, &grant).await? else {
+                    let valid_until = (sent + grant.valid_for).min(asked + grant.lease);
+                    return Ok(Standing::Held(Grant { valid_for: valid_until - arrived, ..grant }));
+                };
+                let now = self.host.now();
+                if now >= end {
+                    let wall = self.host.wall();
+                    let queue =
+                        view::first_in_queue(self.kind, occupant.as_ref(), grant.lease, wall);
+                    if !gives_up {
+                        return Ok(Standing::Waiting(queue));
+                    }
+                    self.inner.release(key, &request.ticket, None).await?;
+                    return Ok(Standing::Busy(queue));
+                }
+                self.host.sleep_until(end.min(now + POLL)).await;
+                if self.host.now() >= renew_at {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// Whoever follows the key takes the foreign lock for such a claim, and keeps it.
+    async fn join_by_heartbeat(
+        &self,
+        key: &Key,
+        request: &Request,
+        wait: Wait,
+    ) -> Result<Standing> {
+        if let Wait::ThenGiveUp(_) = wait {
+            return Err(Error::Invalid(format!(
+                "with {} compatibility, a claim that lives by a heartbeat must stay in the queue",
+                self.kind
+            )));
+        }
+        // This refuses a name that no foreign lock can have.
+        self.look(key).await?;
+        let request = Arc::new(Request { ready: false, ..request.clone() });
+        let standing = self.inner.claim(key, &request, wait).await?;
+        let (record, id) = (self.inspect(key).await?, request.ticket.id.as_str());
+        match (standing, record.find(id).filter(|claim| claim.holding.is_some())) {
+            (held @ Standing::Held(_), Some(claim)) => claim.check_live().map(|()| held),
+            _ => Ok(Standing::Waiting(record.queue(id, request.lease, self.host.wall()))),
+        }
+    }
+
+    async fn take(&self, key: &Key, mark: &str, grant: &Grant) -> Result<Attempt> {
+        // Taking it a second time would hide that somebody else had it in between.
+        if self.takings.taken_at(mark, grant.token).is_some() {
+            return self.extend(key, mark, grant).await.map(|()| Attempt::Ours);
+        }
+        let attempt = self.patiently(self.foreign.take(&name(key), mark, grant.lease)).await?;
+        if let Attempt::Ours = attempt {
+            self.takings.note(mark, grant.token, self.host.now(), grant.lease);
+        }
+        Ok(attempt)
+    }
+
+    async fn extend(&self, key: &Key, mark: &str, grant: &Grant) -> Result<()> {
+        self.takings.keep(mark, grant.token, self.host.now(), grant.lease);
+        match self.patiently(self.foreign.extend(&name(key), mark, grant.lease)).await? {
+            Attempt::Ours => Ok(()),
+            Attempt::Missed(found) => Err(Error::Lost(view::why_lost(self.kind, found.as_ref()))),
+        }
+    }
+
+    /// Gives the `keep_for` that is left for dlock's own claim: none if it never had the lock.
+    async fn release_foreign(
+        &self,
+        key: &Key,
+        ticket: &Ticket,
+        claim: Option<&Claim>,
+        keep_for: Option<Duration>,
+    ) -> Result<Option<Duration>> {
+        // A waiter has nothing to release, and a repeated release must not undo the first.
+        if claim.is_some_and(|claim| {
+            claim.holding.is_none() || matches!(claim.ending(), Some(Ending::KeptUntil(_)))
+        }) {
+            return Ok(None);
+        }
+        let mark = self.mark(key, ticket);
+        let token = claim.filter(|claim| claim.ending().is_none()).and_then(Claim::token);
+        let mut after = Duration::ZERO;
+        if let Some((keep_for, token)) = keep_for.zip(token) {
+            let Some(ours) = self.look(key).await?.filter(|found| found.mark == mark) else {
+                return Ok(None);
+            };
+            // The claim's own grant is no guide: it may have waited long for the foreign lock.
+            let held_for = match self.takings.taken_at(&mark, token) {
+                Some(at) => self.host.now() - at,
+                None => ours.since.map_or(Duration::ZERO, |since| self.host.wall() - since),
+            };
+            after = keep_for.saturating_sub(held_for);
+        }
+        self.patiently(self.foreign.release(&name(key), &mark, after)).await?;
+        Ok(keep_for)
+    }
+
+    /// While a foreign client holds, the claim that the queue calls its holder is only waiting.
+    async fn name_holder(&self, key: &Key, queue: Queue) -> Queue {
+        let Ok(Some(occupant)) = self.look(key).await else { return queue };
+        if occupant.is_dlock {
+            return queue;
+        }
+        let first = view::first_in_queue(self.kind, Some(&occupant), queue.lease, self.host.wall());
+        Queue {
+            position: queue.position + queue.holders.len(),
+            holders: first.holders,
+            worth_watching: queue.worth_watching.max(first.worth_watching),
+            ..queue
+        }
+    }
+}

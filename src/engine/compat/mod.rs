@@ -1,0 +1,148 @@
+//! Sharing locks with programs that lock another way.
+//!
+//! dlock's own queue says whose turn it is. The claim that it grants must then take the foreign
+//! lock too, and counts as the first waiter until it has.
+
+mod claims;
+mod follow;
+mod takings;
+mod view;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::StreamExt;
+use futures::stream::BoxStream;
+
+use self::takings::Takings;
+use self::view::Hold;
+use super::core::{LONGEST_TRY, no_answer};
+use crate::host::Host;
+use crate::lock::{Error, HeartbeatRef, Key, Record, Result, Ticket};
+use crate::store::{
+    Backend, Compatibility, Following, ForeignLocks, Health, Heartbeat, Listener, Occupant, Pace,
+};
+
+/// How often the claim whose turn it is tries the foreign lock.
+const POLL: Duration = Duration::from_millis(200);
+/// How many foreign locks a listing looks at together.
+const LOOKS_AT_ONCE: usize = 4;
+
+/// A backend whose holders also hold the `foreign` lock of the same name.
+pub fn wrap(
+    inner: Arc<dyn Backend>,
+    kind: Compatibility,
+    foreign: Arc<dyn ForeignLocks>,
+) -> Arc<dyn Backend> {
+    Arc::new(Compat { inner, kind, foreign, host: <dyn Host>::system(), takings: Arc::default() })
+}
+
+#[derive(Clone)]
+struct Compat {
+    inner: Arc<dyn Backend>,
+    kind: Compatibility,
+    foreign: Arc<dyn ForeignLocks>,
+    host: Arc<dyn Host>,
+    takings: Arc<Takings>,
+}
+
+/// The other programs' name for a lock.
+fn name(key: &Key) -> String {
+    [key.name(), key.tag().unwrap_or_default()].concat()
+}
+
+impl Compat {
+    /// Every process derives the same mark, and none can work back from it to the claim's id.
+    fn mark(&self, key: &Key, ticket: &Ticket) -> String {
+        let claim = [key.as_stored(), ticket.id.as_str(), ticket.owner.as_str()].join("\0");
+        let digest = ring::digest::digest(&ring::digest::SHA256, claim.as_bytes());
+        self.foreign.mark(digest.as_ref().first_chunk().copied().map_or(0, u128::from_be_bytes))
+    }
+
+    async fn patiently<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let answer = self.host.before(self.host.now() + LONGEST_TRY, work).await;
+        answer.unwrap_or_else(|| Err(no_answer(LONGEST_TRY)))
+    }
+
+    async fn look(&self, key: &Key) -> Result<Option<Occupant>> {
+        self.patiently(self.foreign.look(&name(key))).await
+    }
+
+    /// The record as one look at the foreign lock shows it.
+    async fn looked_at(&self, key: &Key, record: Arc<Record>) -> Result<Arc<Record>> {
+        if key.is_heartbeat() {
+            return Ok(record);
+        }
+        let mut occupant = match self.look(key).await {
+            // No foreign lock can have this name, so its claims were made without compatibility.
+            Err(Error::Invalid(_)) => return Ok(record),
+            found => found?,
+        };
+        let hold = record.holders().first().map_or(Hold::Pending, |claim| {
+            let mark = self.mark(key, &claim.request.ticket);
+            match occupant.take_if(|occupant| occupant.mark == mark) {
+                Some(_) => Hold::Taken,
+                None if view::is_known_taken(claim) => {
+                    Hold::Lost(view::why_lost(self.kind, occupant.as_ref()))
+                }
+                None => Hold::Pending,
+            }
+        });
+        let foreign = occupant.map(|found| view::claim_of(self.kind, &found, self.host.wall()));
+        Ok(Arc::new(view::show(&record, &hold, foreign)))
+    }
+}
+
+#[async_trait]
+impl Backend for Compat {
+    async fn inspect(&self, key: &Key) -> Result<Arc<Record>> {
+        self.looked_at(key, self.inner.inspect(key).await?).await
+    }
+
+    fn list(&self, prefix: &str) -> BoxStream<'static, Result<(Key, Result<Arc<Record>>)>> {
+        let this = self.clone();
+        let looks = self.inner.list(prefix).map(move |listed| {
+            let this = this.clone();
+            async move {
+                let (key, record) = listed?;
+                let record = match record {
+                    Ok(record) => this.looked_at(&key, record).await,
+                    unreadable => unreadable,
+                };
+                Ok((key, record))
+            }
+        });
+        looks.buffered(LOOKS_AT_ONCE).boxed()
+    }
+
+    fn follow(&self, key: &Key, pace: Pace, listener: Listener) -> Following {
+        if key.is_heartbeat() {
+            return self.inner.follow(key, pace, listener);
+        }
+        follow::start(self.clone(), key.clone(), pace, listener)
+    }
+
+    async fn revoke(&self, key: &Key, holder: &str, reason: &str) -> Result<()> {
+        self.inner.revoke(key, holder, reason).await
+    }
+
+    fn heartbeat(&self, namespace: &str, owner: &str, lease: Duration) -> Heartbeat {
+        self.inner.heartbeat(namespace, owner, lease)
+    }
+
+    async fn adopt(&self, key: &Key, ticket: &Ticket, heartbeat: &HeartbeatRef) -> Result<()> {
+        self.inner.adopt(key, ticket, heartbeat).await
+    }
+
+    async fn health(&self) -> Result<Health> {
+        let health = self.inner.health().await?;
+        self.patiently(self.foreign.check()).await?;
+        Ok(health)
+    }
+
+    async fn init(&self) -> Result<()> {
+        self.inner.init().await?;
+        self.patiently(self.foreign.check()).await
+    }
+}

@@ -1,0 +1,91 @@
+//! A record as it is once the foreign lock is counted.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::lock::{
+    Beat, Claim, Ending, Holder, Holding, Queue, Record, Request, WallTime, printable,
+};
+use crate::store::{Compatibility, Occupant};
+
+/// Only the foreign format says when its holder has expired.
+const FOREIGN_LEASE: Duration = Duration::from_secs(u32::MAX as u64);
+
+/// Whether the claim whose turn it is has the foreign lock.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Hold {
+    Pending,
+    Taken,
+    /// It had, and lost it for this reason.
+    Lost(String),
+}
+
+/// A claim that lives by a heartbeat joins as not ready, and is made ready once it has the foreign
+/// lock. So a new follower can tell a lock that is yet to be taken from one that was lost.
+pub fn is_known_taken(claim: &Claim) -> bool {
+    claim.request.heartbeat.is_some() && claim.holding.as_ref().is_some_and(|held| held.ready)
+}
+
+pub fn show(record: &Record, hold: &Hold, foreign: Option<Claim>) -> Record {
+    let mut claims = record.claims.clone();
+    if let Some(claim) = claims.first_mut()
+        && claim.ending().is_none()
+    {
+        match hold {
+            Hold::Taken if claim.request.heartbeat.is_none() || is_known_taken(claim) => {}
+            Hold::Taken | Hold::Pending => claim.holding = None,
+            Hold::Lost(why) => {
+                if let Some(holding) = &mut claim.holding {
+                    holding.ending = Some(Ending::Revoked(why.clone()));
+                }
+            }
+        }
+    }
+    Record { claims: foreign.into_iter().chain(claims).collect() }
+}
+
+pub fn claim_of(kind: Compatibility, occupant: &Occupant, now: WallTime) -> Claim {
+    let since = occupant.since.unwrap_or(now);
+    Claim {
+        // No claim of dlock's has an empty id.
+        request: Arc::new(Request::new("", &describe(kind, occupant), FOREIGN_LEASE)),
+        beat: Beat::default(),
+        renewed_at: since,
+        holding: Some(Box::new(Holding { token: Some(0), since, ready: true, ending: None })),
+    }
+}
+
+/// The queue as the claim whose turn it is sees it.
+pub fn first_in_queue(
+    kind: Compatibility,
+    occupant: Option<&Occupant>,
+    lease: Duration,
+    now: WallTime,
+) -> Queue {
+    Queue {
+        position: 1,
+        holders: occupant.iter().map(|found| Holder::from(&claim_of(kind, found, now))).collect(),
+        lease,
+        paused_for: None,
+        worth_watching: occupant.and_then(|found| found.worth_watching),
+    }
+}
+
+pub fn why_lost(kind: Compatibility, occupant: Option<&Occupant>) -> String {
+    let successor = occupant.map(|found| format!("; {} has it now", describe(kind, found)));
+    format!(
+        "its {kind} lock expired, or another program removed it without checking the owner{}",
+        successor.unwrap_or_default()
+    )
+}
+
+fn describe(kind: Compatibility, occupant: &Occupant) -> String {
+    if occupant.is_dlock {
+        return format!("{kind} (another claim of dlock's)");
+    }
+    // On Redis the whole value would release the lock.
+    let shown = if kind == Compatibility::SetNX { 16 } else { 100 };
+    let mark: String = occupant.mark.chars().take(shown).collect();
+    let since = if kind == Compatibility::LockTable { "since " } else { "" };
+    format!("{kind} ({since}{})", printable(&mark))
+}

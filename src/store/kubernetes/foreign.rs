@@ -1,0 +1,190 @@
+//! Leases as client-go's leader election uses them.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
+use parking_lot::Mutex;
+
+use super::connection::{Connection, describe, is_status};
+use super::format::namespace_of;
+use crate::host::now;
+use crate::lock::{Error, Instant, Result, printable};
+use crate::store::{Attempt, ForeignLocks, Occupant};
+
+/// Each further try follows somebody else's write.
+const TRIES: usize = 5;
+/// Forgetting a sighting only makes a wait start again.
+const SIGHTING_KEPT: Duration = Duration::from_secs(600);
+
+/// The Leases of client-go, controller-runtime and Kubernetes' own components.
+pub struct ClientGo {
+    connection: Connection,
+    default_namespace: String,
+    sightings: Mutex<HashMap<String, Sighting>>,
+}
+
+struct Sighting {
+    spec: LeaseSpec,
+    first: Instant,
+    last: Instant,
+}
+
+#[derive(Clone, Copy)]
+enum Change {
+    Take(Duration),
+    Extend(Duration),
+    Release(Duration),
+}
+
+impl ClientGo {
+    /// It has not connected yet.
+    pub fn new(cluster: kube::Config) -> Result<Self> {
+        let default_namespace = cluster.default_namespace.clone();
+        let connection = Connection::new(cluster)?;
+        Ok(Self { connection, default_namespace, sightings: Mutex::default() })
+    }
+
+    fn place<'a>(&'a self, lock: &'a str) -> Result<(&'a str, &'a str)> {
+        let (namespace, name) = match namespace_of(lock) {
+            Some(namespace) => (namespace, &lock[namespace.len() + 1..]),
+            None => (self.default_namespace.as_str(), lock),
+        };
+        let is_label = |label: &str| {
+            let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+            label.chars().all(allowed) && !label.is_empty() && label.trim_matches('-') == label
+        };
+        if name.len() > 253 || !name.split('.').all(is_label) {
+            return Err(Error::Invalid(format!(
+                "with ClientGo compatibility the key and tag name a Lease, and \"{}\" cannot: \
+                 use at most 253 lower-case letters, digits, '-' and '.'",
+                printable(name)
+            )));
+        }
+        Ok((namespace, name))
+    }
+
+    async fn read(&self, lock: &str) -> Result<Option<Lease>> {
+        let (namespace, name) = self.place(lock)?;
+        let leases = self.connection.leases(Some(namespace))?;
+        let attempt = self.connection.attempt();
+        let lease = leases.get_opt(name).await;
+        attempt.finish();
+        lease.map_err(describe)
+    }
+
+    /// A holder has expired once its spec was seen unchanged for its duration.
+    fn occupant(&self, lock: &str, spec: &LeaseSpec) -> Option<Occupant> {
+        let (now, mut sightings) = (now(), self.sightings.lock());
+        let Some(holder) = spec.holder_identity.as_deref().filter(|name| !name.is_empty()) else {
+            sightings.remove(lock);
+            return None;
+        };
+        if !sightings.contains_key(lock) {
+            sightings.retain(|_, seen| now < seen.last + SIGHTING_KEPT);
+        }
+        let known = sightings.get(lock).filter(|seen| seen.spec == *spec);
+        let first = known.map_or(now, |seen| seen.first);
+        sightings.insert(lock.to_owned(), Sighting { spec: spec.clone(), first, last: now });
+        let seconds = spec.lease_duration_seconds.unwrap_or(0).unsigned_abs();
+        // Clocks may differ in rate by 2%.
+        let duration = Duration::from_secs(seconds.into()) * 51 / 50;
+        let age = spec.renew_time.as_ref().map(|time| Timestamp::now().duration_since(time.0));
+        let looks_dead = age.is_none_or(|age| age.as_secs() >= seconds.into());
+        (now < first + duration).then(|| Occupant {
+            worth_watching: looks_dead.then_some(duration),
+            ..Occupant::new(holder, spec.acquire_time.as_ref().map(|time| time.0.into()))
+        })
+    }
+
+    async fn change(&self, lock: &str, mark: &str, change: Change) -> Result<Attempt> {
+        for _ in 0..TRIES {
+            let lease = self.read(lock).await?;
+            let old = lease.as_ref().and_then(|lease| lease.spec.clone()).unwrap_or_default();
+            if old.holder_identity.as_deref() != Some(mark) {
+                let occupant = self.occupant(lock, &old);
+                if occupant.is_some() || !matches!(change, Change::Take(_)) {
+                    return Ok(Attempt::Missed(occupant));
+                }
+            }
+            let version = lease.and_then(|lease| lease.metadata.resource_version);
+            if self.write(lock, version, changed(&old, mark, change, Timestamp::now())).await? {
+                return Ok(Attempt::Ours);
+            }
+        }
+        Err(Error::Unreachable(format!("the Lease {} keeps changing", printable(lock))))
+    }
+
+    /// False if somebody else wrote first.
+    async fn write(&self, lock: &str, over: Option<String>, spec: LeaseSpec) -> Result<bool> {
+        let (namespace, name) = self.place(lock)?;
+        let leases = self.connection.leases(Some(namespace))?;
+        let exists = over.is_some();
+        let metadata =
+            ObjectMeta { name: Some(name.into()), resource_version: over, ..Default::default() };
+        let lease = Lease { metadata, spec: Some(spec) };
+        let attempt = self.connection.attempt();
+        // A patch, since replacing a Lease that is gone would create it whatever the version.
+        let written = match exists {
+            true => leases.patch(name, &PatchParams::default(), &Patch::Merge(&lease)).await,
+            false => leases.create(&PostParams::default(), &lease).await,
+        };
+        attempt.finish();
+        match written {
+            Ok(_) => Ok(true),
+            Err(error) if is_status(&error, 409) || exists && is_status(&error, 404) => Ok(false),
+            Err(error) => Err(describe(error)),
+        }
+    }
+}
+
+/// The fields to write over `old`.
+fn changed(old: &LeaseSpec, mark: &str, change: Change, now: Timestamp) -> LeaseSpec {
+    let (Change::Take(time) | Change::Extend(time) | Change::Release(time)) = change;
+    let seconds = i32::try_from(time.as_millis().div_ceil(1000)).unwrap_or(i32::MAX).max(1);
+    let mut spec = LeaseSpec {
+        holder_identity: Some(mark.to_owned()),
+        lease_duration_seconds: Some(seconds),
+        renew_time: Some(MicroTime(now)),
+        ..LeaseSpec::default()
+    };
+    if old.holder_identity != spec.holder_identity {
+        spec.acquire_time = Some(MicroTime(now));
+        spec.lease_transitions = Some(old.lease_transitions.map_or(0, |n| n.saturating_add(1)));
+        return spec;
+    }
+    // client-go compares whole seconds, and takes a renewal that changes none for no renewal.
+    let next_second = |time: &MicroTime| time.0.checked_add(SignedDuration::from_secs(1)).ok();
+    let least = old.renew_time.as_ref().and_then(next_second);
+    spec.renew_time = Some(MicroTime(least.map_or(now, |least| least.max(now))));
+    match change {
+        Change::Release(Duration::ZERO) => spec.holder_identity = Some(String::new()),
+        Change::Release(_) => {}
+        _ => spec.lease_duration_seconds = old.lease_duration_seconds.max(Some(seconds)),
+    }
+    spec
+}
+
+#[async_trait]
+impl ForeignLocks for ClientGo {
+    async fn take(&self, name: &str, mark: &str, ttl: Duration) -> Result<Attempt> {
+        self.change(name, mark, Change::Take(ttl)).await
+    }
+
+    async fn extend(&self, name: &str, mark: &str, ttl: Duration) -> Result<Attempt> {
+        self.change(name, mark, Change::Extend(ttl)).await
+    }
+
+    async fn release(&self, name: &str, mark: &str, after: Duration) -> Result<()> {
+        self.change(name, mark, Change::Release(after)).await.map(drop)
+    }
+
+    async fn look(&self, name: &str) -> Result<Option<Occupant>> {
+        let spec = self.read(name).await?.and_then(|lease| lease.spec);
+        Ok(self.occupant(name, &spec.unwrap_or_default()))
+    }
+}

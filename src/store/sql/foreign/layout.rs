@@ -1,0 +1,191 @@
+//! Finding out how another program's table is made, and refusing one that cannot be shared.
+
+use super::Table;
+use super::flavor::Flavor;
+use super::setting::Zone;
+use crate::lock::{Error, Result, printable};
+use crate::store::Compatibility;
+use crate::store::sql::{Row, hex};
+
+/// Names are quoted, and ready for a statement.
+pub struct Layout {
+    pub table: String,
+    pub name: String,
+    pub longest_name: Option<usize>,
+    pub since: Time,
+    pub until: Time,
+    /// ShedLock's `locked_by`.
+    pub owner: Option<String>,
+    /// An `id` that has no default.
+    pub id: Option<(String, Id)>,
+}
+
+pub struct Time {
+    pub column: String,
+    /// None if the column holds instants.
+    pub zone: Option<Zone>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Id {
+    Signed,
+    Unsigned,
+    Text,
+}
+
+impl Id {
+    /// A value far from any that the other program counts to.
+    pub fn draw(self) -> String {
+        match self {
+            Self::Signed => rand::random_range(i32::MIN + 1..0).to_string(),
+            Self::Unsigned => rand::random_range(u32::MAX / 4 * 3..u32::MAX).to_string(),
+            Self::Text => format!("'{}'", hex(rand::random::<[u8; 16]>())),
+        }
+    }
+}
+
+struct Column {
+    name: String,
+    /// As the server spells it, such as `varchar(64)`.
+    kind: String,
+    needs_value: bool,
+    is_unique: bool,
+}
+
+impl Column {
+    fn is_text(&self) -> bool {
+        ["char", "text"].iter().any(|word| self.kind.contains(word))
+    }
+
+    fn length(&self) -> Option<usize> {
+        self.kind.split(['(', ')']).nth(1)?.parse().ok()
+    }
+}
+
+impl Table {
+    pub(super) async fn survey(&self) -> Result<Layout> {
+        let (table, columns) = match self.flavor {
+            Flavor::Postgres(_) => self.postgres_columns().await?,
+            Flavor::MySql => self.mysql_columns().await?,
+        };
+        let layout = self.read_layout(table, &columns)?;
+        if let Some(zone) = layout.until.zone.as_ref().or(layout.since.zone.as_ref())
+            && self.select(&self.flavor.select_zone(zone)).await?.is_empty()
+        {
+            let (Zone::Named(zone) | Zone::Offset(zone)) = zone;
+            return Err(self.refuse(&format!(
+                "has the zone {zone}, which the server does not know: give an offset such as \
+                 +08:00, or load the server's time zone tables"
+            )));
+        }
+        Ok(layout)
+    }
+
+    pub(super) fn refuse(&self, fault: &str) -> Error {
+        let name = self.setting.path.join(".");
+        Error::Refused(printable(&format!("the {} table \"{name}\" {fault}", self.kind)).into())
+    }
+
+    fn read_layout(&self, table: String, columns: &[Column]) -> Result<Layout> {
+        let plain = |name: &str| name.replace('_', "").to_lowercase();
+        let find = |wanted: &str| {
+            let found = columns.iter().find(|column| plain(&column.name) == plain(wanted));
+            found.ok_or_else(|| self.refuse(&format!("has no column {wanted}")))
+        };
+        let quoted = |column: &Column| self.flavor.identifier(&column.name);
+        let mistyped = |column: &Column, needed: &str| {
+            self.refuse(&format!("has {} of type {}, and not {needed}", column.name, column.kind))
+        };
+        let time = |column: &Column| {
+            if !column.kind.starts_with("timestamp") && !column.kind.starts_with("datetime") {
+                return Err(mistyped(column, "a timestamp"));
+            }
+            let is_instant = column.kind.ends_with("with time zone");
+            if !is_instant && self.setting.zone.is_none() {
+                return Err(self.refuse(&format!(
+                    "keeps {} without a time zone: give the zone in which the other program \
+                     writes it, as in {}?zone=UTC",
+                    column.name,
+                    self.setting.path.join("."),
+                )));
+            }
+            let zone = self.setting.zone.clone().filter(|_| !is_instant);
+            Ok(Time { column: quoted(column), zone })
+        };
+        let (name, since, until, owner) = match self.kind {
+            Compatibility::ShedLock => {
+                (find("name")?, find("locked_at")?, find("lock_until")?, Some(find("locked_by")?))
+            }
+            _ => (find("tag")?, find("create_at")?, find("expire_at")?, None),
+        };
+        if let Some(column) = [Some(name), owner].into_iter().flatten().find(|c| !c.is_text()) {
+            return Err(mistyped(column, "text"));
+        }
+        if !name.is_unique {
+            return Err(self.refuse(&format!("has no unique index on {} alone", name.name)));
+        }
+        let id = find("id").ok().filter(|id| id.needs_value).map(|id| {
+            let is_integer = id.kind.starts_with("int") || id.kind.starts_with("bigint");
+            let values = match is_integer {
+                true if id.kind.contains("unsigned") => Id::Unsigned,
+                true => Id::Signed,
+                false if id.is_text() || id.kind == "uuid" => Id::Text,
+                false => return Err(mistyped(id, "an integer, a UUID or text")),
+            };
+            Ok((quoted(id), values))
+        });
+        Ok(Layout {
+            table,
+            name: quoted(name),
+            longest_name: name.length(),
+            since: time(since)?,
+            until: time(until)?,
+            owner: owner.map(quoted),
+            id: id.transpose()?,
+        })
+    }
+
+    async fn postgres_columns(&self) -> Result<(String, Vec<Column>)> {
+        // A name that was not quoted when the table was made is in lower case.
+        let path = self.flavor.path(&self.setting.path);
+        let (exact, folded) = (self.flavor.text(&path), self.flavor.text(&path.to_lowercase()));
+        let statement = format!(
+            "SELECT attname, format_type(atttypid, atttypmod), \
+               attnotnull AND NOT atthasdef AND attidentity = '', \
+               EXISTS (SELECT FROM pg_index WHERE indrelid = attrelid AND indisunique \
+                 AND indisvalid AND indnkeyatts = 1 AND indkey[0] = attnum AND indpred IS NULL), \
+               attrelid::regclass::text \
+             FROM pg_attribute WHERE attnum > 0 AND NOT attisdropped \
+               AND attrelid = coalesce(to_regclass({exact}), to_regclass({folded}));"
+        );
+        let rows = self.select(&statement).await?;
+        let table = rows.first().ok_or_else(|| self.refuse("does not exist"))?.text(4)?;
+        let read = |row: &Row| {
+            let (name, kind) = (row.parse(0)?, row.parse(1)?);
+            Ok(Column { name, kind, needs_value: row.flag(2)?, is_unique: row.flag(3)? })
+        };
+        Ok((table.to_owned(), rows.iter().map(read).collect::<Result<_>>()?))
+    }
+
+    async fn mysql_columns(&self) -> Result<(String, Vec<Column>)> {
+        let table = self.flavor.path(&self.setting.path);
+        let rows = self.select(&format!("SHOW COLUMNS FROM {table};")).await?;
+        let parts = self.select(&format!("SHOW INDEX FROM {table} WHERE Non_unique = 0;")).await?;
+        let is_alone =
+            |part: &Row| parts.iter().filter(|other| other.text(2) == part.text(2)).count() == 1;
+        let read = |row: &Row| {
+            Ok(Column {
+                name: row.parse(0)?,
+                kind: row.text(1)?.to_lowercase(),
+                needs_value: row.text(2)? == "NO"
+                    && row.is_null(4)
+                    && !row.text(5).is_ok_and(|extra| extra.contains("auto_increment")),
+                // An index on a prefix would take one name for another.
+                is_unique: parts
+                    .iter()
+                    .any(|part| part.text(4) == row.text(0) && part.is_null(7) && is_alone(part)),
+            })
+        };
+        Ok((table, rows.iter().map(read).collect::<Result<_>>()?))
+    }
+}

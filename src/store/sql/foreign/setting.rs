@@ -1,0 +1,64 @@
+//! The `table` setting: `[SCHEMA.]NAME[?zone=ZONE]`.
+
+use crate::lock::{Error, Result, printable};
+use crate::store::Compatibility;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Setting {
+    /// The table's name, after its schema's if that was given.
+    pub path: Vec<String>,
+    /// The zone of times that are stored without one.
+    pub zone: Option<Zone>,
+}
+
+/// Neither kind holds a character that means anything between quotes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Zone {
+    /// Such as `+08:00`, east of Greenwich.
+    Offset(String),
+    /// Such as `Asia/Shanghai`.
+    Named(String),
+}
+
+impl Setting {
+    pub fn parse(kind: Compatibility, typed: Option<&str>) -> Result<Self> {
+        let typed = typed.unwrap_or_default().trim();
+        let invalid = |fault| Error::Invalid(format!("the table \"{}\" {fault}", printable(typed)));
+        let (name, option) = typed.split_once('?').map_or((typed, None), |(a, b)| (a, Some(b)));
+        let (usual_name, usual_zone) = match kind {
+            Compatibility::ShedLock => ("shedlock", Zone::parse("UTC")),
+            _ => ("lock", None),
+        };
+        let name = if name.is_empty() { usual_name } else { name };
+        let unquoted = |part: &str| part.trim().trim_matches(['"', '`']).to_owned();
+        let path: Vec<_> = name.split('.').map(unquoted).collect();
+        if path.len() > 2 || path.iter().any(|part| part.is_empty() || part.contains('\0')) {
+            return Err(invalid("is not NAME or SCHEMA.NAME"));
+        }
+        let zone = match option.map(|option| option.split_once('=')) {
+            None => usual_zone,
+            Some(Some((option, zone))) if option.trim().eq_ignore_ascii_case("zone") => {
+                let fault = "has a zone that is not like UTC, +08:00 or Asia/Shanghai";
+                Some(Zone::parse(zone.trim()).ok_or_else(|| invalid(fault))?)
+            }
+            Some(_) => return Err(invalid("has an option other than ?zone=ZONE")),
+        };
+        Ok(Self { path, zone })
+    }
+}
+
+impl Zone {
+    fn parse(text: &str) -> Option<Self> {
+        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"/_+-".contains(&byte);
+        match text.as_bytes() {
+            _ if text.eq_ignore_ascii_case("UTC") => Some(Self::Offset("+00:00".into())),
+            [b'+' | b'-', b'0' | b'1', b'0'..=b'9', b':', b'0'..=b'5', b'0'..=b'9'] => {
+                Some(Self::Offset(text.into()))
+            }
+            // Abbreviations such as CST, and forms such as UTC+8, mean different things to each.
+            _ => {
+                (text.contains('/') && text.bytes().all(allowed)).then(|| Self::Named(text.into()))
+            }
+        }
+    }
+}

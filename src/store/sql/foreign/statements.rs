@@ -1,0 +1,113 @@
+//! The statements on one row of another program's table.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use super::flavor::Flavor;
+use super::layout::{Layout, Time};
+
+/// A column may round to whole seconds, and so may the other program's idea of now.
+const ROUNDING: Duration = Duration::from_secs(1);
+
+pub struct Statements<'a> {
+    pub flavor: &'a Flavor,
+    pub layout: &'a Layout,
+    pub name: &'a str,
+    pub mark: &'a str,
+}
+
+impl Statements<'_> {
+    pub fn insert(&self, ttl: Duration) -> String {
+        let Layout { table, name, id, .. } = self.layout;
+        let mut values = self.values(ttl);
+        values.push((name, self.flavor.text(self.name)));
+        values.extend(id.iter().map(|(column, id)| (column, id.draw())));
+        format!(
+            "INSERT INTO {table} ({}) VALUES ({}) {};",
+            values.iter().map(|(column, _)| column).join(", "),
+            values.iter().map(|(_, value)| value).join(", "),
+            self.flavor.unless_present(name),
+        )
+    }
+
+    pub fn take_expired(&self, ttl: Duration) -> String {
+        let values = self.values(ttl);
+        let values = values.iter().map(|(column, value)| format!("{column} = {value}")).join(", ");
+        let (table, named, expired) = (&self.layout.table, self.is_named(), self.is_expired());
+        format!("UPDATE {table} SET {values} WHERE {named} AND {expired};")
+    }
+
+    pub fn extend(&self, ttl: Duration) -> String {
+        let until = &self.layout.until.column;
+        self.end_at(&format!("GREATEST({until}, {})", self.expiry(ttl + ROUNDING)))
+    }
+
+    pub fn release(&self, after: Duration) -> String {
+        // ShedLock remembers which rows exist, and never inserts one again.
+        if after.is_zero() && self.layout.owner.is_none() {
+            return format!("DELETE FROM {} WHERE {};", self.layout.table, self.is_ours());
+        }
+        self.end_at(&self.expiry(after))
+    }
+
+    /// Selects whether the row has expired, its mark, and its age in milliseconds.
+    pub fn select(&self) -> String {
+        let Layout { table, since, owner, .. } = self.layout;
+        format!(
+            "SELECT COALESCE({}, FALSE), {}, {} FROM {table} WHERE {};",
+            self.is_expired(),
+            owner.clone().unwrap_or_else(|| self.flavor.to_the_second(&since.column)),
+            self.flavor.milliseconds_between(&since.column, &self.now(since)),
+            self.is_named(),
+        )
+    }
+
+    fn end_at(&self, time: &str) -> String {
+        let Layout { table, since: Time { column: since, .. }, until, .. } = self.layout;
+        // Naming the other column keeps ON UPDATE CURRENT_TIMESTAMP off it.
+        format!(
+            "UPDATE {table} SET {} = {time}, {since} = {since} WHERE {} AND NOT ({});",
+            until.column,
+            self.is_ours(),
+            self.is_expired(),
+        )
+    }
+
+    fn values(&self, ttl: Duration) -> Vec<(&String, String)> {
+        let Layout { since, until, owner, .. } = self.layout;
+        let mut values = vec![(&until.column, self.expiry(ttl + ROUNDING)), self.marking()];
+        values.extend(owner.iter().map(|_| (&since.column, self.now(since))));
+        values
+    }
+
+    /// The column that has the mark, and its value. dlock makes marks, so they need no escaping.
+    fn marking(&self) -> (&String, String) {
+        let column = self.layout.owner.as_ref().unwrap_or(&self.layout.since.column);
+        (column, format!("'{}'", self.mark))
+    }
+
+    /// It stays ahead of the zone's wall clock whichever way that is put in the meantime.
+    fn expiry(&self, after: Duration) -> String {
+        let until = &self.layout.until;
+        let then = self.flavor.time(until.zone.as_ref(), after);
+        format!("GREATEST({then}, {} + {})", self.now(until), self.flavor.interval(after))
+    }
+
+    fn now(&self, time: &Time) -> String {
+        self.flavor.time(time.zone.as_ref(), Duration::ZERO)
+    }
+
+    fn is_named(&self) -> String {
+        format!("{} = {}", self.layout.name, self.flavor.text(self.name))
+    }
+
+    fn is_ours(&self) -> String {
+        let (column, mark) = self.marking();
+        format!("{} AND {column} = {mark}", self.is_named())
+    }
+
+    fn is_expired(&self) -> String {
+        format!("{} <= {}", self.layout.until.column, self.now(&self.layout.until))
+    }
+}
