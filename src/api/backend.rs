@@ -67,7 +67,7 @@ pub struct LockBackendSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compatibility: Option<Compatibility>,
 
-    /// The table of those programs, for `LockTable` and `ShedLock`.
+    /// The table of those programs, for `LockTable` and `ShedLock`. Where its times have no zone, add theirs: `lock?zone=UTC`.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 255))]
     pub table: Option<String>,

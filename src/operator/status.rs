@@ -9,7 +9,7 @@ use super::spec::Way;
 use crate::api::DistributedLockStatus;
 use crate::api::condition::{self, ACQUIRED, READY};
 use crate::catalog::LockObject;
-use crate::lock::{Claim, Holder, Key, Record, WallTime, printable};
+use crate::lock::{Claim, Ending, Holder, Key, Record, WallTime, printable};
 
 /// How many holders a message names.
 const NAMED: usize = 3;
@@ -126,7 +126,13 @@ impl Report<'_> {
             Verdict::Unavailable => unavailable(),
             Verdict::Ended(cause) => {
                 let reason = if *cause == Cause::Expired { Cause::Expired } else { Cause::Lost };
-                (reason.name(), format!("{}, so stop the work; {again}", cause.explanation()))
+                let why = match record.find(&self.object.uid).and_then(Claim::ending) {
+                    Some(Ending::Revoked(why)) if !why.is_empty() => {
+                        format!(" ({})", printable(why))
+                    }
+                    _ => String::new(),
+                };
+                (reason.name(), format!("{}{why}, so stop the work; {again}", cause.explanation()))
             }
         };
         Some((false, reason, message))

@@ -8,7 +8,7 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use crate::site::{LEASE, PATIENCE, Program, ROUNDS, Site, config};
-use crate::support::{Cluster, Operator, Process, env, eventually, unique};
+use crate::support::{Cluster, Operator, Process, env, eventually, pods, unique};
 
 struct RedisPy;
 
@@ -97,5 +97,43 @@ async fn a_holder_resource_waits_outlives_its_reconciler_and_is_told_of_a_loss()
 
     RedisPy.remove(&key).await;
     let _theirs = theirs.await;
-    shows(&[r#""status":"False""#, "Lost"]).await;
+    shows(&[r#""status":"False""#, "Lost", "without checking the owner"]).await;
+}
+
+#[tokio::test]
+async fn a_pod_is_elected_only_while_it_has_the_foreign_lock() {
+    let operator = Operator::install(&Cluster::shared().await).await;
+    let (backend, key, namespace) = (unique("set-nx"), unique("web"), operator.namespace());
+    let spec = json!({"url": env::redis_url(), "keyScope": "Shared", "compatibility": "SetNX"});
+    operator.apply_backend(&backend, spec).await;
+    let theirs = RedisPy.hold(&key).await;
+    pods::start(namespace, "web-1", &[("app", "web")]).await;
+    let spec = json!({
+        "key": key, "podSelector": {"matchLabels": {"app": "web"}}, "leaseDuration": "6s",
+        "backendRef": {"name": backend},
+    });
+    operator.apply_lock("web", spec).await;
+    let _replica = operator.start().await;
+    let is_marked = async || pods::get(namespace, "web-1").await.metadata.labels.unwrap().len() > 1;
+    eventually("the foreign holder to be named", PATIENCE, async || {
+        let status = ["get", "dlock/web", "-o", "jsonpath={.status}"];
+        let shown = namespace.kubectl(&status, "").await?;
+        if shown.contains("SetNX (") && shown.contains(r#""waiters":1"#) {
+            Ok(())
+        } else {
+            Err(shown)
+        }
+    })
+    .await;
+    assert!(!is_marked().await);
+    drop(theirs);
+    eventually("the pod to be marked", PATIENCE, async || is_marked().await).await;
+
+    let mut theirs = std::pin::pin!(RedisPy.hold(&key));
+    assert!(timeout(LEASE, &mut theirs).await.is_err(), "it got in beside dlock");
+    RedisPy.remove(&key).await;
+    let theirs = theirs.await;
+    eventually("the pod to be unmarked", PATIENCE, async || !is_marked().await).await;
+    drop(theirs);
+    eventually("the pod to be marked again", PATIENCE, async || is_marked().await).await;
 }

@@ -135,7 +135,7 @@ spec:
                 - name
                 type: object
               table:
-                description: The table of those programs, for `LockTable` and `ShedLock`.
+                description: "The table of those programs, for `LockTable` and `ShedLock`. Where its times have no zone, add theirs: `lock?zone=UTC`."
                 maxLength: 255
                 minLength: 1
                 nullable: true
