@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Beat, Claim, Error, Holding, Record, Request, Result, Version, WallTime};
 
@@ -9,6 +10,8 @@ const FORMAT: u8 = 1;
 /// The same claims with their requests compressed, so that a long queue fits in a Lease.
 const PACKED_FORMAT: u8 = FORMAT | 0x80;
 const SIZES_TO_PACK: Range<usize> = 96 << 10..16 << 20;
+/// Far above any backend's limit, and far below what would overflow a sum of times.
+const LONGEST_LEASE: Duration = Duration::from_secs(1 << 40);
 const TYPICAL_CLAIM_BYTES: usize = 96;
 
 impl Request {
@@ -63,6 +66,13 @@ impl Record {
         {
             return Err(damaged("it is not a queue"));
         }
+        let is_endless = |request: &Request| {
+            let of_heartbeat = request.heartbeat.as_ref().map(|heartbeat| heartbeat.lease);
+            request.lease.max(of_heartbeat.unwrap_or_default()) > LONGEST_LEASE
+        };
+        if claims.iter().any(|claim| is_endless(&claim.request)) {
+            return Err(damaged("it has an impossible lease"));
+        }
         let mut record = Self { claims };
         record.number_grants(version);
         Ok(record)
@@ -92,9 +102,16 @@ fn unpack(body: &[u8]) -> Option<(Vec<Claim>, &[u8])> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
+
+    #[test]
+    fn an_impossible_lease_is_damage() {
+        let request = Request::new("a", "a", Duration::MAX).into();
+        let claim =
+            Claim { request, beat: Beat::default(), renewed_at: WallTime(0), holding: None };
+        let bytes = Record { claims: vec![claim] }.encode();
+        assert!(matches!(Record::decode(&bytes, 1), Err(Error::Corrupt(_))));
+    }
 
     #[test]
     fn a_thousand_pods_fit_in_a_lease_and_read_back() {
