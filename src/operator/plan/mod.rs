@@ -206,6 +206,8 @@ impl Facts<'_> {
         let by_api = matches!(self.spec.way, Way::Claimed);
         claim.request.detail(detail::LOCK_UID) == Some(&self.spec.uid)
             && claim.request.heartbeat.is_none() == by_api
+            // A tenant can write its own Leases, and must not reach another's pods through them.
+            && PodRef::of(&claim.request).is_none_or(|pod| pod.namespace == self.spec.namespace)
     }
 
     /// A claim of this lock, if it may make one.

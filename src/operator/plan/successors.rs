@@ -53,7 +53,7 @@ pub(super) fn choose(
     let mut holders = 0;
     for place in places.iter_mut().filter(|place| place.seat.holds()) {
         holders += usize::from(matches!(place.fate, Fate::Stays | Fate::Spare));
-        if place.fate == Fate::Stays && holders > permits {
+        if place.fate == Fate::Stays && holders + others_ahead(facts, place) > permits {
             place.fate = Fate::Leaves(Some(Cause::PermitsChanged));
         }
     }
@@ -91,6 +91,13 @@ pub(super) fn choose(
     }
     plan.calls.extend(joining.iter().cloned().map(Call::Join));
     has_candidates
+}
+
+/// How many holders of other objects or clusters were granted before this one.
+fn others_ahead(facts: &Facts, place: &Place) -> usize {
+    let holders = facts.record.iter().flat_map(|record| record.holders());
+    let ahead = holders.take_while(|claim| claim.id() != place.seat.claim.id());
+    ahead.filter(|claim| !facts.owns(claim) && claim.ending().is_none()).count()
 }
 
 fn request(facts: &Facts, pod: &Pod, goes_first: bool) -> Option<Arc<Request>> {

@@ -291,6 +291,29 @@ fn permits_can_be_raised_without_unmarking_and_lowered() {
 }
 
 #[test]
+fn lowering_permits_counts_the_holders_of_other_clusters() {
+    let mut story = Story::election(&[]);
+    story.spec.permits = 2;
+    story.make(Call::Join(Request { permits: 2, ..Request::new("west", "west", LEASE) }.into()));
+    story.edit("a", |_| {});
+    assert_eq!(story.after(NOW), ["a"]);
+    story.spec.permits = 1;
+    assert_eq!(story.after(NOW), NOBODY);
+    assert_eq!(story.after(LEASE), NOBODY);
+    assert_eq!(story.record.holders().len(), 1);
+}
+
+#[test]
+fn a_claim_for_a_pod_of_another_namespace_is_not_acted_on() {
+    let mut story = Story::election(&["a"]);
+    let mut request = Request::clone(&story.record.claims[0].request);
+    request.ticket.id = "foreign".into();
+    request.details.insert(detail::POD.into(), "other/a".into());
+    story.make(Call::Join(request.into()));
+    assert_eq!(story.plan().calls, []);
+}
+
+#[test]
 fn a_handover_moves_the_lock_once() {
     let mut story = Story::election(&["a", "b", "c"]);
     let token = story.record.claims[0].token().unwrap();

@@ -25,6 +25,11 @@ pub async fn find_strays(binding: Binding, catalog: Arc<Catalog>, inbox: Inbox) 
         let swept = binding.backend.list("").try_for_each(async |(key, record)| {
             for claim in record.iter().flat_map(|record| &record.claims) {
                 let Some(spec) = spec_of(&claim.request, &catalog) else { continue };
+                // Whoever may write Leases in one namespace must not speak for another's locks.
+                let is_lease = Arc::ptr_eq(&binding.backend, catalog.built_in());
+                if is_lease && key.name().split('/').next() != Some(spec.namespace.as_str()) {
+                    continue;
+                }
                 if let Some(cause) = why_stray(&spec, &key, &catalog).await? {
                     let binding = Binding { key: key.clone(), ..binding.clone() };
                     inbox.send(Input::Stray(Box::new((spec, binding)), cause));
