@@ -1,18 +1,29 @@
 //! Electing the one replica that reconciles, with a lock on the built-in backend.
+//!
+//! A reconciler that cannot use a backend marks its grant as not ready. Only then do standbys
+//! queue, each naming the backends that it cannot use, and the reconciler gives way to one that
+//! does better. So a backend that is down for all does not move the work back and forth.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use compact_str::CompactString;
+use itertools::Itertools;
 use tokio::sync::watch;
 
 use crate::catalog::Catalog;
-use crate::lock::{Error, Key, Record, Result};
-use crate::store::Pace;
+use crate::lock::{Claim, Error, Key, Record, Result};
+use crate::store::{Following, Pace};
 use crate::{Client, Guard};
 
 /// A killed reconciler is replaced after this long. Its renewals cost 45 requests a minute.
 const LEASE: Duration = Duration::from_secs(4);
 const RETRY: Duration = Duration::from_millis(250);
+const FAILING_DETAIL: &str = "failingBackends";
+
+/// The names of the `LockBackend`s that a replica cannot use.
+pub type Failing = BTreeSet<CompactString>;
 
 /// What people call this replica.
 pub fn replica_name(catalog: &Catalog) -> String {
@@ -21,34 +32,99 @@ pub fn replica_name(catalog: &Catalog) -> String {
     catalog.settings().pod_name.clone().unwrap_or_else(process)
 }
 
-/// Returns when this replica is the reconciler.
-///
-/// A standby only watches the lock until it is free: a place in its queue would need renewing.
-pub async fn win(catalog: Arc<Catalog>) -> Result<Guard> {
-    let (backend, settings) = (catalog.built_in(), catalog.settings());
-    let name = match &settings.watch_namespace {
-        Some(served) => format!("dlock.dev/reconciler/{served}"),
-        None => "dlock.dev/reconciler".to_owned(),
-    };
-    let (publish, mut is_free) = watch::channel(false);
-    let listener = Arc::new(move |_: &Key, record: Result<Arc<Record>>| {
-        publish.send_replace(!record.is_ok_and(|record| !record.holders().is_empty()));
-    });
-    let key = Key::new(Some(&settings.namespace), &name, None)?;
-    let _following = backend.follow(&key, Pace::Relaxed, listener);
-    let client = Client::new(backend.clone()).in_namespace(&settings.namespace);
-    let lock = || client.lock(&name).lease(LEASE).holder(&replica_name(&catalog));
-    loop {
-        let _ = is_free.wait_for(|is_free| *is_free).await;
-        match lock().try_acquire().await {
-            Ok(guard) => return Ok(guard),
-            Err(Error::NotAcquired(_)) => {}
-            Err(error @ Error::Invalid(_)) => return Err(error),
-            Err(error) => {
-                tracing::warn!(%error, "cannot elect a reconciler; will try again");
-                tokio::time::sleep(RETRY * 3).await;
-            }
-        }
-        tokio::time::sleep(RETRY).await;
+pub struct Leadership {
+    client: Client,
+    name: String,
+    replica: String,
+    /// None before it was read, and empty while it cannot be.
+    record: watch::Receiver<Option<Arc<Record>>>,
+    failing: watch::Sender<Failing>,
+    _following: Following,
+}
+
+impl Leadership {
+    pub fn follow(catalog: &Catalog) -> Result<Self> {
+        let (backend, settings) = (catalog.built_in(), catalog.settings());
+        let name = match &settings.watch_namespace {
+            Some(served) => format!("dlock.dev/reconciler/{served}"),
+            None => "dlock.dev/reconciler".to_owned(),
+        };
+        let key = Key::new(Some(&settings.namespace), &name, None)?;
+        let (publish, record) = watch::channel(None);
+        let listener = Arc::new(move |_: &Key, record: Result<Arc<Record>>| {
+            publish.send_replace(Some(record.unwrap_or_default()));
+        });
+        Ok(Self {
+            client: Client::new(backend.clone()).in_namespace(&settings.namespace),
+            name,
+            replica: replica_name(catalog),
+            record,
+            failing: watch::Sender::default(),
+            _following: backend.follow(&key, Pace::Relaxed, listener),
+        })
     }
+
+    /// Notes what this replica cannot use, and says whether it should give up `guard` for that.
+    pub fn report(&self, failing: Failing, guard: Option<&Guard>) -> bool {
+        guard.inspect(|guard| guard.set_ready(failing.is_empty()));
+        let next = self.record.borrow().as_ref().and_then(|r| r.waiters().first().cloned());
+        let gives_way = guard.is_some() && next.is_some_and(|next| does_better(&next, &failing));
+        if *self.failing.borrow() != failing {
+            self.failing.send_replace(failing);
+        }
+        gives_way
+    }
+
+    /// Returns when this replica is the reconciler.
+    ///
+    /// While all is well a standby only watches the lock: a place in its queue would need renewing.
+    pub async fn win(&self) -> Result<Guard> {
+        let lock = || self.client.lock(&self.name).lease(LEASE).holder(&self.replica);
+        let is_ready = |claim: &Claim| claim.holding.as_ref().is_some_and(|held| held.ready);
+        loop {
+            self.until(|holder| !holder.is_some_and(is_ready)).await;
+            let is_free = self.record.borrow().iter().all(|record| record.holders().is_empty());
+            let outcome = if is_free {
+                lock().try_acquire().await
+            } else {
+                let mut changes = self.failing.subscribe();
+                let failing = changes.borrow_and_update().clone();
+                let offer = lock()
+                    .detail(FAILING_DETAIL, &failing.iter().join(","))
+                    .priority(-i32::try_from(failing.len()).unwrap_or(i32::MAX));
+                let is_needless = |holder: Option<&Claim>| {
+                    holder.is_some_and(|h| is_ready(h) && h.request.holder != self.replica)
+                };
+                tokio::select! {
+                    outcome = offer.acquire() => outcome,
+                    _ = changes.changed() => continue,
+                    () = self.until(is_needless) => continue,
+                }
+            };
+            match outcome {
+                Ok(guard) => return Ok(guard),
+                Err(Error::NotAcquired(_)) => {}
+                Err(error @ Error::Invalid(_)) => return Err(error),
+                Err(error) => {
+                    tracing::warn!(%error, "cannot elect a reconciler; will try again");
+                    tokio::time::sleep(RETRY * 3).await;
+                }
+            }
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+
+    /// Waits until `check` accepts the lock's holder, or its lack of one.
+    async fn until(&self, check: impl Fn(Option<&Claim>) -> bool) {
+        let mut records = self.record.clone();
+        let _ = records.wait_for(|r| r.as_ref().is_some_and(|r| check(r.holders().first()))).await;
+    }
+}
+
+/// Whether the standby can use every backend that this replica can, and one more.
+fn does_better(standby: &Claim, failing: &Failing) -> bool {
+    standby.request.detail(FAILING_DETAIL).is_some_and(|names| {
+        let theirs: Failing = names.split_terminator(',').map(Into::into).collect();
+        theirs.len() < failing.len() && theirs.is_subset(failing)
+    })
 }

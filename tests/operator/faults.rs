@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::site::{SHORT_LEASE, Site, election, holder, slow_election, with};
+use crate::site::{SHORT_LEASE, Site, election, holder, leader, slow_election, with};
 use crate::support::{Proxy, Store, pods, unique};
 use crate::witness::Witness;
 
@@ -37,6 +37,57 @@ async fn a_backend_that_hangs_unmarks_its_own_locks_and_delays_no_other() {
     guard.release().await.unwrap();
     assert!(site.wait_marked("web", &["a"]).await > token);
     assert_eq!(site.wait_reason("deploy", "Ready", "").await.conditions[1].reason, "Lost");
+}
+
+#[tokio::test]
+async fn a_longer_lease_that_cannot_be_stored_does_not_delay_the_unmarking() {
+    let mut site = Site::new().await;
+    site.start_pods(&["a"]).await;
+    let _replica = site.operator.start().await;
+    let (proxy, url) = Proxy::for_url(&Store::Postgres.url());
+    let backend = site.backend.insert(unique("hanging")).clone();
+    site.operator.apply_backend(&backend, json!({"url": url})).await;
+    site.create("web", election(SHORT_LEASE)).await;
+    site.wait_marked("web", &["a"]).await;
+
+    proxy.black_hole();
+    site.edit("web", json!({"leaseDuration": "30s"})).await;
+    let others = dlock::Client::new(site.backend_of(Store::Postgres).await);
+    let _guard = others.in_namespace(site.namespace().name()).lock("web").acquire().await.unwrap();
+    assert!(site.marked("web").await.is_empty());
+}
+
+#[tokio::test]
+async fn a_reconciler_that_alone_loses_a_backend_gives_way_in_time() {
+    let mut site = Site::new().await;
+    let witness = Witness::start(&site, "web").await;
+    site.start_pods(&["a"]).await;
+    let first = site.operator.start().await;
+    let (proxy, url) = Proxy::for_url(&Store::Postgres.url());
+    let backend = site.backend.insert(unique("one-sided")).clone();
+    site.operator.apply_backend(&backend, json!({"url": url})).await;
+    site.create("web", election(Duration::from_secs(15))).await;
+    site.create("deploy", holder("ci")).await;
+    let tokens = (site.wait_acquired("web").await, site.wait_acquired("deploy").await);
+
+    let (round_of_renewals, server) =
+        (Duration::from_secs(6), Proxy::for_url(&Store::Postgres.url()).0);
+    tokio::time::sleep(round_of_renewals).await;
+    let of_first = proxy.connections();
+    let standby = site.operator.start().await;
+    tokio::time::sleep(round_of_renewals).await;
+
+    // Only the standby's open connections go on working.
+    server.cut();
+    proxy.retarget(server.address());
+    proxy.hang_first(of_first);
+    leader(std::slice::from_ref(&standby)).await;
+    server.heal();
+    assert_eq!(first.metric("dlock_leader").await, Some(0.0));
+    site.create("next", holder("next")).await;
+    site.wait_reason("next", "Waiting", "held by ci").await;
+    assert_eq!((site.wait_acquired("web").await, site.wait_acquired("deploy").await), tokens);
+    assert_eq!(witness.verify(1, tokens.0).await, 1);
 }
 
 #[tokio::test]

@@ -111,7 +111,12 @@ impl Proxy {
 
     /// Black-holes the open connections. New ones work.
     pub fn hang_existing(&self) {
-        self.change(|rules| rules.hung_below = self.connections());
+        self.hang_first(self.connections());
+    }
+
+    /// Black-holes the first `count` connections that were accepted.
+    pub fn hang_first(&self, count: u64) {
+        self.change(|rules| rules.hung_below = count);
     }
 
     /// Ends every fault.

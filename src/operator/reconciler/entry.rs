@@ -13,7 +13,7 @@ use crate::lock::{Error, Instant, Key, Record};
 use crate::operator::cause::Cause;
 use crate::operator::plan::{Liveness, Memory, benefit_of_doubt};
 use crate::operator::spec::{Spec, Way};
-use crate::operator::status::Trouble;
+use crate::operator::status::{self, Trouble};
 use crate::operator::topics::Topic;
 use crate::store::{Backend, Following};
 
@@ -46,6 +46,8 @@ pub struct Entry {
     pub role: Role,
     pub binding: Option<Binding>,
     pub heartbeat: Option<Arc<Beating>>,
+    /// When its claims may run out on the heartbeat of an earlier `leaseDuration`.
+    pub earlier_heartbeat_ends: Option<Instant>,
     /// What the catalog finds wrong.
     pub not_ready: Option<NotReady>,
     pub accepts_claims: bool,
@@ -63,6 +65,8 @@ pub enum Role {
 /// The reconciler's work on one entry.
 pub struct Work {
     pub began: Instant,
+    /// Whether the heartbeat was alive then, so that a lapse is no mere slow start.
+    began_alive: bool,
     pub following: Option<Following>,
     pub record: Option<Arc<Record>>,
     /// Why the record cannot be read, and since when.
@@ -86,6 +90,7 @@ impl Entry {
             role: Role::Closing(cause),
             binding,
             heartbeat: None,
+            earlier_heartbeat_ends: None,
             not_ready: None,
             accepts_claims: false,
             arrival: Default::default(),
@@ -106,9 +111,47 @@ impl Entry {
             && self.binding.as_ref() == binding
     }
 
+    fn doubt(&self) -> Duration {
+        benefit_of_doubt(self.spec.lease).max(LEAST_DOUBT)
+    }
+
+    /// By when its heartbeat must have had a first pulse.
+    fn start_ends(&self) -> Option<Instant> {
+        let end = self.heartbeat.as_ref()?.started + self.doubt();
+        Some(self.earlier_heartbeat_ends.map_or(end, |earlier| earlier.min(end)))
+    }
+
+    /// Takes over the claims of `old`. A longer lease buys them no time until they have moved to it.
+    pub fn succeed(&mut self, old: &Self) {
+        self.earlier_heartbeat_ends = match &old.heartbeat {
+            Some(beating) if old.spec.lease != self.spec.lease => {
+                beating.safe_until().or(old.start_ends())
+            }
+            _ => old.earlier_heartbeat_ends,
+        };
+    }
+
+    /// Its `LockBackend`, if this replica is failing to use that and another one might not be.
+    pub fn failing_backend(&self, now: Instant) -> Option<&str> {
+        let object = self.object()?;
+        let name = object.backend_ref()?;
+        // A slow start matters only to a lock that has a holder to lose.
+        let is_held = || status::is_acquired(&object.status);
+        let is_failing = match (&self.heartbeat, self.not_ready.as_ref().map(|n| n.reason)) {
+            (Some(heartbeat), _) => heartbeat
+                .is_overdue(now)
+                .unwrap_or_else(|| is_held() || self.start_ends() <= Some(now)),
+            (None, Some(Reason::Connecting)) => is_held(),
+            (None, Some(Reason::BackendUnreachable | Reason::NotRegistered)) => true,
+            (None, Some(Reason::BackendRefused)) => self.binding.is_none(),
+            (None, _) => false,
+        };
+        is_failing.then_some(name)
+    }
+
     /// Whether its claims can be trusted, and when time alone may change that.
     pub fn liveness(&self, work: &Work, now: Instant) -> (Liveness, Option<Instant>) {
-        let doubt = benefit_of_doubt(self.spec.lease).max(LEAST_DOUBT);
+        let doubt = self.doubt();
         let until = |end: Instant, meanwhile| match now < end {
             true => (meanwhile, Some(end)),
             false => (Liveness::Lapsed, None),
@@ -119,11 +162,9 @@ impl Entry {
             return until(if connecting { work.began + doubt } else { now }, Liveness::Pending);
         }
         let reference = self.heartbeat.as_ref().and_then(|heartbeat| heartbeat.reference(now));
-        if let Some(heartbeat) = self.heartbeat.as_ref().filter(|_| reference.is_none()) {
-            return until(
-                (heartbeat.started + doubt).max(work.began + LEAST_DOUBT),
-                Liveness::Pending,
-            );
+        if let Some(start_ends) = self.start_ends().filter(|_| reference.is_none()) {
+            let least = if work.began_alive { now } else { work.began + LEAST_DOUBT };
+            return until(start_ends.max(least), Liveness::Pending);
         }
         match (&work.record, &work.unreadable) {
             (None, None) => (Liveness::Pending, None),
@@ -156,6 +197,7 @@ impl Work {
     pub fn new(entry: &Entry, now: Instant) -> Self {
         Self {
             began: now,
+            began_alive: entry.heartbeat.as_ref().is_some_and(|h| h.reference(now).is_some()),
             following: None,
             record: None,
             unreadable: None,

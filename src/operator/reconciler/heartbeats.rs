@@ -9,7 +9,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Binding, Inbox, Input};
 use crate::host::{self, Host};
-use crate::lock::{HeartbeatRef, Instant};
+use crate::lock::{Deadline, HeartbeatRef, Instant};
 use crate::operator::measures;
 use crate::operator::spec::Spec;
 use crate::operator::topics::Topic;
@@ -61,6 +61,17 @@ impl Beating {
     /// What claims must refer to, if they are safe now.
     pub fn reference(&self, now: Instant) -> Option<HeartbeatRef> {
         current(&self.pulses.borrow(), now).map(|pulse| pulse.reference.clone())
+    }
+
+    /// Until when its claims are safe; before its first pulse, or after a lapse, nothing is known.
+    pub fn safe_until(&self) -> Option<Instant> {
+        self.pulses.borrow().as_ref().map(|pulse| pulse.deadline.warn_at)
+    }
+
+    /// Whether about half of its lease has passed unrenewed, which leaves time for a takeover.
+    pub fn is_overdue(&self, now: Instant) -> Option<bool> {
+        let Deadline { renew_at, warn_at, .. } = self.pulses.borrow().as_ref()?.deadline;
+        Some(now >= renew_at + (warn_at - renew_at) / 4)
     }
 }
 

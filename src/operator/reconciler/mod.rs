@@ -28,7 +28,7 @@ use self::entry::Binding;
 use self::term::{News, Term};
 use self::world::World;
 use super::cause::Cause;
-use super::leadership;
+use super::leadership::Leadership;
 use super::measures;
 use super::pods::WirePod;
 use super::spec::Spec;
@@ -45,6 +45,7 @@ const POD_PAGE: u32 = 250;
 const WATCH_SECONDS: u32 = 60;
 const WATCH_RETRY: Duration = Duration::from_millis(500);
 const HOUSEKEEPING: Duration = Duration::from_secs(10);
+const BACKEND_CHECK: Duration = Duration::from_millis(200);
 const LONGEST_RESIGNATION: Duration = Duration::from_secs(2);
 
 /// Names an entry. It is never used again.
@@ -85,14 +86,18 @@ pub async fn run(catalog: Arc<Catalog>, shutdown: CancellationToken) -> anyhow::
     let mut inputs = pin!(stream::select(reports, watches).ready_chunks(BATCH));
     let world = World::new(catalog.clone(), Inbox(inbox));
     let mut reconciler = Reconciler { world, leading: None, terms: 0, has_listed_pods: false };
+    let leadership = Leadership::follow(&catalog)?;
     let mut campaign: Option<BoxFuture<Result<Guard>>> = None;
-    let mut housekeeping = tokio::time::interval(HOUSEKEEPING);
-    housekeeping.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let [mut housekeeping, mut backend_check] = [HOUSEKEEPING, BACKEND_CHECK].map(|period| {
+        let mut ticks = tokio::time::interval(period);
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        ticks
+    });
     measures::LEADER.set(0);
     loop {
         let wake_at = reconciler.reconcile(host.now());
         if reconciler.leading.is_none() && reconciler.has_listed_pods {
-            campaign.get_or_insert_with(|| leadership::win(catalog.clone()).boxed());
+            campaign.get_or_insert_with(|| leadership.win().boxed());
         }
         let lost = reconciler.leading.as_ref().map(|(_, guard)| guard.lost());
         tokio::select! {
@@ -107,6 +112,7 @@ pub async fn run(catalog: Arc<Catalog>, shutdown: CancellationToken) -> anyhow::
             Some(_) = OptionFuture::from(lost) => {}
             Some(()) = OptionFuture::from(wake_at.map(|at| host.sleep_until(at))) => {}
             _ = housekeeping.tick() => reconciler.keep_house(host.now()),
+            _ = backend_check.tick() => reconciler.check_backends(&leadership, host.now()),
         }
     }
     if let Some(guard) = reconciler.end_term() {
@@ -192,6 +198,15 @@ impl Reconciler {
                 term.hear(news, world, now);
             }
             _ => {}
+        }
+    }
+
+    fn check_backends(&mut self, leadership: &Leadership, now: Instant) {
+        let failing = self.world.entries.values().filter_map(|entry| entry.failing_backend(now));
+        let guard = self.leading.as_ref().map(|(_, guard)| guard);
+        if leadership.report(failing.map(Into::into).collect(), guard) {
+            tracing::warn!("giving way to a standby that can use more of the backends");
+            self.end_term();
         }
     }
 

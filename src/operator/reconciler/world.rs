@@ -54,7 +54,10 @@ impl World {
                 }
             }
             match new.take_if(|new| old.has_claims_of(&new.spec, new.binding.as_ref())) {
-                Some(new) => (*old, synced.open) = (new, Some(id)),
+                Some(mut new) => {
+                    new.succeed(old);
+                    (*old, synced.open) = (new, Some(id));
+                }
                 None => {
                     let cause =
                         if is_same_object { Cause::LockChanged } else { Cause::LockDeleted };
@@ -97,6 +100,7 @@ impl World {
                 key: place.key,
             }),
             heartbeat: None,
+            earlier_heartbeat_ends: None,
             arrival: (object.created, version(&object)),
             role: Role::Open(object),
         };
