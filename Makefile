@@ -1,6 +1,6 @@
 export RUST_TEST_THREADS ?= 4
 
-.PHONY: help generate lint test services-up services-down
+.PHONY: help generate bench lint test services-up services-down
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -18,6 +18,11 @@ lint: ## Check formatting, and lint the Rust, shell and Python
 test: ## Run every test against real servers
 	scripts/tools test
 	scripts/with-services cargo test --locked --no-fail-fast
+
+bench: ## Measure dlock beside its peers (only some sections: ONLY="cycles-redis idle")
+	scripts/tools test
+	cargo build --locked --release --features bench
+	scripts/with-services target/release/bench $(ONLY)
 
 services-up: ## Start the test servers on 127.0.0.1 (only some: SERVICES="kubernetes redis")
 	scripts/services up $(SERVICES)

@@ -5,13 +5,18 @@
 #[path = "../tests/support/mod.rs"]
 mod support;
 
+mod client_go;
 mod cycles;
+mod memory;
+mod operator;
+mod processes;
 mod report;
 
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 
 use self::report::Report;
+use self::support::Store;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -24,7 +29,23 @@ const SECTIONS: &[Section] = &[
     ("cycles-mysql", |report| cycles::mysql(report).boxed_local()),
     ("cycles-zookeeper", |report| cycles::zookeeper(report).boxed_local()),
     ("cycles-kubernetes", |report| cycles::kubernetes(report).boxed_local()),
+    ("processes", |report| processes::run(report).boxed_local()),
+    ("claim-api", |report| operator::claim_api::run(report).boxed_local()),
+    ("failover", |report| operator::failover::run(report).boxed_local()),
+    ("idle", |report| operator::idle::run(report).boxed_local()),
+    ("scale-holders", |report| operator::scale::holders(report).boxed_local()),
+    ("scale-elected", |report| operator::scale::elected(report).boxed_local()),
 ];
+
+fn label(store: Store) -> &'static str {
+    match store {
+        Store::Kubernetes => "Kubernetes",
+        Store::Postgres => "PostgreSQL",
+        Store::MySql => "MySQL",
+        Store::Redis => "Redis",
+        Store::ZooKeeper => "ZooKeeper",
+    }
+}
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {

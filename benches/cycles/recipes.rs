@@ -26,6 +26,7 @@ pub async fn connect(recipe: &str, url: &str) -> Arc<dyn Recipe> {
         "dlock" => direct(|lock| lock).await,
         "dlock-semaphore" => direct(|lock| lock.permits(4)).await,
         "dlock-shared" => direct(|lock| lock.shared()).await,
+        "dlock-api" => Arc::new(Tags(Client::from_env().await.unwrap(), url.to_owned())),
         "set-nx" => Arc::new(SetNx::connect(url).await),
         "postgres-table" => Arc::new(LockTable::<Postgres>::connect(url).await),
         "mysql-table" => Arc::new(LockTable::<MySql>::connect(url).await),
@@ -46,11 +47,25 @@ struct Dlock(Client, fn(dlock::Lock) -> dlock::Lock);
 #[async_trait]
 impl Recipe for Dlock {
     async fn cycle(&self, key: &str) -> Instant {
-        let guard = self.1(self.0.lock(key)).acquire().await.unwrap();
-        let granted = Instant::now();
-        guard.release().await.unwrap();
-        granted
+        cycle(self.1(self.0.lock(key))).await
     }
+}
+
+/// Keys as tags of one lock, which is how a program has many through the operator.
+struct Tags(Client, String);
+
+#[async_trait]
+impl Recipe for Tags {
+    async fn cycle(&self, key: &str) -> Instant {
+        cycle(self.0.lock(&self.1).tag(key)).await
+    }
+}
+
+async fn cycle(lock: dlock::Lock) -> Instant {
+    let guard = lock.acquire().await.unwrap();
+    let granted = Instant::now();
+    guard.release().await.unwrap();
+    granted
 }
 
 struct SetNx {

@@ -56,7 +56,8 @@ pub fn repository_path(relative: impl AsRef<Path>) -> PathBuf {
 
 /// The `dlock` that was built beside this test or benchmark.
 pub fn dlock_binary() -> PathBuf {
-    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("dlock")
+    let beside_this = || std::env::current_exe().unwrap().with_file_name("dlock");
+    option_env!("CARGO_BIN_EXE_dlock").map_or_else(beside_this, PathBuf::from)
 }
 
 fn required(variable: &str) -> String {

@@ -1,0 +1,10 @@
+//! How much memory a process takes.
+
+use nix::unistd::Pid;
+
+/// A field of `/proc/PID/status`: `VmRSS` is resident now, and `VmHWM` at its peak.
+pub fn megabytes(pid: Pid, field: &str) -> f64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() * 1024.0 / 1e6
+}

@@ -1,0 +1,8 @@
+//! The operator, through its resources and its claim API.
+
+mod audit;
+pub mod claim_api;
+pub mod failover;
+pub mod idle;
+mod locks;
+pub mod scale;
