@@ -135,9 +135,9 @@ pub async fn run(report: &mut Report) {
     let losses =
         alternate(&tools, 3, async |tool| tool.handover(End::Vanishes, SHORT_LEASE_SECONDS).await)
             .await;
-    let client_go = |signal| {
-        let tries = (0..3).map(|_| client_go::handover(&cluster, &namespace, signal));
-        async { Samples(join_all(tries.collect::<Vec<_>>()).await) }
+    let client_go = async |signal| {
+        let tries = [(); 3].map(|()| client_go::handover(&cluster, &namespace, signal));
+        Samples(join_all(tries).await)
     };
     let (client_go_stops, client_go_crashes) =
         tokio::join!(client_go(Signal::SIGTERM), client_go(Signal::SIGKILL));

@@ -60,9 +60,6 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        // The allocator asks for huge pages, which would triple the heap of an idle operator.
-        let _ = nix::sys::prctl::set_thp_disable(true);
-
         let filter = EnvFilter::try_new(self.log.trim());
         let filter = filter.map_err(|error| Error::Invalid(format!("--log: {error}")))?;
         let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);

@@ -67,7 +67,7 @@ impl Config {
 /// Certificates in PEM. Giving any of them turns TLS on.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Tls {
-    /// The roots to trust in place of the system's.
+    /// The roots to trust in place of the system's. The SQL stores trust both.
     pub ca: Option<Vec<u8>>,
     /// The client's certificate chain, and its private key.
     pub identity: Option<(Vec<u8>, Vec<u8>)>,

@@ -15,8 +15,10 @@ use crate::machine::Machine;
 /// The locks, and their permits.
 pub const LOCKS: [(&str, u32); 3] = [("mutex", 1), ("mutex", 1), ("pool", 2)];
 
+type Attempts = Vec<(Attempt, Arc<Machine>)>;
+
 #[derive(Clone, Default)]
-pub struct Log(pub Arc<Mutex<Vec<(Attempt, Arc<Machine>)>>>);
+pub struct Log(pub Arc<Mutex<Attempts>>);
 
 impl Log {
     pub fn begin(&self, attempt: Attempt, machine: &Arc<Machine>) -> Entry {
