@@ -41,6 +41,8 @@ impl Command {
     pub(super) fn exec(&self, held: &Held, listing: Option<String>) -> u8 {
         let program = &self.words[0];
         self.blocked.restore();
+        // dlock's allocator turned huge pages off, and the command would inherit that.
+        let _ = prctl::set_thp_disable(false);
         let error = std::process::Command::new(program)
             .args(&self.words[1..])
             .env("DLOCK_FENCING_TOKEN", held.token.to_string())
