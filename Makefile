@@ -22,6 +22,7 @@ test: ## Run every test against real servers
 bench: ## Measure dlock beside its peers (only some sections: ONLY="cycles-redis idle")
 	scripts/tools test
 	cargo build --locked --release --features bench
+	scripts/build-static --features bench
 	scripts/with-services target/release/bench $(ONLY)
 
 services-up: ## Start the test servers on 127.0.0.1 (only some: SERVICES="kubernetes redis")

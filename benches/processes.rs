@@ -176,16 +176,20 @@ pub async fn run(report: &mut Report) {
                 .aiming_at(limit),
         );
 
-        let mut holder = dlock[index].command(&unique("memory"), 15, &WORK).spawn().unwrap();
+        let mut holder =
+            dlock[index].command(&unique("memory"), SHORT_LEASE_SECONDS, &WORK).spawn().unwrap();
         let work = started(&mut holder).await;
-        let resident = Samples(vec![megabytes(pid(&holder), "VmRSS")]);
-        let row = Row::new(
-            "Resident memory of `dlock run`, in MB",
-            crate::label(store),
-            Better::Lower,
-            resident,
-        );
-        report.add(row.aiming_at(Target::Figure(8.0)));
+        let memory = |measure, field| {
+            let megabytes = Samples(vec![megabytes(pid(&holder), field)]);
+            Row::new(measure, crate::label(store), Better::Lower, megabytes)
+        };
+        sleep(Duration::from_secs(SHORT_LEASE_SECONDS + 1)).await;
+        let measure = "Resident memory of `dlock run` after some renewals, in MB";
+        report.add(memory(measure, "VmRSS").aiming_at(Target::Figure(8.0)));
+        report.add(memory(
+            "Its peak, which counts the shared code that start-up maps, in MB",
+            "VmHWM",
+        ));
         kill(work, Signal::SIGKILL).unwrap();
         holder.wait().await.unwrap();
     }

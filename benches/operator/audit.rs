@@ -6,8 +6,10 @@ use tempfile::TempDir;
 
 use crate::support::{Cluster, Operator};
 
-const POLICY: &str = "{apiVersion: audit.k8s.io/v1, kind: Policy, \
-    omitStages: [ResponseStarted, ResponseComplete], rules: [{level: Metadata}]}";
+const POLICY: &str = "apiVersion: audit.k8s.io/v1
+kind: Policy
+omitStages: [ResponseStarted, ResponseComplete]
+rules: [{level: Metadata}]";
 
 pub struct Audited {
     pub cluster: Cluster,

@@ -22,7 +22,7 @@ const BETWEEN: Duration = Duration::from_millis(1100);
 pub async fn run(report: &mut Report) {
     let operator = Operator::install(&Cluster::shared().await).await;
     let replicas = [operator.start().await, operator.start().await];
-    sleep(Duration::from_secs(3)).await;
+    sleep(Duration::from_secs(15)).await;
     let resident =
         Samples(replicas.iter().map(|replica| megabytes(replica.pid(), "VmRSS")).collect());
     report.add(

@@ -9,6 +9,7 @@ mod cluster;
 mod completions;
 mod crds;
 mod exit;
+mod footprint;
 mod handover;
 mod init;
 mod install;
@@ -101,6 +102,7 @@ fn is_kubectl_plugin() -> bool {
 /// Runs a command's work on this thread, and does not wait for tasks that it leaves behind.
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.spawn(footprint::shed_start_up_code());
     let result = runtime.block_on(work);
     runtime.shutdown_background();
     result

@@ -68,6 +68,7 @@ impl Args {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime = runtime.worker_threads(cores.min(MAX_THREADS)).enable_all().build()?;
+        runtime.spawn(super::footprint::shed_start_up_code());
         let outcome = runtime.block_on(self.serve());
         runtime.shutdown_background();
         outcome.map(|()| ExitCode::SUCCESS)
