@@ -19,6 +19,8 @@ use crate::{Client, Guard};
 
 /// A killed reconciler is replaced after this long. Its renewals cost 45 requests a minute.
 const LEASE: Duration = Duration::from_secs(4);
+/// A `holder` or `podSelector` lock has no tag, so none can take the election's key by mistake.
+const TAG: &str = "election";
 const RETRY: Duration = Duration::from_millis(250);
 const FAILING_DETAIL: &str = "failingBackends";
 
@@ -49,7 +51,7 @@ impl Leadership {
             Some(served) => format!("dlock.dev/reconciler/{served}"),
             None => "dlock.dev/reconciler".to_owned(),
         };
-        let key = Key::new(Some(&settings.namespace), &name, None)?;
+        let key = Key::new(Some(&settings.namespace), &name, Some(TAG))?;
         let (publish, record) = watch::channel(None);
         let listener = Arc::new(move |_: &Key, record: Result<Arc<Record>>| {
             publish.send_replace(Some(record.unwrap_or_default()));
@@ -79,7 +81,7 @@ impl Leadership {
     ///
     /// While all is well a standby only watches the lock: a place in its queue would need renewing.
     pub async fn win(&self) -> Result<Guard> {
-        let lock = || self.client.lock(&self.name).lease(LEASE).holder(&self.replica);
+        let lock = || self.client.lock(&self.name).tag(TAG).lease(LEASE).holder(&self.replica);
         let is_ready = |claim: &Claim| claim.holding.as_ref().is_some_and(|held| held.ready);
         loop {
             self.until(|holder| !holder.is_some_and(is_ready)).await;

@@ -17,6 +17,8 @@ use crate::api::wire::{ClaimRequest, MAX_BODY_BYTES, MAX_WAIT};
 use crate::catalog::LockName;
 use crate::lock::MAX_ID_BYTES;
 
+/// Enough for a yearly job, and a slip of the unit does not take a lock for good.
+const MAX_KEEP_DAYS: u64 = 366;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub type RawPath<T> = Result<Path<T>, PathRejection>;
@@ -67,7 +69,7 @@ pub struct ReleaseQuery {
     #[param(min_length = 1, max_length = 256)]
     pub tag: Option<String>,
     /// Keep the lock taken until this long after its grant, with nobody renewing it.
-    #[serde(default, deserialize_with = "any_duration")]
+    #[serde(default, deserialize_with = "keep_for")]
     #[param(value_type = Option<String>, example = "10m")]
     pub keep_for: Option<Duration>,
 }
@@ -124,6 +126,15 @@ fn wait<'de, D: Deserializer<'de>>(text: D) -> Result<Duration, D::Error> {
     match any_duration(text)?.unwrap_or_default() {
         wait if wait <= MAX_WAIT => Ok(wait),
         _ => Err(D::Error::custom(format!("the limit is {MAX_WAIT:?}; ask again to wait longer"))),
+    }
+}
+
+fn keep_for<'de, D: Deserializer<'de>>(text: D) -> Result<Option<Duration>, D::Error> {
+    match any_duration(text)? {
+        Some(keep_for) if keep_for > Duration::from_secs(MAX_KEEP_DAYS * 86_400) => {
+            Err(D::Error::custom(format!("the limit is {MAX_KEEP_DAYS} days")))
+        }
+        keep_for => Ok(keep_for),
     }
 }
 

@@ -74,6 +74,7 @@ async fn a_claim_counts_for_as_long_as_it_keeps_others_out() {
     api.put("jobs/claims/one").await.held();
     api.put_json("jobs/claims/one", json!({"holder": ""})).await.problem(400, "empty");
     api.put("jobs/claims/two?tag=t").await.problem(429, "limit of 1 claims");
+    api.delete("jobs/claims/one?keepFor=9000h").await.expect(400);
     api.delete("jobs/claims/one?keepFor=10m").await.expect(204);
     api.put("jobs/claims/two?tag=t").await.problem(429, "limit of 1 claims");
 }

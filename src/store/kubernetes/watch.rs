@@ -158,7 +158,7 @@ impl Task {
         let leases = self.shared.connection.leases(self.namespace.as_deref())?;
         let (options, start) = (WatchParams::default().labels(FORMAT_LABEL), from.to_string());
         let events = stream::once(leases.watch(&options, &start)).try_flatten();
-        let mut events = pin!(events);
+        let (mut events, opened) = (pin!(events), tokio::time::Instant::now());
         let (mut silence, mut owed) = (Duration::ZERO, false);
         loop {
             let Ok(event) = timeout(LONGEST_LAG, events.try_next()).await else {
@@ -180,7 +180,11 @@ impl Task {
                     self.watcher.state.send_modify(|state| state.seen_up_to = Some(from));
                     continue;
                 }
-                Ok(None) => return Ok(Some(from)),
+                Ok(None) => {
+                    // A proxy may end every watch at once.
+                    tokio::time::sleep_until(opened + FIRST_RETRY * 5).await;
+                    return Ok(Some(from));
+                }
                 Ok(Some(WatchEvent::Error(status))) if status.code == 410 => return Ok(None),
                 Ok(Some(WatchEvent::Error(status))) => {
                     return Err(describe(kube::Error::Api(status)));
