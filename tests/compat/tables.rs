@@ -10,9 +10,19 @@ use jiff::tz::Offset;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::database::{Database, is_postgres, sql, try_sql};
+use crate::database::{Database, is_postgres, try_sql};
 use crate::site::{LEASE, Program, ROUNDS, Site, increment};
 use crate::support::{Kind, unique};
+
+/// Repeats a statement that lost a race: these databases default to serializable transactions.
+async fn sql(url: &str, script: &str) -> usize {
+    loop {
+        match try_sql(url, script).await {
+            Err(sqlx::Error::Database(error)) if error.code().as_deref() == Some("40001") => {}
+            result => return result.unwrap_or_else(|error| panic!("{script}: {error}")),
+        }
+    }
+}
 
 #[derive(Clone)]
 struct Table {
