@@ -59,6 +59,7 @@ impl Contender {
         let source = env::repository_path("benches/peers/CuratorWorker.java");
         let command = [
             "java".into(),
+            "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn".into(),
             "-cp".into(),
             env::curator_classpath().into(),
             source.into(),

@@ -24,10 +24,11 @@ pub async fn run(report: &mut Report) {
     let requests = audited.requests(Duration::from_secs(60)).await;
     let client_go = requests.a_minute_with("/leader-election");
     for (operator, _, count) in &sites {
+        let locks = format!("{count} lock{}", if *count == 1 { "" } else { "s" });
         let own = Samples(vec![requests.a_minute_by(operator)]);
         let row = Row::new(
             "API requests a minute for idle elected locks, with two replicas",
-            &format!("{count} locks"),
+            &locks,
             Better::Lower,
             own,
         );
@@ -51,11 +52,6 @@ pub async fn run(report: &mut Report) {
             assert!(status.output().await.unwrap().status.success());
             samples.0.push(started.elapsed().as_secs_f64() * 1000.0);
         }
-        report.add(Row::new(
-            "`dlock status`, in ms",
-            &format!("{count} locks"),
-            Better::Lower,
-            samples,
-        ));
+        report.add(Row::new("`dlock status`, in ms", &locks, Better::Lower, samples));
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{fs, io, thread};
 
 use nix::sys::prctl::set_pdeathsig;
-use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::signal::{SigHandler, Signal, kill, killpg, signal};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 use tempfile::NamedTempFile;
@@ -33,8 +33,16 @@ impl Process {
             .stdout(stdout.reopen().expect("open the output file"))
             .stderr(stderr.reopen().expect("open the output file"))
             .process_group(0);
-        // SAFETY: prctl is async-signal-safe, and the closure allocates nothing.
-        unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
+        // SAFETY: these calls are async-signal-safe, and the closure allocates nothing.
+        unsafe {
+            command.pre_exec(|| {
+                // A background job or `nohup` ignores these, and children would inherit that.
+                for ignored in [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTSTP] {
+                    signal(ignored, SigHandler::SigDfl)?;
+                }
+                Ok(set_pdeathsig(Signal::SIGKILL)?)
+            })
+        };
         let child = spawn_from_lasting_thread(command)
             .unwrap_or_else(|error| panic!("cannot start {name}: {error}"));
         Self { name: name.to_owned(), child, stdout, stderr }
