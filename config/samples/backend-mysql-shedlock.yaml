@@ -9,4 +9,5 @@ spec:
     matchLabels: {kubernetes.io/metadata.name: billing}
   keyScope: Shared
   compatibility: ShedLock
-  table: shedlock
+  # UTC is right for usingDbTime(). Otherwise give the zone of the JVMs.
+  table: shedlock?zone=UTC

@@ -124,7 +124,7 @@ async fn shedlock(kind: Kind) {
     database.sql(create).await;
     let columns = ["name", "locked_at", "lock_until"];
     let theirs = Table { url: database.direct_url(), table: "shedlock", columns, zone: Some(0) };
-    let site = Site::new(&database.url, "ShedLock", None).await;
+    let site = Site::new(&database.url, "ShedLock", Some("?zone=UTC")).await;
     site.shares_locks_with(&theirs).await;
 
     // Their minimum hold is a release that leaves `lock_until` ahead.

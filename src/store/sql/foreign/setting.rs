@@ -25,10 +25,7 @@ impl Setting {
         let typed = typed.unwrap_or_default().trim();
         let invalid = |fault| Error::Invalid(format!("the table \"{}\" {fault}", printable(typed)));
         let (name, option) = typed.split_once('?').map_or((typed, None), |(a, b)| (a, Some(b)));
-        let (usual_name, usual_zone) = match kind {
-            Compatibility::ShedLock => ("shedlock", Zone::parse("UTC")),
-            _ => ("lock", None),
-        };
+        let usual_name = if kind == Compatibility::ShedLock { "shedlock" } else { "lock" };
         let name = if name.is_empty() { usual_name } else { name };
         let unquoted = |part: &str| part.trim().trim_matches(['"', '`']).to_owned();
         let path: Vec<_> = name.split('.').map(unquoted).collect();
@@ -36,7 +33,7 @@ impl Setting {
             return Err(invalid("is not NAME or SCHEMA.NAME"));
         }
         let zone = match option.map(|option| option.split_once('=')) {
-            None => usual_zone,
+            None => None,
             Some(Some((option, zone))) if option.trim().eq_ignore_ascii_case("zone") => {
                 let fault = "has a zone that is not like UTC, +08:00 or Asia/Shanghai";
                 Some(Zone::parse(zone.trim()).ok_or_else(|| invalid(fault))?)
