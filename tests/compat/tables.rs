@@ -124,6 +124,9 @@ async fn shedlock(kind: Kind) {
     database.sql(create).await;
     let columns = ["name", "locked_at", "lock_until"];
     let theirs = Table { url: database.direct_url(), table: "shedlock", columns, zone: Some(0) };
+    let zoneless = Site::new(&database.url, "ShedLock", None).await;
+    let refusal = zoneless.client.lock(&unique("any")).try_acquire().await.unwrap_err();
+    assert!(refusal.to_string().contains("without a time zone"), "{refusal}");
     let site = Site::new(&database.url, "ShedLock", Some("?zone=UTC")).await;
     site.shares_locks_with(&theirs).await;
 
