@@ -55,7 +55,7 @@ impl ClusterArgs {
 
     /// Its default namespace is the chosen one.
     pub async fn client(&self) -> anyhow::Result<kube::Client> {
-        Ok(self.config().await?.try_into()?)
+        Ok(crate::store::kubernetes::client(self.config().await?)?)
     }
 }
 

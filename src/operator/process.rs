@@ -91,7 +91,12 @@ async fn start_catalog(options: &Options) -> Result<Arc<Catalog>> {
     };
     let store = Arc::new(Store::new(options.cluster.clone(), scope)?);
     let built_in = Arc::new(Engine::start(store, <dyn Host>::system(), true));
-    Ok(Catalog::start(options.cluster.clone().try_into()?, settings, built_in).await)
+    Ok(Catalog::start(
+        crate::store::kubernetes::client(options.cluster.clone())?,
+        settings,
+        built_in,
+    )
+    .await)
 }
 
 async fn start_tasks(

@@ -30,7 +30,7 @@ impl Source {
         let namespace = (!all_namespaces).then(|| cluster.default_namespace.clone());
         Ok(Self {
             leases: backend::leases(cluster.clone())?,
-            client: cluster.try_into()?,
+            client: crate::store::kubernetes::client(cluster)?,
             namespace,
         })
     }

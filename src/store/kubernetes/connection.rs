@@ -2,11 +2,47 @@
 
 use std::error::Error as _;
 
+use hyper_timeout::TimeoutConnector;
+use hyper_util::client::legacy::Client as Pool;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
 use k8s_openapi::api::coordination::v1::Lease;
+use kube::client::retry::RetryPolicy;
+use kube::client::{Body, ConfigExt};
 use kube::{Api, Client};
 use parking_lot::Mutex;
+use tower::retry::RetryLayer;
+use tower::{BoxError, ServiceBuilder};
 
 use crate::lock::{Error, Result};
+
+/// A client for `cluster`.
+///
+/// kube's own leaves Nagle's algorithm on, which holds each connection's first request back for
+/// 40 ms. It has no setting for that, so this is its stack over another connector.
+pub fn client(cluster: kube::Config) -> kube::Result<Client> {
+    if cluster.proxy_url.is_some() {
+        return cluster.try_into();
+    }
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    let mut connector = TimeoutConnector::new(cluster.rustls_https_connector_with_connector(tcp)?);
+    connector.set_connect_timeout(cluster.connect_timeout);
+    connector.set_read_timeout(cluster.read_timeout);
+    connector.set_write_timeout(cluster.write_timeout);
+    connector.set_reset_reader_on_write(cluster.reset_reader_on_write);
+    let pool: Pool<_, Body> =
+        Pool::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector);
+    let service = ServiceBuilder::new()
+        .layer(cluster.base_uri_layer())
+        .option_layer(cluster.default_retry.then(|| RetryLayer::new(RetryPolicy::server_retry())))
+        .option_layer(cluster.auth_layer()?)
+        .layer(cluster.extra_headers_layer()?)
+        .map_err(BoxError::from)
+        .service(pool);
+    Ok(Client::new(service, cluster.default_namespace))
+}
 
 /// A client that is made anew after a request hung, since its idle connections may be dead too.
 pub struct Connection {
@@ -25,11 +61,8 @@ impl Connection {
 
     pub fn client(&self) -> Result<Client> {
         let mut slot = self.client.lock();
-        let client = match slot.take() {
-            Some(client) => client,
-            None => Client::try_from(self.cluster.clone()).map_err(describe)?,
-        };
-        Ok(slot.insert(client).clone())
+        let made = slot.take().map_or_else(|| client(self.cluster.clone()), Ok);
+        Ok(slot.insert(made.map_err(describe)?).clone())
     }
 
     /// The Leases of one namespace, or of all.

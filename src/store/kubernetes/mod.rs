@@ -22,8 +22,8 @@ use kube::api::{Patch, PatchParams, PostParams};
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-pub use self::connection::describe;
 use self::connection::{Connection, is_status};
+pub use self::connection::{client, describe};
 pub use self::foreign::ClientGo;
 use self::format::{Contents, Place};
 use self::janitor::Janitor;
