@@ -6,6 +6,9 @@ use std::future::Future;
 use std::sync::Arc;
 use std::time::Duration;
 
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use compact_str::CompactString;
 use futures::future::BoxFuture;
 use nix::time::{ClockId, clock_gettime};
 
@@ -49,10 +52,11 @@ impl dyn Host {
     }
 
     /// A new claim id: 128 random bits.
-    pub fn new_id(&self) -> String {
-        use base64::Engine;
+    pub fn new_id(&self) -> CompactString {
         let bits = u128::from(self.random()) << 64 | u128::from(self.random());
-        base64::engine::general_purpose::URL_SAFE_NO_PAD.encode(bits.to_le_bytes())
+        let mut id = [0; 22];
+        URL_SAFE_NO_PAD.encode_slice(bits.to_le_bytes(), &mut id).expect("22 digits hold 128 bits");
+        CompactString::from_utf8(id).expect("base64 is ASCII")
     }
 }
 

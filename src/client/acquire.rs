@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use compact_str::CompactString;
 
-use super::Client;
 use super::guard::{Guard, Joined};
+use super::{Client, Shared};
 use crate::lock::{Deadline, Error, Instant, Key, Mode, Queue, Request, Result, Standing};
 use crate::store::Wait;
 
@@ -36,17 +36,19 @@ type Reporter = Box<dyn Fn(Progress) + Send + Sync>;
 /// A claim that is yet to be made. Dropping an unfinished `acquire` leaves the queue.
 #[must_use = "nothing happens until it is acquired"]
 pub struct Lock {
-    client: Client,
-    name: CompactString,
+    shared: Arc<Shared>,
+    /// Without the tag.
+    key: Result<Key>,
     tag: Option<CompactString>,
     request: Request,
     reporter: Option<Reporter>,
 }
 
 impl Lock {
-    pub(super) fn new(client: Client, name: &str) -> Self {
+    pub(super) fn new(client: &Client, name: &str) -> Self {
         let request = Request::new("", &client.holder, DEFAULT_LEASE);
-        Self { client, name: name.into(), tag: None, request, reporter: None }
+        let key = Key::new(client.namespace.as_deref(), name, None);
+        Self { shared: client.shared.clone(), key, tag: None, request, reporter: None }
     }
 
     /// Picks one of any number of independent locks under this name.
@@ -110,7 +112,7 @@ impl Lock {
 
     /// Waits for the lock for at most `limit`, and then fails with [`Error::NotAcquired`].
     pub async fn acquire_within(self, limit: Duration) -> Result<Guard> {
-        let end = self.client.host.now() + limit;
+        let end = self.shared.host.now() + limit;
         self.acquire_by(Some(end)).await
     }
 
@@ -120,7 +122,7 @@ impl Lock {
     /// dead, and while grants are paused after a failover. Otherwise a job that only ever tries
     /// would never get in again.
     pub async fn try_acquire(self) -> Result<Guard> {
-        let host = &*self.client.host;
+        let host = &*self.shared.host;
         let mut watch_until = None;
         loop {
             // It tries again and again, since in the queue it would follow a live holder.
@@ -140,8 +142,8 @@ impl Lock {
     }
 
     async fn acquire_by(&self, end: Option<Instant>) -> Result<Guard> {
-        let host = &*self.client.host;
-        let key = Key::new(self.client.namespace.as_deref(), &self.name, self.tag.as_deref())?;
+        let host = &*self.shared.host;
+        let key = self.key.clone()?.with_tag(self.tag.as_deref())?;
         let mut joined = self.join(&key);
         let mut poll = if self.reporter.is_some() { Duration::ZERO } else { FIRST_POLL };
         let (mut patience, mut retry, mut failures) = (FIRST_PATIENCE, FIRST_RETRY, 0);
@@ -151,7 +153,7 @@ impl Lock {
                 Some(left) if left <= poll => Wait::ThenGiveUp(left),
                 _ => Wait::ThenStay(poll),
             };
-            let asking = self.client.claims.claim(&key, joined.request(), wait);
+            let asking = self.shared.claims.claim(&key, joined.request(), wait);
             let answer = host.before(sent + wait.duration() + patience, asking).await;
             let error = match answer {
                 Some(Ok(Standing::Held(grant))) => {
@@ -199,8 +201,8 @@ impl Lock {
 
     fn join(&self, key: &Key) -> Joined {
         let mut request = self.request.clone();
-        request.ticket.id = self.client.host.new_id().into();
-        Joined::new(self.client.clone(), key.clone(), Arc::new(request))
+        request.ticket.id = self.shared.host.new_id();
+        Joined::new(self.shared.clone(), key.clone(), Arc::new(request))
     }
 
     fn report(&self, progress: Progress) {

@@ -2,68 +2,34 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 
-use super::Client;
-use crate::engine::renewal;
-use crate::lock::{Deadline, Error, Grant, Instant, Key, Request, Result, Token};
+use super::Shared;
+use super::keeper::{Keeper, Tenure};
+use crate::lock::{Error, Grant, Instant, Key, Request, Result, Token};
 
 /// A held lock. It is renewed in the background, and released when it is dropped.
 ///
 /// Run the work beside [`Guard::lost`], and stop it when that fires. Before a program exits it
-/// should call [`Guard::release`] or [`Client::flush`], since a release on drop takes a moment.
+/// should call [`Guard::release`] or [`Client::flush`](super::Client::flush), since a release on
+/// drop takes a moment.
 #[must_use = "dropping the guard releases the lock"]
 pub struct Guard {
     joined: Joined,
-    token: Token,
-    tenure: watch::Receiver<Tenure>,
-    controls: Arc<Controls>,
-}
-
-/// How long a guard's lock is safe.
-#[derive(Clone, Debug)]
-pub struct Tenure {
-    /// The times that follow from the last renewal, by [`crate::host::now`].
-    pub deadline: Deadline,
-    /// Set once the lock cannot be kept. The work must then stop by the deadline.
-    pub lost: Option<Error>,
-}
-
-#[derive(Default)]
-struct Controls {
-    ready: AtomicBool,
-    nudge: Notify,
-    stop: Notify,
+    keeper: Arc<Keeper>,
 }
 
 impl Guard {
     pub(super) fn new(mut joined: Joined, sent: Instant, grant: Grant) -> Self {
         joined.lease = grant.lease;
-        let deadline = Deadline::new(sent, &grant);
-        let (publish, tenure) = watch::channel(Tenure { deadline, lost: None });
-        let controls =
-            Arc::new(Controls { ready: joined.request().ready.into(), ..Controls::default() });
-        let (Subject { client, key, request }, shared) = (joined.subject.clone(), controls.clone());
-        joined.subject.client.host.spawn(Box::pin(async move {
-            let ready = || shared.ready.load(Ordering::Relaxed);
-            let renew = || client.claims.renew(&key, &request.ticket, grant.token, ready());
-            let renewed = |deadline| publish.send_modify(|tenure| tenure.deadline = deadline);
-            let loss = tokio::select! {
-                biased;
-                () = shared.stop.notified() => return,
-                loss = renewal::keep(&*client.host, (sent, grant), &shared.nudge, renew, renewed) => loss,
-            };
-            publish.send_replace(Tenure { deadline: loss.deadline, lost: Some(loss.error) });
-        }));
-        Self { joined, token: grant.token, tenure, controls }
+        Self { keeper: Keeper::new(joined.subject.clone(), sent, grant), joined }
     }
 
     /// The fencing token. Send it with each write, for the resource to refuse a lower one.
     pub fn token(&self) -> Token {
-        self.token
+        self.keeper.token()
     }
 
     /// The lock's key.
@@ -78,15 +44,14 @@ impl Guard {
 
     /// Whether it is safe to work at this instant.
     pub fn is_held(&self) -> bool {
-        let tenure = self.tenure.borrow();
-        tenure.lost.is_none() && self.joined.subject.client.host.now() < tenure.deadline.warn_at
+        self.keeper.is_held()
     }
 
     /// Fires, with the cause, when the lock cannot be kept.
     ///
     /// If renewals fail, that is a twelfth of a lease before the work must have stopped.
     pub fn lost(&self) -> impl Future<Output = Error> + Send + 'static + use<> {
-        let mut tenure = self.tenure.clone();
+        let mut tenure = self.tenure();
         async move {
             let last = tenure.wait_for(|tenure| tenure.lost.is_some()).await;
             let cause = last.ok().and_then(|tenure| tenure.lost.clone());
@@ -96,14 +61,12 @@ impl Guard {
 
     /// Each new deadline, for work that enforces it by other means.
     pub fn tenure(&self) -> watch::Receiver<Tenure> {
-        self.tenure.clone()
+        self.keeper.tenure()
     }
 
     /// Says whether the holder serves. Through the operator, its pod has the held label while it does.
     pub fn set_ready(&self, ready: bool) {
-        if self.controls.ready.swap(ready, Ordering::Relaxed) != ready {
-            self.controls.nudge.notify_one();
-        }
+        self.keeper.set_ready(ready);
     }
 
     /// Releases the lock, trying for up to a lease. After an error it is left to expire.
@@ -117,7 +80,7 @@ impl Guard {
     }
 
     async fn leave(mut self, keep_for: Option<Duration>) -> Result<()> {
-        self.controls.stop.notify_one();
+        self.keeper.stop();
         self.joined.keep_for = keep_for;
         let result = self.joined.subject.release(keep_for, self.joined.lease).await;
         self.joined.forget();
@@ -127,13 +90,13 @@ impl Guard {
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        self.controls.stop.notify_one();
+        self.keeper.stop();
     }
 }
 
 impl fmt::Debug for Guard {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Guard").field("key", self.key()).field("token", &self.token).finish()
+        f.debug_struct("Guard").field("key", self.key()).field("token", &self.token()).finish()
     }
 }
 
@@ -146,9 +109,9 @@ pub(super) struct Joined {
 }
 
 impl Joined {
-    pub fn new(client: Client, key: Key, request: Arc<Request>) -> Self {
+    pub fn new(shared: Arc<Shared>, key: Key, request: Arc<Request>) -> Self {
         let lease = request.lease;
-        Self { subject: Subject { client, key, request }, lease, keep_for: None, gone: false }
+        Self { subject: Subject { shared, key, request }, lease, keep_for: None, gone: false }
     }
 
     pub fn request(&self) -> &Arc<Request> {
@@ -167,8 +130,8 @@ impl Drop for Joined {
             return;
         }
         let (subject, keep_for, lease) = (self.subject.clone(), self.keep_for, self.lease);
-        let leaving = self.subject.client.leaving.token();
-        self.subject.client.host.spawn(Box::pin(async move {
+        let leaving = self.subject.shared.leaving.token();
+        self.subject.shared.host.spawn(Box::pin(async move {
             if let Err(error) = subject.release(keep_for, lease).await {
                 tracing::debug!(key = %subject.key, %error, "a claim is left to expire");
             }
@@ -177,22 +140,23 @@ impl Drop for Joined {
     }
 }
 
+/// A claim, and the way to it.
 #[derive(Clone)]
-struct Subject {
-    client: Client,
-    key: Key,
-    request: Arc<Request>,
+pub(super) struct Subject {
+    pub shared: Arc<Shared>,
+    pub key: Key,
+    pub request: Arc<Request>,
 }
 
 impl Subject {
     /// Tries for a lease, by when the claim has expired anyway.
     async fn release(&self, keep_for: Option<Duration>, lease: Duration) -> Result<()> {
-        let Client { claims, host, .. } = &self.client;
-        let end = host.now() + lease;
-        let mut patience = lease / 4;
+        let Shared { claims, host, .. } = &*self.shared;
+        let mut sent = host.now();
+        let (end, mut patience) = (sent + lease, lease / 4);
         loop {
             let releasing = claims.release(&self.key, &self.request.ticket, keep_for);
-            let error = match host.before(end.min(host.now() + patience), releasing).await {
+            let error = match host.before(end.min(sent + patience), releasing).await {
                 Some(Err(error @ Error::Unreachable(_))) => error,
                 Some(result) => return result,
                 None => {
@@ -204,6 +168,7 @@ impl Subject {
                 return Err(error);
             }
             host.sleep(lease / 60).await;
+            sent = host.now();
         }
     }
 }

@@ -3,15 +3,19 @@
 mod acquire;
 mod from_env;
 mod guard;
+mod keeper;
 #[cfg(feature = "remote")]
 mod remote;
 
 use std::sync::Arc;
 
+use compact_str::CompactString;
 use tokio_util::task::TaskTracker;
 
 pub use self::acquire::{DEFAULT_LEASE, Lock, Progress};
-pub use self::guard::{Guard, Tenure};
+pub use self::guard::Guard;
+use self::keeper::Newcomers;
+pub use self::keeper::Tenure;
 #[cfg(feature = "remote")]
 pub use self::remote::{Remote, RemoteConfig};
 use crate::host::Host;
@@ -21,12 +25,17 @@ use crate::store::{Claims, Config};
 /// A way to take locks. Clones share connections, and their requests share round trips.
 #[derive(Clone)]
 pub struct Client {
+    shared: Arc<Shared>,
+    namespace: Option<Arc<str>>,
+    holder: CompactString,
+}
+
+struct Shared {
     claims: Arc<dyn Claims>,
     host: Arc<dyn Host>,
-    namespace: Option<Arc<str>>,
-    holder: Arc<str>,
     /// Releases that go on in the background.
     leaving: TaskTracker,
+    newcomers: Newcomers,
 }
 
 impl Client {
@@ -61,7 +70,8 @@ impl Client {
         let holder = if name.is_empty() { "unnamed".into() } else { name.to_string_lossy().into() };
         let leaving = TaskTracker::new();
         leaving.close();
-        Self { claims, host, namespace: None, holder, leaving }
+        let shared = Arc::new(Shared { claims, host, leaving, newcomers: Newcomers::default() });
+        Self { shared, namespace: None, holder }
     }
 
     /// Takes this client's locks in a namespace: their keys become `<namespace>/<name>`.
@@ -73,13 +83,13 @@ impl Client {
 
     /// Starts to describe a claim on the lock `name`.
     pub fn lock(&self, name: &str) -> Lock {
-        Lock::new(self.clone(), name)
+        Lock::new(self, name)
     }
 
     /// Waits until the claims of dropped guards and abandoned waits are out of their queues, and
     /// others were told. Call it before the program exits. With the backend away, it takes a lease.
     pub async fn flush(&self) {
-        self.leaving.wait().await;
-        self.claims.flush().await;
+        self.shared.leaving.wait().await;
+        self.shared.claims.flush().await;
     }
 }

@@ -27,21 +27,25 @@ impl Key {
     /// The key of the lock `name`, or of one of the independent locks under it.
     pub fn new(namespace: Option<&str>, name: &str, tag: Option<&str>) -> Result<Self> {
         text::check("key", name, MAX_NAME_BYTES)?;
-        let mut key = match namespace {
-            Some(namespace) => [namespace, "/", name].concat(),
-            None => name.to_owned(),
+        let key: Arc<str> = match namespace {
+            Some(namespace) => [namespace, "/", name].concat().into(),
+            None => name.into(),
         };
         text::check("key", &key, MAX_NAME_BYTES)?;
-        if key.chars().any(char::is_control) {
+        // The first test is many times quicker, and settles it for nearly every key.
+        let is_plain = key.bytes().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~'));
+        if !is_plain && key.chars().any(char::is_control) {
             let key = printable(&key);
             return Err(Error::Invalid(format!("the key \"{key}\" contains a control character")));
         }
-        if let Some(tag) = tag {
-            text::check("tag", tag, MAX_TAG_BYTES)?;
-            key.push(TAG_SEPARATOR);
-            key.push_str(tag);
-        }
-        Ok(Self(key.into()))
+        Self(key).with_tag(tag)
+    }
+
+    /// One of the independent locks under this key, which has no tag yet.
+    pub(crate) fn with_tag(self, tag: Option<&str>) -> Result<Self> {
+        let Some(tag) = tag else { return Ok(self) };
+        text::check("tag", tag, MAX_TAG_BYTES)?;
+        Ok(Self([&*self.0, TAG_SEPARATOR.encode_utf8(&mut [0]), tag].concat().into()))
     }
 
     /// The key of the heartbeat that `owner` keeps for its claims of one namespace and lease.

@@ -83,7 +83,7 @@ impl Term {
             cluster: world.catalog.cluster(),
             now,
             wall,
-            new_id: &|| <dyn Host>::system().new_id(),
+            new_id: &|| <dyn Host>::system().new_id().into(),
         };
         let plan = plan::plan(&facts, &mut step.work.memory);
         step.wake_at.extend(plan.wake_at);
