@@ -53,7 +53,7 @@ impl Core {
             stopped: CancellationToken::new(),
         });
         for (index, inbox) in inboxes.into_iter().enumerate() {
-            core.spawn(Lane::new(core.clone(), index).run(inbox));
+            core.spawn(Lane::new(core.clone(), index, inbox).run());
         }
         core
     }

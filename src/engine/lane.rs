@@ -1,16 +1,16 @@
 //! One task that serves its share of the keys, a batch at a time.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::quality::FixedState;
 use tokio::sync::mpsc::UnboundedReceiver;
 
+use super::agenda::{Agenda, Entry, Place};
+use super::alarm::Alarm;
 use super::call::{Command, KeyCommand};
 use super::core::{Core, LONGEST_TRY, no_answer};
 use super::slot::{Flight, Moment, Slot};
-use crate::lock::{Beat, Error, Instant, Key, Result};
+use crate::lock::{Beat, Error, Key, Result};
 use crate::store::{Change, Outcome, Step};
 
 /// How long an exchange may take, as a part of the shortest lease that depends on it.
@@ -21,71 +21,77 @@ const USUAL_TRY: Duration = Duration::from_secs(3);
 pub struct Lane {
     core: Arc<Core>,
     index: usize,
+    inbox: UnboundedReceiver<Command>,
+    /// Commands that came during an exchange.
+    arrivals: Vec<Command>,
     beat: Beat,
-    entries: HashMap<Key, Entry, FixedState>,
-    timers: BTreeSet<(Instant, Key)>,
-    /// Keys with something to do, renewals first. A key may be listed after its turn has passed.
-    urgent: VecDeque<Key>,
-    due: VecDeque<Key>,
+    agenda: Agenda,
+    alarm: Alarm,
+    /// The batch, and what depends on each of its steps.
+    steps: Vec<Step>,
+    flights: Vec<(Place, Flight)>,
     /// The least time to allow an exchange, so that a slow backend is not mistaken for a dead one.
     patience: Duration,
     failed_last: bool,
 }
 
-#[derive(Default)]
-struct Entry {
-    slot: Box<Slot>,
-    timer: Option<Instant>,
-    is_due: bool,
-    interested: bool,
-}
-
 impl Lane {
-    pub fn new(core: Arc<Core>, index: usize) -> Self {
+    pub fn new(core: Arc<Core>, index: usize, inbox: UnboundedReceiver<Command>) -> Self {
         Self {
             // Fewer bits keep records short, and are plenty to tell a key's writers apart.
             beat: Beat { writer: core.host.random() >> 15, count: 0 },
-            // Seeded by the host, so that a simulation replays exactly.
-            entries: HashMap::with_hasher(FixedState::with_seed(core.host.random())),
+            agenda: Agenda::new(core.host.random()),
+            alarm: Alarm::new(&*core.host),
             core,
             index,
-            timers: BTreeSet::new(),
-            urgent: VecDeque::new(),
-            due: VecDeque::new(),
+            inbox,
+            arrivals: Vec::new(),
+            steps: Vec::new(),
+            flights: Vec::new(),
             patience: Duration::ZERO,
             failed_last: false,
         }
     }
 
-    pub async fn run(mut self, mut inbox: UnboundedReceiver<Command>) {
+    pub async fn run(mut self) {
         let core = self.core.clone();
-        let mut arrivals = Vec::new();
         loop {
-            arrivals.extend(std::iter::from_fn(|| inbox.try_recv().ok()));
+            self.collect_arrivals();
             let moment = self.moment(&core);
-            for command in arrivals.drain(..) {
-                self.accept(command, &moment);
-            }
-            let (steps, flights) = self.next_batch(&moment);
-            if steps.is_empty() {
-                let alarm = self.timers.first().map(|(time, _)| *time);
-                arrivals.extend(match alarm {
-                    Some(time) => core.host.before(time, inbox.recv()).await.flatten(),
-                    None => inbox.recv().await,
+            self.accept_arrivals(&moment, |_| true);
+            self.prepare_batch(&moment);
+            if !self.steps.is_empty() {
+                let outcomes = self.exchange().await;
+                self.collect_arrivals();
+                let moment = self.moment(&core);
+                // A slot must know that its record was deleted by hand before it finds it gone.
+                self.accept_arrivals(&moment, |c| {
+                    matches!(c, Command::Change(Change::Vanished(..)))
                 });
-                continue;
+                self.land(outcomes, &moment);
             }
-            let outcomes = self.exchange(&steps, &mut inbox, &mut arrivals).await;
-            arrivals.extend(std::iter::from_fn(|| inbox.try_recv().ok()));
-            let moment = self.moment(&core);
-            // A slot must know that its record was deleted by hand before it finds it gone.
-            let vanished = |c: &mut Command| matches!(c, Command::Change(Change::Vanished(..)));
-            for command in arrivals.extract_if(.., vanished) {
-                self.accept(command, &moment);
+            if self.arrivals.is_empty() && self.agenda.backlog() == 0 {
+                self.wait_for_work().await;
+            } else {
+                // Those who were just answered may ask again at once, and then share the next batch.
+                tokio::task::yield_now().await;
             }
-            self.land(&steps, flights, outcomes, &moment);
-            // Those who were just answered may ask again at once, and then share the next batch.
-            tokio::task::yield_now().await;
+        }
+    }
+
+    async fn wait_for_work(&mut self) {
+        let arriving = self.inbox.recv_many(&mut self.arrivals, usize::MAX);
+        match self.agenda.next_timer() {
+            Some(time) => self.alarm.before(&*self.core.host, time, arriving).await,
+            None => Some(arriving.await),
+        };
+    }
+
+    fn collect_arrivals(&mut self) {
+        while !self.inbox.is_empty()
+            && let Ok(command) = self.inbox.try_recv()
+        {
+            self.arrivals.push(command);
         }
     }
 
@@ -94,101 +100,43 @@ impl Lane {
         Moment { core, now: core.host.now(), wall: core.host.wall(), beat: self.beat }
     }
 
-    fn accept(&mut self, command: Command, moment: &Moment) {
-        match command {
-            Command::Key(key, command) => {
-                if matches!(&command, KeyCommand::Call(call) if call.is_renewal()) {
-                    self.urgent.push_back(key.clone());
-                }
-                self.entries.entry(key.clone()).or_default().slot.accept(command, moment);
-                self.make_due(key);
-            }
-            Command::Change(Change::Vanished(key, last)) => {
-                self.entries.entry(key.clone()).or_default().slot.honour(&last, moment);
-                self.make_due(key);
-            }
-            Command::Change(Change::Written(key, version, value)) => {
-                let Some(entry) = self.entries.get_mut(&key) else { return };
-                entry.slot.hear(&key, version, value, moment);
-                self.make_due(key);
-            }
-            Command::Change(Change::Touched(key)) => {
-                let Some(entry) = self.entries.get_mut(&key) else { return };
-                entry.slot.doubt();
-                self.make_due(key);
-            }
-            Command::Change(Change::Resync) => {
-                self.entries.values_mut().for_each(|entry| entry.slot.doubt());
-                self.make_all_due();
-            }
-            Command::HeartbeatEnded => self.make_all_due(),
+    fn accept_arrivals(&mut self, moment: &Moment, wanted: impl Fn(&Command) -> bool) {
+        for command in self.arrivals.extract_if(.., |command| wanted(command)) {
+            accept(&mut self.agenda, command, moment);
         }
     }
 
-    fn make_due(&mut self, key: Key) {
-        if self.entries.get_mut(&key).is_some_and(|e| !std::mem::replace(&mut e.is_due, true)) {
-            self.due.push_back(key);
-        }
-    }
-
-    fn make_all_due(&mut self) {
-        for (key, entry) in &mut self.entries {
-            if !std::mem::replace(&mut entry.is_due, true) {
-                self.due.push_back(key.clone());
-            }
-        }
-    }
-
-    fn pop_due(&mut self) -> Option<Key> {
-        loop {
-            let key = self.urgent.pop_front().or_else(|| self.due.pop_front())?;
-            if self.entries.get_mut(&key).is_some_and(|e| std::mem::take(&mut e.is_due)) {
-                return Some(key);
-            }
-        }
-    }
-
-    fn next_batch(&mut self, moment: &Moment) -> (Vec<Step>, Vec<Flight>) {
-        while self.timers.first().is_some_and(|(time, _)| *time <= moment.now) {
-            if let Some((_, key)) = self.timers.pop_first() {
-                self.entries.entry(key.clone()).and_modify(|entry| entry.timer = None);
-                self.make_due(key);
-            }
-        }
-        let (mut steps, mut flights) = (Vec::new(), Vec::new());
-        while steps.len() < self.core.shape.max_batch
-            && let Some(key) = self.pop_due()
+    fn prepare_batch(&mut self, moment: &Moment) {
+        self.agenda.ring_timers(moment.now);
+        while self.steps.len() < self.core.shape.max_batch
+            && let Some(place) = self.agenda.pop_due()
         {
-            match self.entries.get_mut(&key).and_then(|entry| entry.slot.prepare(&key, moment)) {
+            let Entry { key, slot, .. } = self.agenda.entry(place);
+            match slot.prepare(key, moment) {
                 Some((step, flight)) => {
-                    steps.push(step);
-                    flights.push(flight);
+                    self.steps.push(step);
+                    self.flights.push((place, flight));
                 }
-                None => self.schedule(&key, moment),
+                None => self.schedule(place, moment),
             }
         }
-        (steps, flights)
     }
 
     /// Makes the exchange, and gives it up when a lease that waits for it needs another try.
-    async fn exchange(
-        &mut self,
-        steps: &[Step],
-        inbox: &mut UnboundedReceiver<Command>,
-        arrivals: &mut Vec<Command>,
-    ) -> Result<Vec<Result<Outcome>>> {
-        let host = &self.core.host;
-        let started = host.now();
+    async fn exchange(&mut self) -> Result<Vec<Result<Outcome>>> {
+        let Self { core, steps, agenda, inbox, arrivals, patience, .. } = self;
+        let started = core.host.now();
         let allowance = |key: &Key| {
-            let lease = self.entries.get(key).and_then(|entry| entry.slot.shortest_lease());
+            let lease = agenda.slot(key).and_then(Slot::shortest_lease);
             let part = lease.map_or(USUAL_TRY, |lease| lease / TRIES_PER_LEASE);
-            part.clamp(SHORTEST_TRY, USUAL_TRY).max(self.patience)
+            part.clamp(SHORTEST_TRY, USUAL_TRY).max(*patience)
         };
-        let mut exchange = self.core.store.exchange(self.index, steps);
-        let mut allowed = SHORTEST_TRY.max(self.patience);
+        let mut exchange = core.store.exchange(self.index, steps);
+        let mut allowed = SHORTEST_TRY.max(*patience);
         let outcomes = loop {
-            if let Some(outcomes) = host.before(started + allowed, &mut exchange).await {
-                break Some(outcomes);
+            let answer = self.alarm.before(&*core.host, started + allowed, &mut exchange).await;
+            if answer.is_some() {
+                break answer;
             }
             // Only a slow exchange pays for working out how long it may really take.
             arrivals.extend(std::iter::from_fn(|| inbox.try_recv().ok()));
@@ -196,75 +144,86 @@ impl Lane {
                 Command::Key(key, KeyCommand::Call(_)) => Some(key),
                 _ => None,
             });
-            let keys = steps.iter().map(Step::key).chain(&self.urgent).chain(held_up);
+            let keys = steps.iter().map(Step::key).chain(agenda.urgent_keys()).chain(held_up);
             let limit = keys.map(allowance).min().unwrap_or(USUAL_TRY);
             if limit <= allowed {
                 break None;
             }
             allowed = limit.min(allowed + SHORTEST_TRY);
         };
-        self.patience = ((host.now() - started) * 2).min(LONGEST_TRY);
+        *patience = ((core.host.now() - started) * 2).min(LONGEST_TRY);
         outcomes.unwrap_or_else(|| Err(no_answer(allowed)))
     }
 
-    fn land(
-        &mut self,
-        steps: &[Step],
-        flights: Vec<Flight>,
-        outcomes: Result<Vec<Result<Outcome>>>,
-        moment: &Moment,
-    ) {
+    fn land(&mut self, outcomes: Result<Vec<Result<Outcome>>>, moment: &Moment) {
         let failure = outcomes.as_ref().err().cloned();
         let mut outcomes = outcomes.unwrap_or_default().into_iter();
         let missing = || Error::Unreachable("the store left a step unanswered".into());
-        for (step, flight) in steps.iter().zip(flights) {
+        self.steps.clear();
+        let mut flights = std::mem::take(&mut self.flights);
+        for (place, flight) in flights.drain(..) {
             let outcome =
                 outcomes.next().unwrap_or_else(|| Err(failure.clone().unwrap_or_else(missing)));
-            if let Some(entry) = self.entries.get_mut(step.key()) {
-                entry.slot.complete(step.key(), flight, outcome, moment);
-            }
-            self.schedule(step.key(), moment);
+            let Entry { key, slot, .. } = self.agenda.entry(place);
+            slot.complete(key, flight, outcome, moment);
+            self.schedule(place, moment);
         }
+        self.flights = flights;
         let failed_before = std::mem::replace(&mut self.failed_last, failure.is_some());
         // A fresh connection did not help, so those still queued need not wait to find out.
         if let Some(error) = failure.filter(|_| failed_before) {
-            for key in self.due.iter().chain(&self.urgent) {
-                if let Some(entry) = self.entries.get_mut(key).filter(|entry| entry.is_due) {
-                    entry.slot.fail(key, &error, moment);
-                }
+            for Entry { key, slot, .. } in self.agenda.due_entries() {
+                slot.fail(key, &error, moment);
             }
         }
     }
 
     /// Sets the slot's timer, or drops a slot that has nothing left to do.
-    fn schedule(&mut self, key: &Key, moment: &Moment) {
-        let Some(entry) = self.entries.get_mut(key) else { return };
-        let wake = entry.slot.next_wake(moment);
+    fn schedule(&mut self, place: Place, moment: &Moment) {
+        let Entry { key, slot, interested, .. } = self.agenda.entry(place);
+        let wake = slot.next_wake(moment);
         // Interest lasts as long as the slot, since a busy key's waiters come and go.
-        let interested = wake.is_some() && (entry.interested || entry.slot.is_awaited());
-        if std::mem::replace(&mut entry.interested, interested) != interested {
-            self.core.store.set_interest(key, interested);
+        let wants_news = wake.is_some() && (*interested || slot.is_awaited());
+        if std::mem::replace(interested, wants_news) != wants_news {
+            self.core.store.set_interest(key, wants_news);
         }
         match wake {
-            None => {
-                if let Some(time) = self.entries.remove(key).and_then(|entry| entry.timer) {
-                    self.timers.remove(&(time, key.clone()));
-                }
-            }
-            Some(_) if entry.slot.has_calls() => {
-                if entry.slot.has_renewal() {
-                    self.urgent.push_back(key.clone());
-                }
-                self.make_due(key.clone());
-            }
-            // Waking early is harmless, and cheaper than moving the timer at every renewal.
-            Some(time) if entry.timer.is_some_and(|set| set <= time) => {}
-            Some(time) => {
-                if let Some(set) = entry.timer.replace(time) {
-                    self.timers.remove(&(set, key.clone()));
-                }
-                self.timers.insert((time, key.clone()));
-            }
+            None => self.agenda.remove(place),
+            Some(time) if time > moment.now => self.agenda.make_due_by(place, time),
+            Some(_) if slot.has_renewal() => self.agenda.make_urgent(place),
+            Some(_) if slot.has_calls() => self.agenda.make_due(place),
+            Some(time) => self.agenda.make_due_by(place, time),
         }
     }
+}
+
+fn accept(agenda: &mut Agenda, command: Command, moment: &Moment) {
+    let place = match command {
+        Command::Key(key, command) => {
+            let place = agenda.find_or_add(key);
+            if matches!(&command, KeyCommand::Call(call) if call.is_renewal()) {
+                agenda.make_urgent(place);
+            }
+            agenda.entry(place).slot.accept(command, moment);
+            place
+        }
+        Command::Change(Change::Vanished(key, last)) => {
+            let place = agenda.find_or_add(key);
+            agenda.entry(place).slot.honour(&last, moment);
+            place
+        }
+        Command::Change(Change::Written(key, version, value)) => {
+            let Some(place) = agenda.find(&key) else { return };
+            agenda.entry(place).slot.hear(&key, version, value, moment);
+            place
+        }
+        Command::Change(Change::Touched(key)) => {
+            let Some(place) = agenda.find(&key) else { return };
+            agenda.entry(place).slot.doubt();
+            place
+        }
+        Command::Change(Change::Resync) => return agenda.make_all_due(Slot::doubt),
+        Command::HeartbeatEnded => return agenda.make_all_due(|_| {}),
+    };
+    agenda.make_due(place);
 }

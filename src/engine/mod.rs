@@ -4,6 +4,8 @@
 //! meanwhile is the next batch. Each key in use has a slot, which turns what is asked of the key
 //! into one step of that batch.
 
+mod agenda;
+mod alarm;
 mod call;
 mod compat;
 mod connect;

@@ -5,6 +5,7 @@
 //! of its grant in any way, because its validity counts from its own last renewal.
 
 mod answers;
+mod streak;
 mod timing;
 mod view;
 
@@ -13,6 +14,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use self::streak::Streak;
 use self::view::View;
 use super::call::{Call, Follower, KeyCommand, Reply, Waiter};
 use super::core::Core;
@@ -49,6 +51,7 @@ pub struct Slot {
     /// The last call. A slot that was only ever read has none, and never writes.
     used_at: Option<Instant>,
     resting_until: Instant,
+    streak: Streak,
 }
 
 #[derive(Clone, Copy)]
@@ -79,6 +82,8 @@ impl Slot {
                     self.asked_lease = Some(waiter.lease);
                 }
                 self.used_at = Some(moment.now);
+                // Most keys have one call at a time, and a vector would make room for four.
+                self.calls.reserve_exact(usize::from(self.calls.is_empty()));
                 self.calls.push(call);
             }
             KeyCommand::Read(reply) => self.readers.push(reply),
@@ -97,6 +102,7 @@ impl Slot {
     /// Takes a store's word that a write was made.
     pub fn hear(&mut self, key: &Key, version: Version, value: Option<Bytes>, moment: &Moment) {
         if self.view.hear(version, value, moment) {
+            self.streak = Streak::default();
             self.publish(key, Ok(self.view.record().clone()));
         }
     }
@@ -122,7 +128,7 @@ impl Slot {
         self.vanished.take_if(|(_, until)| *until <= now);
         self.calls.retain(|call| !call.is_abandoned());
         self.serve_waiters(now);
-        if !self.has_calls() && now < self.resting_until {
+        if now < self.free_at() {
             return None;
         }
         let must_read = self.view.is_doubted() || self.poll_at(moment).is_some_and(|at| at <= now);
@@ -210,6 +216,7 @@ impl Slot {
             (Ok(Outcome::Written(written)), Some(Proposal { decision, bytes, honours })) => {
                 self.vanished.take_if(|_| honours);
                 self.pause.take_if(|_| decision.grants);
+                self.streak.extend(sent, moment.now);
                 self.view.wrote(decision.record, written.version, bytes, moment);
                 if self.vanished.is_none() {
                     for (call, answer) in calls.drain(..).zip(decision.answers) {
@@ -220,6 +227,9 @@ impl Slot {
             }
             (Ok(Outcome::Current(stored)), _) => {
                 calls.iter_mut().for_each(|call| call.confirmed = true);
+                if stored.as_ref().map(|stored| stored.version) != self.view.version() {
+                    self.streak = Streak::default();
+                }
                 self.view.read(stored, moment)
             }
             (Ok(Outcome::Paused(left)), _) => {

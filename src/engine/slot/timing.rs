@@ -8,10 +8,12 @@ use crate::lock::{Claim, Instant};
 use crate::store::{Feed, Pace};
 
 const FASTEST_POLL: Duration = Duration::from_millis(1);
-const NEXT_IN_LINE_POLL: Duration = Duration::from_millis(20);
+const NEXT_IN_LINE_POLL: Duration = Duration::from_millis(8);
 const PROMPT_POLL: Duration = Duration::from_millis(125);
 const RELAXED_POLL: Duration = Duration::from_secs(5);
 const RELAXED_POLL_WITHOUT_HINTS: Duration = Duration::from_secs(2);
+/// How long a free key is remembered, so that its streak goes on if it is taken again.
+const LINGER: Duration = Duration::from_millis(100);
 /// For a slot that is followed, and needs no timer.
 const NEVER: Instant = Instant(Duration::MAX);
 
@@ -19,16 +21,22 @@ impl Slot {
     /// When to call `prepare` again. None when the slot can be dropped.
     pub fn next_wake(&mut self, moment: &Moment) -> Option<Instant> {
         if self.has_calls() {
-            return Some(moment.now);
+            return Some(self.free_at());
         }
         let kept_until = self.kept_until(moment).filter(|until| moment.now < *until)?;
         self.view.monitor_heartbeats(moment);
         let at_once = self.view.is_doubted() || self.vanished.is_some();
         let own_work =
             [at_once.then_some(moment.now), self.chores_at(moment), self.poll_at(moment)];
-        let own_work = own_work.into_iter().flatten().min().map(|at| at.max(self.resting_until));
+        let own_work = own_work.into_iter().flatten().min().map(|at| at.max(self.free_at()));
         let waiters = self.waiters.iter().map(Waiter::due_at).filter(|_| self.vanished.is_none());
         waiters.chain(own_work).chain([kept_until]).min()
+    }
+
+    /// When it may take its next step.
+    pub(super) fn free_at(&self) -> Instant {
+        let break_ends = self.streak.break_ends().unwrap_or_default();
+        if self.has_calls() { break_ends } else { break_ends.max(self.resting_until) }
     }
 
     fn kept_until(&self, moment: &Moment) -> Option<Instant> {
@@ -44,8 +52,8 @@ impl Slot {
         }
         // Long enough to see any claim expire, so that callers who only try get in eventually.
         let unseen = self.asked_lease.or(Some(RELAXED_POLL)).filter(|_| self.view.is_doubted());
-        let longest = claims.iter().map(|claim| claim.request.lease).chain(unseen).max()?;
-        Some(self.used_at? + longest * 2)
+        let longest = claims.iter().map(|claim| claim.request.lease).chain(unseen).max();
+        Some(self.used_at? + longest.map_or(LINGER, |longest| longest * 2))
     }
 
     /// When a claim expires or a waiter can be granted.
