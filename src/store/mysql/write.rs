@@ -17,23 +17,23 @@ use crate::store::sql::{Answer, Swap};
 pub const BEGIN: &str = "SET autocommit = 0, wait_timeout = 2;";
 /// Turning autocommit on commits.
 pub const COMMIT: &str = "SET autocommit = 1, wait_timeout = 3600;";
+/// Its value is the check of the marker. One that fails gives a null, which the column refuses.
+const DRAW: &str = "INSERT INTO dlock_versions (checked)";
 pub const VERSION_DRAWN: &str = "2 * LAST_INSERT_ID()";
 pub const FORGET_DRAWN: &str = "DELETE FROM dlock_versions WHERE id = LAST_INSERT_ID();";
 
 /// The script for writes that are sorted by key. `unchanged` is a condition on `dlock_state`.
 pub fn script(unchanged: &str, writes: &[&Write]) -> String {
     let check = format!("(SELECT TRUE FROM dlock_state WHERE {unchanged})");
-    // A check that fails gives a null, which the column refuses.
-    let draw = format!("INSERT INTO dlock_versions (checked) VALUES ({check});");
-    let [write] = writes else { return batch(&draw, writes) };
+    let [write] = writes else { return batch(&check, writes) };
     let is_expected = format!("lock_key = {} AND version = {}", key(write), expected(write));
     let Some(value) = &write.value else {
         return format!("DELETE FROM dlock_records WHERE {is_expected} AND {check};");
     };
-    // The version of a record that exists was drawn earlier, so replacing it needs no lock first.
+    // A write that misses draws nothing, and so has nothing to commit and no disk to wait for.
     let lock = if write.expected.is_none() { lock(writes) } else { String::new() };
     format!(
-        "{BEGIN}{lock}{draw}\
+        "{BEGIN}{lock}{DRAW} SELECT {check} FROM dlock_records WHERE {is_expected} FOR UPDATE;\
          UPDATE dlock_records SET version = {VERSION_DRAWN}, record = {} WHERE {is_expected};\
          {FORGET_DRAWN}{COMMIT}",
         bytes(value),
@@ -51,9 +51,10 @@ fn lock(writes: &[&Write]) -> String {
     )
 }
 
-fn batch(draw: &str, writes: &[&Write]) -> String {
+fn batch(check: &str, writes: &[&Write]) -> String {
     let mut script = format!(
-        "{BEGIN}{}{draw}SELECT HEX(lock_key), version FROM dlock_records WHERE lock_key IN ({});",
+        "{BEGIN}{}{DRAW} VALUES ({check});\
+         SELECT HEX(lock_key), version FROM dlock_records WHERE lock_key IN ({});",
         lock(writes),
         writes.iter().map(|write| key(write)).format(","),
     );
