@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use redis::{Cmd, Script, Value};
 
-use super::layout::{self, HASH};
+use super::layout::{self, HASH, RECORD_PREFIX};
 use crate::lock::{Result, Version};
 use crate::store::{Outcome, Step, Write, Written};
 
@@ -55,16 +55,18 @@ impl Batch<'_> {
             Proof::Replicas(_) => "b",
             Proof::Witnesses => "",
         };
-        let letter = |step| self.write(step).map_or('r', |w| if w.notify { 'n' } else { 'w' });
-        let letters: String = self.steps.iter().map(letter).collect();
+        let letters: Vec<u8> = self.steps.iter().map(|step| letter(self.write(step))).collect();
         command.arg(1).arg(HASH).arg(self.stamp).arg(self.replication).arg(flags);
         command.arg(self.channel_prefix).arg(letters).arg("stamp").arg("version");
+        let mut field = String::from(RECORD_PREFIX);
         for step in self.steps {
-            command.arg(layout::field(step.key()));
+            field.truncate(RECORD_PREFIX.len());
+            field.push_str(step.key().as_stored());
+            command.arg(&field);
         }
         for write in writes() {
-            command.arg(write.expected.map(layout::digits).unwrap_or_default());
-            command.arg(write.value.as_deref().unwrap_or_default());
+            // None adds no argument.
+            command.arg(write.expected.map(layout::digits).as_ref()).arg(write.value.as_deref());
         }
         command
     }
@@ -77,11 +79,11 @@ impl Batch<'_> {
                 let version = version.try_into().ok()?;
                 return Some((version, vec![written(version); self.steps.len()]));
             }
-            Value::Array(answers) if answers.len() == self.steps.len() + 1 => answers.into_iter(),
+            Value::Array(answers) if answers.len() == self.steps.len() + 2 => answers.into_iter(),
             _ => return None,
         };
         let version: Version = redis::from_redis_value(answers.next()?).ok()?;
-        let outcomes = self.steps.iter().zip(answers).map(|(step, answer)| {
+        let outcomes = self.steps.iter().zip(answers.skip(1)).map(|(step, answer)| {
             let found = match answer {
                 Value::Int(1) => return Some(written(version)),
                 Value::Nil => Ok(None),
@@ -107,4 +109,16 @@ impl Batch<'_> {
             _ => None,
         }
     }
+}
+
+/// What the script is to do: a write, or else a read.
+fn letter(write: Option<&Write>) -> u8 {
+    let Some(write) = write else { return b'r' };
+    let letter = match (write.expected, &write.value) {
+        (None, Some(_)) => b'c',
+        (Some(_), Some(_)) => b'u',
+        (Some(_), None) => b'd',
+        (None, None) => b'e',
+    };
+    if write.notify { letter.to_ascii_uppercase() } else { letter }
 }

@@ -9,7 +9,7 @@ use crate::lock::{Error, Key, Result, Version};
 use crate::store::Stored;
 
 pub const HASH: &str = "dlock:store";
-const RECORD_PREFIX: &str = "k:";
+pub const RECORD_PREFIX: &str = "k:";
 /// A record starts with its version, padded to the length of 2^53.
 const VERSION_DIGITS: usize = 16;
 
@@ -38,8 +38,12 @@ pub fn channel_prefix(database: u32) -> String {
     format!("dlock:{database}:")
 }
 
-pub fn digits(version: Version) -> String {
-    format!("{version:0VERSION_DIGITS$}")
+pub fn digits(mut version: Version) -> [u8; VERSION_DIGITS] {
+    let mut digits = [0; VERSION_DIGITS];
+    for digit in digits.iter_mut().rev() {
+        (*digit, version) = (b'0' + (version % 10) as u8, version / 10);
+    }
+    digits
 }
 
 pub fn decode(bytes: Vec<u8>) -> Result<Stored> {

@@ -253,7 +253,7 @@ impl Session {
         let stamp = new_id();
         let mut command = cmd("EVAL");
         command.arg(include_str!("mark.lua")).arg(1).arg(HASH).arg(&survey.stamp).arg(&stamp);
-        command.arg(new.encode()).arg(layout::digits(new.version_floor(survey)));
+        command.arg(new.encode()).arg(&layout::digits(new.version_floor(survey)));
         let (answer, acks) = call(&mut self.connection, &command, replicas).await?;
         let swapped: bool = self.connection.parse(answer)?;
         if swapped {
