@@ -21,7 +21,7 @@ test: ## Run every test against real servers
 
 bench: ## Measure dlock beside its peers (only some sections: ONLY="cycles-redis idle")
 	scripts/tools test
-	cargo build --locked --release --features bench
+	cargo build --locked --release --features bench --bin bench
 	scripts/build-static --features bench
 	scripts/with-services target/release/bench $(ONLY)
 

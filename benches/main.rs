@@ -11,6 +11,7 @@ mod memory;
 mod operator;
 mod processes;
 mod report;
+mod status;
 
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
@@ -29,8 +30,10 @@ const SECTIONS: &[Section] = &[
     ("cycles-mysql", |report| cycles::mysql(report).boxed_local()),
     ("cycles-zookeeper", |report| cycles::zookeeper(report).boxed_local()),
     ("cycles-kubernetes", |report| cycles::kubernetes(report).boxed_local()),
+    ("compatibility", |report| cycles::compat::run(report).boxed_local()),
     ("processes", |report| processes::run(report).boxed_local()),
     ("claim-api", |report| operator::claim_api::run(report).boxed_local()),
+    ("webhook", |report| operator::webhook::run(report).boxed_local()),
     ("failover", |report| operator::failover::run(report).boxed_local()),
     ("idle", |report| operator::idle::run(report).boxed_local()),
     ("scale-holders", |report| operator::scale::holders(report).boxed_local()),
@@ -55,6 +58,7 @@ async fn main() {
     {
         return cycles::worker::serve(recipe, url).await;
     }
+    dlock::store::install_crypto();
     let mut report = Report::default();
     for (name, section) in SECTIONS {
         if arguments.is_empty() || arguments.iter().any(|wanted| name.contains(wanted)) {

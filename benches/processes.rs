@@ -12,6 +12,7 @@ use tokio::time::sleep;
 
 use crate::client_go;
 use crate::memory::megabytes;
+use crate::operator::access::Access;
 use crate::report::{Better, Report, Row, Samples, Target};
 use crate::support::{Cluster, Store, env, unique};
 
@@ -23,7 +24,15 @@ const SHORT_LEASE_SECONDS: u64 = 3;
 const WORK: [&str; 3] = ["sh", "-c", "echo $$; exec sleep 60"];
 
 enum Tool {
-    Dlock { store: Store, namespace: String },
+    Dlock {
+        store: Store,
+        namespace: String,
+    },
+    /// `dlock run` through the operator. Its key is a tag of one of two locks, by its lease.
+    Operator {
+        access: Box<Access>,
+        locks: [String; 2],
+    },
     Etcdctl,
 }
 
@@ -38,6 +47,14 @@ enum End {
 }
 
 impl Tool {
+    fn label(&self) -> &'static str {
+        match self {
+            Self::Dlock { store, .. } => crate::label(*store),
+            Self::Operator { .. } => "Redis, through the operator",
+            Self::Etcdctl => "etcdctl",
+        }
+    }
+
     fn command(&self, key: &str, lease_seconds: u64, work: &[&str]) -> Command {
         let mut command;
         match self {
@@ -45,6 +62,11 @@ impl Tool {
                 command = Command::new(env::dlock_binary());
                 command.args(["run", "--backend", &store.url(), "-N", namespace]);
                 command.arg(format!("--lease={lease_seconds}s"));
+            }
+            Self::Operator { access, locks } => {
+                command = Command::new(env::dlock_binary());
+                let lock = &locks[usize::from(lease_seconds == SHORT_LEASE_SECONDS)];
+                command.envs(access.variables()).args(["run", lock, "--tag"]);
             }
             Self::Etcdctl => {
                 command = Command::new("etcdctl");
@@ -122,10 +144,16 @@ pub async fn run(report: &mut Report) {
     let cluster = Cluster::shared().await;
     let namespace = cluster.namespace("bench").await.name().to_owned();
     let dlock = Store::ALL.map(|store| Tool::Dlock { store, namespace: namespace.clone() });
-    let tools: Vec<_> = dlock.into_iter().chain([Tool::Etcdctl]).collect();
-    let (dlock, etcdctl) = (&tools[..Store::ALL.len()], Store::ALL.len());
+    let access = Box::new(Access::start(&[]).await);
+    let short_lease = format!("{SHORT_LEASE_SECONDS}s");
+    let locks =
+        [access.lock(Store::Redis, "15s").await, access.lock(Store::Redis, &short_lease).await];
+    let others = [Tool::Operator { access, locks }, Tool::Etcdctl];
+    let tools: Vec<_> = dlock.into_iter().chain(others).collect();
+    let etcdctl = tools.len() - 1;
+    let dlock = &tools[..etcdctl];
     let row = |measure: &str, index: usize, samples: &[Samples]| {
-        Row::new(measure, crate::label(Store::ALL[index]), Better::Lower, samples[index].clone())
+        Row::new(measure, tools[index].label(), Better::Lower, samples[index].clone())
     };
 
     let starts = alternate(&tools, STARTS, Tool::start_to_exit).await;
@@ -142,7 +170,7 @@ pub async fn run(report: &mut Report) {
     let (client_go_stops, client_go_crashes) =
         tokio::join!(client_go(Signal::SIGTERM), client_go(Signal::SIGKILL));
 
-    for (index, store) in Store::ALL.into_iter().enumerate() {
+    for (index, tool) in dlock.iter().enumerate() {
         let measure = "`dlock run … -- true`, start to exit, in ms";
         report.add(
             row(measure, index, &starts)
@@ -157,11 +185,11 @@ pub async fn run(report: &mut Report) {
                 .aiming_at(Target::TimesPeer(100.0)),
         );
         let measure = "From a crash to the successor running, in ms";
-        let limit = if matches!(store, Store::Kubernetes | Store::MySql) { 50.0 } else { 20.0 };
+        let is_slower = matches!(tool, Tool::Dlock { store: Store::Kubernetes | Store::MySql, .. });
         report.add(
             row(measure, index, &crashes)
                 .against("etcdctl", crashes[etcdctl].clone())
-                .aiming_at(Target::Figure(limit)),
+                .aiming_at(Target::Figure(if is_slower { 50.0 } else { 20.0 })),
         );
         report.add(
             row(measure, index, &crashes)
@@ -177,11 +205,11 @@ pub async fn run(report: &mut Report) {
         );
 
         let mut holder =
-            dlock[index].command(&unique("memory"), SHORT_LEASE_SECONDS, &WORK).spawn().unwrap();
+            tool.command(&unique("memory"), SHORT_LEASE_SECONDS, &WORK).spawn().unwrap();
         let work = started(&mut holder).await;
         let memory = |measure, field| {
             let megabytes = Samples(vec![megabytes(pid(&holder), field)]);
-            Row::new(measure, crate::label(store), Better::Lower, megabytes)
+            Row::new(measure, tool.label(), Better::Lower, megabytes)
         };
         sleep(Duration::from_secs(SHORT_LEASE_SECONDS + 1)).await;
         let measure = "Resident memory of `dlock run` after some renewals, in MB";

@@ -1,12 +1,24 @@
 //! Measured figures, as a table and as a plot.
 
 use std::fmt::{self, Write};
+use std::time::Instant;
 
 /// Repeated measurements of one thing.
 #[derive(Clone, Debug, Default)]
 pub struct Samples(pub Vec<f64>);
 
 impl Samples {
+    /// How long `work` takes, `times` times over.
+    pub async fn millis_of(times: usize, work: impl AsyncFn()) -> Self {
+        let mut samples = Self::default();
+        for _ in 0..times {
+            let started = Instant::now();
+            work().await;
+            samples.0.push(started.elapsed().as_secs_f64() * 1000.0);
+        }
+        samples
+    }
+
     pub fn quantile(&self, part: f64) -> f64 {
         let mut sorted = self.0.clone();
         sorted.sort_by(f64::total_cmp);

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use dlock::Client;
+use dlock::store::Config;
 use sqlx::pool::PoolOptions;
 use sqlx::{MySql, Pool, Postgres};
 use zookeeper_client::{Acls, CreateMode, LockOptions, LockPrefix};
@@ -22,7 +23,17 @@ pub trait Recipe: Send + Sync {
 
 pub async fn connect(recipe: &str, url: &str) -> Arc<dyn Recipe> {
     let direct = async |shape| Arc::new(Dlock(Client::connect(url).await.unwrap(), shape));
+    if let Some((kind, table)) =
+        recipe.strip_prefix("dlock-compat:").and_then(|r| r.split_once(':'))
+    {
+        let table = Some(table.to_owned()).filter(|table| !table.is_empty());
+        let config =
+            Config { compatibility: kind.parse().ok(), table, ..Config::new(url.parse().unwrap()) };
+        let client = Client::new(dlock::engine::connect(&config).await.unwrap());
+        return Arc::new(Dlock(client, |lock| lock));
+    }
     match recipe {
+        "dlock-dropping" => Arc::new(Dropping(Client::connect(url).await.unwrap())),
         "dlock" => direct(|lock| lock).await,
         "dlock-semaphore" => direct(|lock| lock.permits(4)).await,
         "dlock-shared" => direct(|lock| lock.shared()).await,
@@ -48,6 +59,17 @@ struct Dlock(Client, fn(dlock::Lock) -> dlock::Lock);
 impl Recipe for Dlock {
     async fn cycle(&self, key: &str) -> Instant {
         cycle(self.1(self.0.lock(key))).await
+    }
+}
+
+/// Releases by dropping the guard, which does not wait for the answer.
+struct Dropping(Client);
+
+#[async_trait]
+impl Recipe for Dropping {
+    async fn cycle(&self, key: &str) -> Instant {
+        let _guard = self.0.lock(key).acquire().await.unwrap();
+        Instant::now()
     }
 }
 

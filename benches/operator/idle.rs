@@ -1,12 +1,13 @@
 //! What idle elected locks cost the API server.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::audit::Audited;
 use super::locks;
 use crate::client_go;
 use crate::report::{Better, Report, Row, Samples, Target};
-use crate::support::{Operator, env};
+use crate::status;
+use crate::support::Operator;
 
 pub async fn run(report: &mut Report) {
     let audited = Audited::start().await;
@@ -42,16 +43,7 @@ pub async fn run(report: &mut Report) {
             _ => Target::Figure(100.0),
         }));
 
-        let mut status = tokio::process::Command::new(env::dlock_binary());
-        status
-            .args(["status", "-N", operator.namespace().name()])
-            .env("KUBECONFIG", audited.cluster.kubeconfig());
-        let mut samples = Samples::default();
-        for _ in 0..5 {
-            let started = Instant::now();
-            assert!(status.output().await.unwrap().status.success());
-            samples.0.push(started.elapsed().as_secs_f64() * 1000.0);
-        }
-        report.add(Row::new("`dlock status`, in ms", &locks, Better::Lower, samples));
+        let (namespace, kubeconfig) = (operator.namespace().name(), audited.cluster.kubeconfig());
+        status::time(report, &locks, &[&"-N", &namespace, &"--kubeconfig", &kubeconfig]).await;
     }
 }

@@ -1,8 +1,10 @@
 //! The operator, through its resources and its claim API.
 
+pub mod access;
 mod audit;
 pub mod claim_api;
 pub mod failover;
 pub mod idle;
 mod locks;
 pub mod scale;
+pub mod webhook;

@@ -87,6 +87,10 @@ pub async fn elected(report: &mut Report) {
     locks::create_elected(namespace, LOCKS, 1).await;
     let before = locks::all_acquired(namespace, LOCKS).await;
 
+    let flags: [&dyn AsRef<_>; _] =
+        [&"-N", &namespace.name(), &"--kubeconfig", &audited.cluster.kubeconfig()];
+    crate::status::time(report, &format!("{LOCKS} locks"), &flags).await;
+
     let scope = Scope { default_namespace: namespace.name().into(), watch: Watch::AsUsed };
     let leases = std::sync::Arc::new(Leases::new(audited.cluster.config(), scope).unwrap());
     let backend = dlock::engine::Engine::start(leases, <dyn dlock::host::Host>::system(), false);
