@@ -19,6 +19,9 @@ pub mod host;
 pub mod lock;
 pub mod store;
 
+#[cfg(test)]
+mod fuzz;
+
 #[cfg(feature = "operator")]
 #[doc(hidden)]
 pub mod agent;

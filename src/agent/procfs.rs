@@ -77,6 +77,7 @@ fn read_line(path: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fuzz;
 
     #[test]
     fn a_name_cannot_forge_a_parent() {
@@ -84,5 +85,16 @@ mod tests {
         let stat = Stat::parse(line).unwrap();
         assert_eq!([stat.parent, stat.group, stat.session].map(Pid::as_raw), [6, 5, 4]);
         assert_eq!(stat.started, 999);
+    }
+
+    #[test]
+    fn no_name_changes_what_is_read() {
+        let line = |name: &str| format!("7 ({name}) S 6 5 4 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 999 0");
+        fuzz::values(fuzz::text(), |name| {
+            assert_eq!(Stat::parse(&line(&name)), Stat::parse(&line("a")))
+        });
+        fuzz::texts(&[&line("a")], |line| {
+            assert!(Stat::parse(line).is_none() || line.contains(") "))
+        });
     }
 }

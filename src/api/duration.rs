@@ -22,6 +22,7 @@ fn with_units(typed: &str) -> Option<Duration> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fuzz;
 
     #[test]
     fn durations_are_read_as_people_type_them() {
@@ -45,5 +46,19 @@ mod tests {
         for typed in ["", "soon", "-1", "-5s", "nan", "inf", "1 month"] {
             assert!(parse(typed).is_err(), "{typed}");
         }
+    }
+
+    #[test]
+    fn fuzzed_durations_are_refused_or_read_back() {
+        fuzz::texts(
+            &["1h30m", "1.5s", "2 days", "PT5M", "250ms", "0.5", "1e9"],
+            |typed| match parse(typed) {
+                Ok(duration) if duration.as_secs() < 1 << 32 => {
+                    assert_eq!(parse(&format!("{duration:?}")), Ok(duration));
+                }
+                Ok(_) => {}
+                Err(message) => fuzz::assert_safe_to_show(message),
+            },
+        );
     }
 }

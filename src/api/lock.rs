@@ -298,3 +298,18 @@ impl From<&lock::Holder> for HolderStatus {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn a_fuzzed_hold_for_is_refused_or_read_back() {
+        fuzz::texts(&["1h30m", "1.5s", "250ms", "2540400h", "Forever"], |typed| {
+            if let Ok(hold_for) = HoldFor::try_from(typed.to_owned()) {
+                assert_eq!(HoldFor::try_from(String::from(hold_for)), Ok(hold_for));
+            }
+        });
+    }
+}

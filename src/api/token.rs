@@ -47,3 +47,25 @@ impl TokenPayload {
         serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?).ok()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn a_fuzzed_token_is_read_or_not() {
+        let payload = serde_json::json!({
+            "iss": "here", "aud": ["dlock"], "nbf": 1000, "exp": 2000,
+            "kubernetes.io": {"namespace": "a", "serviceaccount": {"name": "b", "uid": "c"}},
+        });
+        let token = |payload: &serde_json::Value| {
+            format!("e30.{}.c2ln", URL_SAFE_NO_PAD.encode(payload.to_string()))
+        };
+        fuzz::texts(&[&token(&payload)], |token| drop(TokenPayload::read(token)));
+        fuzz::documents(&[payload], |payload| {
+            let read = TokenPayload::read(&token(payload));
+            assert!(read.is_none_or(|read| payload["exp"] == read.exp));
+        });
+    }
+}

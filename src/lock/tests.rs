@@ -8,6 +8,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
+use crate::fuzz;
 
 const LEASE: Duration = Duration::from_secs(15);
 
@@ -255,4 +256,52 @@ fn a_full_queue_refuses_newcomers_and_renews_the_rest() {
     lock.apply(join("a")).unwrap();
     let answers = lock.write(&[join("b"), join("a")], |context| Context { room: 0, ..context });
     assert!(matches!(answers[..], [Err(Error::Full(_)), Ok(())]));
+}
+
+#[test]
+fn fuzzed_keys_keep_name_and_tag_apart() {
+    fuzz::values((fuzz::text(), prop::option::of(fuzz::text())), |(name, tag)| {
+        match Key::new(Some("team"), &name, tag.as_deref()) {
+            Ok(key) => {
+                let read = Key::from_stored(key.as_stored());
+                assert_eq!((read.name(), read.tag()), (&*format!("team/{name}"), tag.as_deref()));
+                assert!(!read.is_heartbeat() && !read.as_stored().contains('\0'));
+                fuzz::assert_safe_to_show(read);
+            }
+            Err(error) => fuzz::assert_safe_to_show(error),
+        }
+    });
+}
+
+#[test]
+fn a_fuzzed_record_is_refused_or_can_be_used_and_read_back() {
+    let mut lock = Lock::default();
+    let heartbeat =
+        HeartbeatRef { key: Key::heartbeat("n", "o", LEASE), id: "h".into(), lease: LEASE };
+    lock.write(&[join("a"), join("b"), Op::Adopt { ticket: ticket("b"), heartbeat }], |context| {
+        context
+    });
+    let held = lock.record.encode();
+    lock.apply(Op::Leave { ticket: ticket("a"), keep_for: Some(LEASE) }).unwrap();
+    let kept = lock.record.encode();
+    Arc::make_mut(&mut lock.record.claims[1].request)
+        .details
+        .insert("a".into(), "b".repeat(100_000).into());
+    fuzz::checksummed(&[held.clone(), held, kept.clone(), kept, lock.record.encode()], |bytes| {
+        let record = match Record::decode(bytes, 1) {
+            Ok(record) => record,
+            Err(error) => return assert!(matches!(error, Error::Corrupt(_))),
+        };
+        assert!(!record.claims.is_empty(), "it was read as free");
+        assert_eq!(Record::decode(&record.encode(), 2).as_ref(), Ok(&record));
+        let (mut sightings, now) = (Sightings::default(), Instant::default());
+        sightings.see(&record, now);
+        assert_eq!(sightings.expiries(&record, now, WallTime(0)).count(), record.claims.len());
+        decide(
+            &record,
+            &[join("c"), Op::Leave { ticket: ticket("a"), keep_for: Some(LEASE) }],
+            &context(2),
+        );
+        fuzz::assert_safe_to_show(record.queue("b", LEASE, WallTime(0)));
+    });
 }

@@ -135,3 +135,22 @@ pub fn parse_priority(annotations: &BTreeMap<String, String>) -> Result<i32, Str
         )
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn fuzzed_annotations_are_refused_or_read_back() {
+        fuzz::texts(&["7", " 7 : web-1\n", "-2147483648"], |text| {
+            if let Some(handover) = Handover::parse(text) {
+                assert_eq!(Handover::parse(&handover.to_string()), Some(handover));
+            }
+            if let Err(advice) = parse_priority(&[(PRIORITY_ANNOTATION.into(), text.into())].into())
+            {
+                fuzz::assert_safe_to_show(advice);
+            }
+        });
+    }
+}

@@ -181,6 +181,7 @@ fn parse_claim(body: &[u8]) -> Result<ClaimRequest, Problem> {
 mod tests {
     use super::*;
     use crate::api::wire::Mode;
+    use crate::fuzz;
 
     fn claim_query(text: &str) -> Result<ClaimQuery, Problem> {
         query(&format!("/?{text}").parse().unwrap())
@@ -212,5 +213,22 @@ mod tests {
             let problem = parse_claim(body.as_bytes()).unwrap_err();
             assert!(problem.detail.contains(named), "{problem:?}");
         }
+    }
+
+    #[test]
+    fn fuzzed_input_is_refused_or_within_the_limits() {
+        fuzz::texts(&["wait=1m30s&queue=false&tag=a%2Fb", "keepFor=10m&tag=a"], |text| {
+            let Ok(uri) = format!("/?{text}").parse() else { return };
+            assert!(query::<ClaimQuery>(&uri).map_or(true, |query| query.wait <= MAX_WAIT));
+            let kept = query::<ReleaseQuery>(&uri).ok().and_then(|query| query.keep_for);
+            assert!(kept <= Some(Duration::from_secs(MAX_KEEP_DAYS * 86_400)));
+        });
+        let body =
+            serde_json::json!({"holder": "a", "mode": "Shared", "priority": 1, "fencingToken": 7});
+        fuzz::documents(&[body], |body| {
+            if let Ok(request) = parse_claim(body.to_string().as_bytes()) {
+                assert_eq!(parse_claim(&serde_json::to_vec(&request).unwrap()), Ok(request));
+            }
+        });
     }
 }

@@ -79,3 +79,18 @@ fn parse_lifetime(typed: &str) -> Result<Duration, String> {
     let lifetime = duration::parse(typed)?;
     allowed.contains(&lifetime).then_some(lifetime).ok_or_else(|| "expected 20s to 36500d".into())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn fuzzed_addresses_are_refused_or_read_back() {
+        fuzz::texts(&[":8443", "0.0.0.0:8443", "[::]:8443"], |typed| {
+            if let Ok(address) = parse_address(typed) {
+                assert_eq!(parse_address(&address.to_string()), Ok(address));
+            }
+        });
+    }
+}

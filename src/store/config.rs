@@ -175,6 +175,7 @@ impl fmt::Debug for BackendUrl {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fuzz;
 
     #[test]
     fn urls_are_read_as_people_have_them() {
@@ -200,5 +201,28 @@ mod tests {
             let shown = format!("{:?}", typed.parse::<BackendUrl>());
             assert!(!shown.contains("ses"), "{shown}");
         }
+    }
+
+    #[test]
+    fn a_fuzzed_url_is_refused_or_read_back() {
+        let samples =
+            ["jdbc:mysql://me:sesame@db/app", "zk://a,b/c?sesame", "kubernetes", "me:sesame@db"];
+        fuzz::texts(&samples, |typed| match typed.parse::<BackendUrl>() {
+            Ok(url) => assert_eq!(url.expose().parse(), Ok(url)),
+            Err(error) => fuzz::assert_safe_to_show(error),
+        });
+    }
+
+    #[test]
+    fn no_characters_around_a_password_make_it_show() {
+        fuzz::values((fuzz::text(), fuzz::text()), |(before, after)| {
+            let password = [&before, fuzz::PASSWORD, &after].concat();
+            for typed in [
+                format!("redis://me:{password}@db/0"),
+                format!("mysql://db/app?password={password}"),
+            ] {
+                fuzz::assert_safe_to_show(typed.parse::<BackendUrl>().unwrap());
+            }
+        });
     }
 }

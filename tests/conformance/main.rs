@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod damage;
 mod heartbeats;
 mod holding;
 mod keys;
@@ -46,6 +47,8 @@ macro_rules! conforms {
                 keys:
                     similar_keys_are_distinct_locks,
                     bad_requests_are_refused_with_the_cause;
+                damage:
+                    unreadable_data_stops_its_key_alone;
                 heartbeats:
                     claims_live_as_long_as_any_replica_keeps_the_heartbeat;
             }

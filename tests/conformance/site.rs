@@ -17,7 +17,7 @@ pub const NOW: Wait = Wait::ThenStay(Duration::ZERO);
 pub const PATIENCE: Duration = Duration::from_secs(15);
 
 pub struct Site {
-    url: String,
+    pub url: String,
     pub namespace: String,
 }
 

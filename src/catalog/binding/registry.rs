@@ -160,3 +160,27 @@ fn decode(data: BTreeMap<String, String>) -> anyhow::Result<Binding> {
         replicas: replicas.collect::<Result<_, _>>().context("one of its replicas is damaged")?,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn a_fuzzed_binding_is_refused_or_can_be_used_and_read_back() {
+        let me = Replica::this_process(None);
+        let sample = serde_json::json!({
+            "format": 1,
+            "place": {"storageId": "s", "keyScope": "Shared", "compatibility": "SetNX"},
+            "longestLease": {"secs": 30, "nanos": 0},
+            "replica-a": {"id": "a", "pod": "b", "pid": 1},
+        });
+        fuzz::documents(&[sample], |json| {
+            let data =
+                json.as_object().into_iter().flatten().map(|(k, v)| (k.clone(), v.to_string()));
+            let Ok(binding) = decode(data.collect()) else { return };
+            decide(Some(&binding), Duration::ZERO, &me, None);
+            assert_eq!(decode(encode(&binding).unwrap()).unwrap(), binding);
+        });
+    }
+}

@@ -191,6 +191,7 @@ fn parse_server(typed: &str) -> Result<Arc<str>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fuzz;
 
     #[test]
     fn servers_are_read_as_people_type_them() {
@@ -204,5 +205,15 @@ mod tests {
             let error = parse_servers(typed).unwrap_err().to_string();
             assert!(error.contains("URL") && !error.contains("sesame"), "{error}");
         }
+    }
+
+    #[test]
+    fn fuzzed_servers_are_refused_safely_or_use_tls() {
+        fuzz::texts(&["https://a:8443/, b.svc", "https://me:sesame@[::1]", "a?sesame"], |typed| {
+            match parse_servers(typed) {
+                Ok(servers) => assert!(servers.iter().all(|url| url.starts_with("https://"))),
+                Err(error) => fuzz::assert_safe_to_show(error),
+            }
+        });
     }
 }

@@ -127,6 +127,7 @@ fn params(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fuzz;
 
     const LIFE: Duration = Duration::from_secs(100);
 
@@ -158,5 +159,17 @@ mod tests {
         assert!(Authorities::decode(&authorities.encode()).unwrap() == authorities);
         let newer = Authorities::decode(br#"{"version": 2, "authorities": {}}"#);
         assert!(newer.err().unwrap().to_string().contains("newer"));
+    }
+
+    #[test]
+    fn a_fuzzed_secret_is_refused_without_its_key_or_read_back() {
+        let authority = serde_json::json!({"certificate": "c", "key": "sesame", "created": 1, "servesFrom": 2, "expires": 3});
+        let sample = serde_json::json!({"version": 1, "authorities": [authority]});
+        fuzz::documents(&[sample], |json| match Authorities::decode(json.to_string().as_bytes()) {
+            Ok(read) => {
+                assert!(Authorities::decode(&read.encode()).is_ok_and(|again| again == read))
+            }
+            Err(error) => fuzz::assert_safe_to_show(format!("{error:#}")),
+        });
     }
 }

@@ -2,6 +2,7 @@ use serde_json::{Value, json};
 
 use super::Settings;
 use super::mutate::{Injected, inject};
+use crate::fuzz;
 
 fn try_inject(pod: &Value) -> Result<Injected, String> {
     let settings = Settings {
@@ -186,4 +187,27 @@ fn a_refusal_says_what_to_change() {
         let refusal = try_inject(&pod).unwrap_err();
         assert!(refusal.contains(advice), "{refusal:?} lacks {advice:?}");
     }
+}
+
+#[test]
+fn a_fuzzed_pod_is_refused_or_injected_once() {
+    let container = json!({
+        "ports": [{"name": "web", "containerPort": 80}],
+        "env": [{"name": "A", "value": "$(B)"}],
+        "volumeMounts": [{"name": "data", "mountPath": "/data"}],
+        "startupProbe": {"exec": {"command": ["check", "$(A)"]}, "failureThreshold": 3},
+        "readinessProbe": {"httpGet": {"port": "web"}, "timeoutSeconds": 1},
+    });
+    let samples = ["run", "run", "sidecar", "client"].map(|label| {
+        let mut pod =
+            annotated(pod(label, container.clone()), "dlock.dev/args", json!("--tag 'a b'"));
+        pod["spec"]["initContainers"] = json!([{"name": "init"}]);
+        pod["spec"]["volumes"] = json!([{"name": "data"}]);
+        pod
+    });
+    fuzz::documents(&samples, |pod| {
+        if let Ok(once) = try_inject(pod) {
+            assert_eq!(injected(&once.pod), once.pod);
+        }
+    });
 }

@@ -125,3 +125,43 @@ fn record(lease: &Lease, key: &Key) -> Result<Option<Bytes>> {
         false => Ok(Some(bytes.into())),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    fn written(key: &Key, value: &[u8]) -> Value {
+        let (place, holder) =
+            (Place::of(key, "default"), Some(("a".into(), crate::lock::MIN_LEASE)));
+        let value = Some(Bytes::copy_from_slice(value));
+        let write =
+            Write { key: key.clone(), expected: None, value, grants: true, notify: true, holder };
+        let mut lease = lease(&write, &place, Some(7));
+        lease["metadata"]["namespace"] = place.namespace.into();
+        lease
+    }
+
+    #[test]
+    fn any_key_gets_a_valid_name_and_reads_back() {
+        fuzz::values((fuzz::text(), fuzz::text()), |(name, value)| {
+            let (key, value) = (Key::from_stored(&format!("team/{name}")), format!("r{value}"));
+            let lease: Lease = serde_json::from_value(written(&key, value.as_bytes())).unwrap();
+            assert!(namespace_of(&format!("{}/", &lease.name_any()[..38])).is_some());
+            assert_eq!(key_of(&lease, "default").as_ref(), Some(&key));
+            let stored = Contents::of(&lease, &key).stored();
+            assert_eq!(stored, Ok(Some(Stored { version: 7, value: value.into() })));
+        });
+    }
+
+    #[test]
+    fn a_fuzzed_lease_with_a_holder_is_never_read_as_free() {
+        let key = Key::from_stored("team/web");
+        fuzz::documents(&[written(&key, b"record")], |json| {
+            let Ok(lease) = serde_json::from_value::<Lease>(json.clone()) else { return };
+            key_of(&lease, "default");
+            let is_free = Contents::of(&lease, &key).stored() == Ok(None);
+            assert!(!is_free || json["spec"]["holderIdentity"].is_null());
+        });
+    }
+}

@@ -57,6 +57,7 @@ pub fn read(payload: &str, epoch_start: Version) -> Option<Change> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fuzz;
 
     #[test]
     fn a_record_is_carried_only_if_it_fits_and_is_of_this_epoch() {
@@ -72,5 +73,30 @@ mod tests {
         assert!(matches!(read(&payload(3), 6), Some(Change::Touched(_))));
         assert!(matches!(read(&payload(6100), 5), Some(Change::Touched(_))));
         assert!(read("2 of a later format", 5).is_none());
+    }
+
+    #[test]
+    fn any_notice_is_safe_between_quotes_and_reads_back() {
+        fuzz::values(
+            (fuzz::text(), 0..1u64 << 53, proptest::option::of(fuzz::text())),
+            |(key, version, value)| {
+                let (key, value) = (Key::from_stored(&key), value.map(Bytes::from));
+                let payload =
+                    Notice { epoch_start: 5, version, value: value.clone() }.payload(&key);
+                assert!(!payload.contains(['\'', '\\', '\0']));
+                let Some(Change::Written(k, v, read)) = read(&payload, 5) else {
+                    panic!("{payload}")
+                };
+                assert_eq!((k, v, read), (key, version, value));
+            },
+        );
+    }
+
+    #[test]
+    fn a_fuzzed_notice_is_a_delete_only_if_it_says_so() {
+        fuzz::texts(&["1 a2V5 5 7 cmVjb3Jk", "1 a2V5 5 7 -", "1 a2V5 5 7 ?"], |payload| {
+            let deletes = matches!(read(payload, 5), Some(Change::Written(_, _, None)));
+            assert!(!deletes || payload.ends_with(" -"));
+        });
     }
 }

@@ -155,3 +155,23 @@ fn change(channel_prefix: &str, parts: Vec<Value>) -> Option<Change> {
         _ => None,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn a_fuzzed_message_is_ignored_or_reports_what_it_holds() {
+        let (prefix, key) = (layout::channel_prefix(0), Key::from_stored("a key"));
+        let message = format!("message\n{prefix}{}\n{:016}record", layout::field(&key), 7);
+        fuzz::bytes(vec![message.into()], |bytes| {
+            let parts =
+                bytes.splitn(3, |byte| *byte == b'\n').map(|part| Value::BulkString(part.into()));
+            if let Some(Change::Written(key, version, record)) = change(&prefix, parts.collect()) {
+                let head = format!("message\n{prefix}{}\n{version:016}", layout::field(&key),);
+                assert_eq!([head.as_bytes(), &record.unwrap_or_default()].concat(), bytes);
+            }
+        });
+    }
+}

@@ -60,14 +60,22 @@ impl Marker {
         struct Header {
             format: u32,
         }
-        let damaged = |_| Error::Corrupt("dlock's marker in Redis is damaged".into());
+        const DAMAGED: &str = "dlock's marker in Redis is damaged";
+        let damaged = |_| Error::Corrupt(DAMAGED.into());
         let Header { format } = serde_json::from_slice(json).map_err(damaged)?;
         if format != FORMAT {
             return Err(Error::Corrupt(format!(
                 "dlock's data in Redis has format {format}, and this release reads format {FORMAT}"
             )));
         }
-        serde_json::from_slice(json).map_err(damaged)
+        let marker: Self = serde_json::from_slice(json).map_err(damaged)?;
+        let delays = marker.pause.iter().chain(&marker.lowering).map(|delay| delay.ms);
+        let mut times = delays.chain([marker.max_lease_ms, marker.promised_ms]);
+        // Tokens start from these numbers, and would never come down again.
+        if marker.epoch_start >= 1 << 53 || times.any(|ms| ms > LEASE_LIMIT_MS) {
+            return Err(Error::Corrupt(DAMAGED.into()));
+        }
+        Ok(marker)
     }
 
     pub fn encode(&self) -> String {

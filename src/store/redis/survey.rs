@@ -85,3 +85,20 @@ impl Server {
         format!("{}{}", self.replication_id, self.online_replicas)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn fuzzed_info_never_gives_a_server_without_an_identity() {
+        let info = "redis_version:8.2\r\nrole:master\r\nrun_id:a\r\nmaster_replid:b\r\nmaster_replid2:00\r\n";
+        fuzz::texts(&[info], |info| {
+            let server = Server::from_info(info);
+            assert!(server.is_none_or(
+                |server| !server.run_id.is_empty() && !server.replication_id.is_empty()
+            ));
+        });
+    }
+}

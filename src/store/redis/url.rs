@@ -174,6 +174,7 @@ fn invalid(fault: &str) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fuzz;
 
     #[test]
     fn hosts_get_their_default_port() {
@@ -216,5 +217,31 @@ mod tests {
             let message = Target::parse(url).err().unwrap().to_string();
             assert!(message.contains(fault) && !message.contains("sesame"), "{message}");
         }
+    }
+
+    #[test]
+    fn a_fuzzed_url_is_refused_safely_or_has_hosts() {
+        let samples = [
+            "rediss://me:sesame@a,b:1,[::1]/3?replicas=1",
+            "redis+sentinel://s1,s2/main/0?sentinel_password=sesame&db=2",
+            "redis+cluster://sesame@a?ssl_certfile=a&ssl_keyfile=b",
+        ];
+        fuzz::texts(&samples, |typed| match Target::parse(typed) {
+            Ok(target) => assert!(target.hosts.iter().all(|at| !at.host.is_empty() && at.port > 0)),
+            Err(error) => fuzz::assert_safe_to_show(error),
+        });
+    }
+
+    #[test]
+    fn any_escaped_password_is_read_back() {
+        fuzz::values(fuzz::text(), |text| {
+            let password = format!("p{text}");
+            let escaped = fuzz::escaped(&password);
+            for url in
+                [format!("redis://me:{escaped}@db"), format!("redis://db?password={escaped}")]
+            {
+                assert_eq!(Target::parse(&url).unwrap().login.password.as_ref(), Some(&password));
+            }
+        });
     }
 }

@@ -121,6 +121,7 @@ pub(super) fn invalid(fault: &str) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fuzz;
 
     fn parse(url: &str) -> Result<Address> {
         Address::parse(&url.parse()?, 5432)
@@ -165,5 +166,36 @@ mod tests {
             let message = error.to_string();
             assert!(message.contains(fault) && !message.contains("sesame"), "{message}");
         }
+    }
+
+    #[test]
+    fn a_fuzzed_url_is_refused_safely_or_has_hosts() {
+        let samples = [
+            "postgres://me:sesame@a,b:6432,[::1]/app?application_name=a@b",
+            "jdbc:mysql://db:3306/app?user=me&password=sesame",
+            "postgres:///app?host=%2Frun&port=5&password=sesame&channel_binding=require",
+        ];
+        fuzz::texts(&samples, |typed| {
+            match parse(typed).and_then(|url| url.refuse_unmet_security().map(|()| url)) {
+                Ok(url) => {
+                    assert!(url.hosts.iter().all(|host| !host.name.is_empty() && host.port > 0))
+                }
+                Err(error) => fuzz::assert_safe_to_show(error),
+            }
+        });
+    }
+
+    #[test]
+    fn any_escaped_password_is_read_back() {
+        fuzz::values(fuzz::text(), |text| {
+            let password = format!("p{}", text.replace('\0', ""));
+            let escaped = fuzz::escaped(&password);
+            for url in [
+                format!("mysql://me:{escaped}@db/app"),
+                format!("mysql://db/app?password={escaped}"),
+            ] {
+                assert_eq!(parse(&url).unwrap().password.as_ref(), Some(&password));
+            }
+        });
     }
 }

@@ -92,6 +92,7 @@ fn has_certificate(pem: &[u8]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fuzz;
 
     fn mode(query: &str, given: &Tls) -> Result<Option<TlsMode>> {
         let mut address = Address::parse(&format!("mysql://db/app?{query}").parse()?, 1)?;
@@ -120,5 +121,22 @@ mod tests {
     fn a_backends_certificates_turn_tls_on() {
         let given = Tls { ca: None, identity: Some((vec![], vec![])) };
         assert_eq!(mode("sslmode=disable", &given), Ok(Some(TlsMode::VerifyFull)));
+    }
+
+    #[test]
+    fn fuzzed_modes_are_refused_safely() {
+        let samples = [
+            "sslmode=verify-full&password=sesame",
+            "useSSL=true&requireSSL=1",
+            "ssl-mode=REQUIRED",
+        ];
+        fuzz::texts(&samples, |query| {
+            let url = format!("mysql://me:sesame@db/app?{query}").parse().unwrap();
+            if let Err(error) =
+                Address::parse(&url, 1).and_then(|mut address| take_mode(&mut address))
+            {
+                fuzz::assert_safe_to_show(error);
+            }
+        });
     }
 }

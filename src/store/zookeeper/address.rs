@@ -134,6 +134,7 @@ fn tls_clients(tls: &Tls) -> Result<(zk::TlsOptions, TlsConnector)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fuzz;
 
     fn parse(url: &str) -> Result<Address> {
         Address::parse(&Config::new(url.parse()?))
@@ -161,5 +162,23 @@ mod tests {
             let Err(Error::Invalid(message)) = parse(url) else { panic!("{url} was accepted") };
             assert!(!message.contains("ses"), "{message}");
         }
+    }
+
+    #[test]
+    fn a_fuzzed_url_is_refused_safely_or_has_hosts() {
+        let samples =
+            ["zk://me:sesame@a,b:2182,[::1]:3/apps/locks?auth=sasl&acl=open", "zk://me:sesame@a"];
+        fuzz::texts(&samples, |typed| match parse(typed) {
+            Ok(address) => assert!(address.hosts.split(',').all(|host| host.contains(':'))),
+            Err(error) => fuzz::assert_safe_to_show(error),
+        });
+    }
+
+    #[test]
+    fn any_escaped_password_is_read_back() {
+        fuzz::values(fuzz::text(), |password| {
+            let address = parse(&format!("zk://me:{}@a", fuzz::escaped(&password))).unwrap();
+            assert_eq!(address.login, Some(("me".into(), password)));
+        });
     }
 }

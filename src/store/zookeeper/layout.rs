@@ -122,3 +122,35 @@ pub mod name {
         !sequence.is_some_and(|sequence| (0..i32::MAX).contains(&sequence))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn any_key_has_a_valid_path_of_its_own() {
+        fuzz::values((fuzz::text(), proptest::option::of(fuzz::text())), |(name, tag)| {
+            let Ok(key) = Key::new(None, &name, tag.as_deref()) else { return };
+            let path = |curator| Layout::new(Some("/root"), curator).unwrap().parent(&key);
+            assert_eq!(unescape(path(false).unwrap().strip_prefix("/root/").unwrap()), key);
+            for path in [false, true].map(path) {
+                match path {
+                    Ok(path) => assert!(
+                        path.split('/').skip(1).all(|name| is_valid_name(name) && name != OWN)
+                    ),
+                    Err(error) => fuzz::assert_safe_to_show(error),
+                }
+            }
+        });
+    }
+
+    #[test]
+    fn a_node_of_any_name_keeps_its_stem() {
+        fuzz::texts(&[name::LONGEST, "_dl_1f-0-lock-0000000007", "a__lock__0000000001"], |old| {
+            let (moved, kept) = (name::moved(old, 7), name::kept(old));
+            assert_eq!([name::stem(&moved), name::stem(&kept)], [name::stem(old); 2]);
+            assert!(!name::is_sequential(&kept) && name::has_wrapped(&kept));
+        });
+    }
+}

@@ -205,3 +205,48 @@ pub fn is_kept(claim: &Claim) -> bool {
 pub fn last_name(path: &str) -> &str {
     path.rsplit_once('/').map_or(path, |(_, name)| name)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn a_fuzzed_node_is_refused_or_reads_back() {
+        let stat = Stat {
+            czxid: 1,
+            mzxid: 2,
+            pzxid: 1,
+            ctime: 1,
+            mtime: 1,
+            version: 0,
+            cversion: 0,
+            aversion: 0,
+            ephemeral_owner: 1,
+            data_length: 0,
+            num_children: 0,
+        };
+        let origin = Origin::from(&stat);
+        let decode = |data: &[u8]| {
+            Node::decode("/a/_dl_1", data, Stamp::from(&stat), origin, Instant::default())
+        };
+        let claim = Node::foreign("/a/lock-1", b"", &stat, origin).unwrap().claim;
+        let first = first_data(claim.clone(), Some(Key::from_stored("a")));
+        let later = decode(&first).unwrap().data(claim, Place::At(7));
+        fuzz::checksummed(&[first, later], |data| {
+            match decode(data) {
+                Ok(node) => {
+                    assert!(node.place < Some(1 << 53));
+                    let again = decode(&node.data(node.claim.clone(), node.same_place())).unwrap();
+                    assert_eq!(
+                        (again.claim, again.place, again.arrival),
+                        (node.claim, node.place, node.arrival)
+                    );
+                }
+                Err(error) => assert!(matches!(error, Error::Corrupt(_))),
+            }
+            let foreign = Node::foreign("/a/lock-1", data, &stat, origin).unwrap();
+            fuzz::assert_safe_to_show(&foreign.request().holder);
+        });
+    }
+}

@@ -111,3 +111,19 @@ impl Settings {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn fuzzed_settings_are_refused_or_fit_the_layout() {
+        let layout = Layout::new(None, false).unwrap();
+        let sample = seal(&Settings { id: 7, max_lease: DEFAULT_MAX_LEASE, curator: false });
+        fuzz::checksummed(&[sample], |data| match Settings::decode(data, &layout) {
+            Ok(settings) => assert!(!settings.curator),
+            Err(error) => fuzz::assert_safe_to_show(error),
+        });
+    }
+}

@@ -160,3 +160,25 @@ impl Redirect {
 fn announced(host: &str, port: u16, speaker: &Address) -> Address {
     Address { host: if host.is_empty() { speaker.host.clone() } else { host.into() }, port }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn fuzzed_answers_give_no_range_without_a_primary() {
+        let speaker = Address { host: "seed".into(), port: 1 };
+        let range = b"*4\r\n:0\r\n:99\r\n*2\r\n$1\r\na\r\n:7\r\n*2\r\n$-1\r\n:8\r\n";
+        fuzz::bytes(
+            vec![range.into(), b"-MOVED 5 [::1]:7\r\n".into(), b"-ASK 5 :7\r\n".into()],
+            |bytes| {
+                let Ok(answer) = redis::parse_redis_value(bytes) else { return };
+                assert!(Range::read(&answer, &speaker).is_none_or(|range| !range.nodes.is_empty()));
+                assert!(
+                    Redirect::read(&answer, &speaker).is_none_or(|next| !next.to.host.is_empty())
+                );
+            },
+        );
+    }
+}

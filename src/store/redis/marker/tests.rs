@@ -1,4 +1,5 @@
 use super::*;
+use crate::fuzz;
 
 /// One process, and the server that it looks at.
 #[derive(Default)]
@@ -111,4 +112,36 @@ fn a_replica_with_a_slow_clock_leaves_room_for_the_versions_that_it_missed() {
     story.promote("b");
     story.pause_after(0);
     assert_eq!(story.remembered.unwrap().epoch_start, 1_005_000_001);
+}
+
+#[test]
+fn a_fuzzed_marker_is_refused_or_can_be_used_and_read_back() {
+    let sample = serde_json::json!({
+        "format": 1, "storage_id": "s", "run_id": "", "replication_id": "", "epoch_start": 5,
+        "first_use": false, "max_lease_ms": 5000, "promised_ms": 9000, "replicas": 1,
+        "pause": {"id": "p", "ms": 5000}, "lowering": {"id": "l", "ms": 9000},
+    });
+    assert!(Marker::decode(sample.to_string().as_bytes()).is_ok());
+    fuzz::documents(&[sample], |json| {
+        let marker = match Marker::decode(json.to_string().as_bytes()) {
+            Ok(marker) => marker,
+            Err(error) => return assert!(matches!(error, Error::Corrupt(_))),
+        };
+        assert_eq!(Marker::decode(marker.encode().as_bytes()).as_ref(), Ok(&marker));
+        for run_id in ["", "promoted"] {
+            let server =
+                Server { run_id: run_id.into(), has_replicated: Some(true), ..Server::default() };
+            let survey = Survey { server, marker: Some(marker.clone()), ..Survey::default() };
+            let view = Viewpoint {
+                remembered: None,
+                highest_version: 0,
+                wanted_max_lease: None,
+                init: false,
+                new_id: "new",
+                timer: &PauseTimer::default(),
+                now: Instant::default(),
+            };
+            assert!(Marker::due(&survey, &view).version_floor(&survey) < 1 << 53);
+        }
+    });
 }

@@ -59,3 +59,24 @@ impl Zone {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn a_fuzzed_table_is_refused_or_has_a_zone_that_is_safe_to_quote() {
+        let samples = ["shedlock?zone=UTC", "\"app\".`lock`?zone=+08:00", "?zone=Asia/Shanghai"];
+        fuzz::texts(&samples, |typed| match Setting::parse(Compatibility::ShedLock, Some(typed)) {
+            Ok(Setting { path, zone }) => {
+                assert!(matches!(path.len(), 1 | 2) && !path.concat().contains('\0'));
+                let is_plain = |c: char| c.is_ascii_alphanumeric() || "/_+-:".contains(c);
+                assert!(zone.is_none_or(|(Zone::Named(zone) | Zone::Offset(zone))| {
+                    zone.chars().all(is_plain)
+                }));
+            }
+            Err(error) => fuzz::assert_safe_to_show(error),
+        });
+    }
+}

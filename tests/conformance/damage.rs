@@ -1,0 +1,135 @@
+//! Data that is damaged, or from a newer release, stops its one key and is never read as free.
+
+use std::sync::Arc;
+
+use dlock::Error;
+use dlock::lock::Key;
+use dlock::store::{self, Backend, BackendKind, Config, Outcome, RecordStore, Step, Write};
+use futures::TryStreamExt;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use zookeeper_client as zk;
+
+use crate::site::{LONG, NOW, PATIENCE, Site, hold, names, release, request};
+use crate::support::{Cluster, eventually};
+
+pub async fn unreadable_data_stops_its_key_alone(site: Site) {
+    let (key, other, holder) = (site.key("damaged"), site.key("other"), request("holder", LONG));
+    let backend = site.process().await;
+    let grant = hold(&backend, &key, &holder).await;
+    let raw = Raw::open(&site, &key).await;
+    let good = raw.read().await;
+
+    let (mut flipped, mut newer) = (good.clone(), good[..good.len() - 4].to_vec());
+    flipped[good.len() / 2] ^= 1;
+    newer[0] = 2;
+    newer.extend(crc32fast::hash(&newer).to_le_bytes());
+    let cut = good[..good.len() / 2].to_vec();
+    for (data, cause) in [(flipped, "damaged"), (cut, "damaged"), (newer, "newer dlock")] {
+        raw.write(&data).await;
+        // On ZooKeeper, the process that made a node may delete it unread.
+        let newcomer = site.process().await;
+        refused(cause, async || newcomer.release(&key, &holder.ticket, None).await).await;
+        for backend in [&newcomer, &backend] {
+            let late = request("late", LONG);
+            refused(cause, async || backend.inspect(&key).await).await;
+            refused(cause, async || backend.renew(&key, &holder.ticket, grant.token, true).await)
+                .await;
+            refused(cause, async || backend.claim(&key, &late, NOW).await).await;
+            hold(backend, &other, &late).await;
+            assert_eq!(listed(backend, &site).await, [(key.clone(), false), (other.clone(), true)]);
+            release(backend, &other, &late).await;
+        }
+        assert_eq!(raw.read().await, data, "it was overwritten");
+    }
+
+    raw.write(&good).await;
+    eventually("the key to be mended", PATIENCE, async || backend.inspect(&key).await).await;
+    assert!(!names(&backend, &key).await.contains(&"late".to_owned()));
+    release(&backend, &key, &holder).await;
+}
+
+async fn refused<T: std::fmt::Debug>(cause: &str, call: impl AsyncFn() -> dlock::Result<T>) {
+    let answered = async || Some(call().await).filter(|a| !matches!(a, Err(Error::Unreachable(_))));
+    let answer = eventually("an answer", PATIENCE, answered).await;
+    assert!(matches!(&answer, Err(Error::Corrupt(why)) if why.contains(cause)), "{answer:?}");
+}
+
+/// Each key, and whether it can be read.
+async fn listed(backend: &Arc<dyn Backend>, site: &Site) -> Vec<(Key, bool)> {
+    let list = async || {
+        let keys = backend.list(&format!("{}/", site.namespace));
+        let mut keys: Vec<_> =
+            keys.map_ok(|(key, read)| (key, read.is_ok())).try_collect().await.ok()?;
+        keys.sort();
+        (keys.len() > 1).then_some(keys)
+    };
+    eventually("a listing of both keys", PATIENCE, list).await
+}
+
+/// The stored bytes of one key's only claim.
+enum Raw {
+    Record(Arc<dyn RecordStore>, Key),
+    Node(zk::Client, String),
+}
+
+impl Raw {
+    async fn open(site: &Site, key: &Key) -> Self {
+        let config = Config::new(site.url.parse().unwrap());
+        let store = match config.url.kind() {
+            BackendKind::Kubernetes => {
+                store::kubernetes::open(&config, Cluster::shared().await.config())
+            }
+            BackendKind::Postgres => store::postgres::open(&config),
+            BackendKind::MySql => store::mysql::open(&config),
+            BackendKind::Redis => store::redis::open(&config),
+            BackendKind::ZooKeeper => return Self::node(&site.url, key).await,
+        };
+        let store = store.unwrap();
+        store.report_to(Arc::new(drop));
+        Self::Record(store, key.clone())
+    }
+
+    async fn node(url: &str, key: &Key) -> Self {
+        const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
+        let connect = async || zk::Client::connect(url.trim_start_matches("zk://")).await;
+        let client = eventually("a plain session", PATIENCE, connect).await;
+        let parent = format!("/{}", utf8_percent_encode(key.as_stored(), ESCAPED));
+        let path = format!("{parent}/{}", client.list_children(&parent).await.unwrap()[0]);
+        Self::Node(client, path)
+    }
+
+    async fn read(&self) -> Vec<u8> {
+        match self {
+            Self::Record(store, key) => match exchange(store, Step::Read(key.clone())).await {
+                Ok(Outcome::Current(Some(stored))) => stored.value.into(),
+                other => panic!("{other:?}"),
+            },
+            Self::Node(client, path) => client.get_data(path).await.unwrap().0,
+        }
+    }
+
+    async fn write(&self, data: &[u8]) {
+        let (store, key) = match self {
+            Self::Record(store, key) => (store, key),
+            Self::Node(client, path) => {
+                client.set_data(path, data, None).await.unwrap();
+                return;
+            }
+        };
+        let (value, holder) = (Some(data.to_vec().into()), None);
+        let mut write =
+            Write { key: key.clone(), expected: None, value, grants: false, notify: true, holder };
+        while let Outcome::Current(found) =
+            exchange(store, Step::Write(write.clone())).await.unwrap()
+        {
+            write.expected = found.map(|stored| stored.version);
+        }
+    }
+}
+
+async fn exchange(store: &Arc<dyn RecordStore>, step: Step) -> dlock::Result<Outcome> {
+    let steps = [step];
+    eventually("the store's answer", PATIENCE, async || store.exchange(0, &steps).await)
+        .await
+        .remove(0)
+}
