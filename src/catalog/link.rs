@@ -14,7 +14,9 @@ use tokio_util::sync::CancellationToken;
 use crate::lock::{
     Error, Grant, HeartbeatRef, Key, Record, Request, Result, Standing, Ticket, Token,
 };
-use crate::store::{Backend, Claims, Following, Health, Heartbeat, Listener, Pace, Pulse, Wait};
+use crate::store::{
+    Backend, Claims, Following, Health, Heartbeat, Listener, Pace, Pulse, Wait, kept_by,
+};
 
 type Connection = Option<Arc<dyn Backend>>;
 
@@ -143,16 +145,14 @@ impl Backend for Link {
     }
 
     fn heartbeat(&self, namespace: &str, owner: &str, lease: Duration) -> Heartbeat {
-        let (pulses, heartbeat) = watch::channel(None);
         let (namespace, owner) = (namespace.to_owned(), owner.to_owned());
         let begin = move |backend: Arc<dyn Backend>| backend.heartbeat(&namespace, &owner, lease);
         let connections = self.connection.subscribe();
-        tokio::spawn(async move {
-            tokio::select! {
-                () = pulses.closed() => {}
-                () = relay(connections, begin, lease, &pulses) => drop(pulses.send_replace(None)),
-            }
+        let (heartbeat, task) = kept_by(async move |pulses| {
+            relay(connections, begin, lease, &pulses).await;
+            pulses.send_replace(None);
         });
+        tokio::spawn(task);
         heartbeat
     }
 

@@ -8,21 +8,15 @@ use tokio::sync::{Notify, watch};
 use super::core::Core;
 use super::renewal;
 use crate::lock::{Deadline, Grant, HeartbeatRef, Instant, Key, Request, Result, Standing, Ticket};
-use crate::store::{Heartbeat, Pulse, Wait};
+use crate::store::{Heartbeat, Pulse, Wait, kept_by};
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
 
 pub fn start(core: &Arc<Core>, key: Key, owner: &str, lease: Duration) -> Heartbeat {
-    let (pulses, heartbeat) = watch::channel(None);
     let keeper = Keeper { core: core.clone(), key, owner: owner.to_owned(), lease };
-    core.spawn(async move {
-        tokio::select! {
-            biased;
-            () = pulses.closed() => {}
-            () = keeper.run(&pulses) => {}
-        }
-    });
+    let (heartbeat, task) = kept_by(async move |pulses| keeper.run(&pulses).await);
+    core.spawn(task);
     heartbeat
 }
 

@@ -117,6 +117,21 @@ impl Drop for Following {
 /// The heartbeat is kept alive, or begun again under a new id, while any clone of this exists.
 pub type Heartbeat = watch::Receiver<Option<Pulse>>;
 
+/// A heartbeat, and the task that runs its keeper for as long as anybody has it.
+pub(crate) fn kept_by<Keeper: Future<Output = ()>>(
+    keeper: impl FnOnce(watch::Sender<Option<Pulse>>) -> Keeper,
+) -> (Heartbeat, impl Future<Output = ()>) {
+    let (pulses, heartbeat) = watch::channel(None);
+    let task = async move {
+        tokio::select! {
+            biased;
+            () = pulses.closed() => {}
+            () = keeper(pulses.clone()) => {}
+        }
+    };
+    (heartbeat, task)
+}
+
 /// One renewal of a heartbeat.
 ///
 /// A held claim that refers to `reference` and is not revoked is safe until `deadline`.

@@ -30,6 +30,7 @@ pub(crate) mod sql;
 #[cfg(feature = "zookeeper")]
 pub mod zookeeper;
 
+pub(crate) use backend::kept_by;
 pub use backend::{Backend, Claims, Following, Health, Heartbeat, Listener, Pace, Pulse, Wait};
 pub use compatibility::Compatibility;
 pub use config::{BackendKind, BackendUrl, Config, DEFAULT_MAX_LEASE, Tls, install_crypto};

@@ -15,7 +15,7 @@ use super::session::Session;
 use crate::lock::{
     Deadline, Error, Grant, HeartbeatRef, Instant, Key, Request, Result, Standing, Ticket, Token,
 };
-use crate::store::{Heartbeat, Pulse, Wait};
+use crate::store::{Heartbeat, Pulse, Wait, kept_by};
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
@@ -43,15 +43,9 @@ pub fn check_usable(session: &Session, reference: Option<&HeartbeatRef>) -> Resu
 }
 
 pub fn start(keys: &Arc<Keys>, key: Key, owner: &str, lease: Duration) -> Heartbeat {
-    let (pulses, heartbeat) = watch::channel(None);
     let keeper = Keeper { keys: keys.clone(), key, owner: owner.to_owned(), lease };
-    keys.spawn(async move {
-        tokio::select! {
-            biased;
-            () = pulses.closed() => {}
-            () = keeper.run(&pulses) => {}
-        }
-    });
+    let (heartbeat, task) = kept_by(async move |pulses| keeper.run(&pulses).await);
+    keys.spawn(task);
     heartbeat
 }
 
