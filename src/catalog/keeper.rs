@@ -105,7 +105,8 @@ impl Keeper {
         let silent = || Error::Unreachable(format!("no answer in {CHECK_TIMEOUT:?}"));
         let health = timeout(CHECK_TIMEOUT, connection.backend.health()).await;
         let health = health.unwrap_or_else(|_| Err(silent()))?;
-        self.state.paused_until = pause_end(paused_until, health.paused_for, Timestamp::now());
+        self.state.paused_until =
+            pause_end(paused_until, health.paused_for, self.catalog.host.wall().timestamp());
         self.state.health = Some(health.clone());
 
         let (wait, left) = match self.adopt(connection, &health).await? {
@@ -115,7 +116,8 @@ impl Keeper {
                 ("grants resume when the leases on the old one have run out".into(), Some(left))
             }
         };
-        self.state.paused_until = pause_end(paused_until, left, Timestamp::now());
+        self.state.paused_until =
+            pause_end(paused_until, left, self.catalog.host.wall().timestamp());
         let message = format!("the storage or its keys have changed, and {wait}");
         Err(NotReady::new(Reason::BackendMoving, message))
     }
@@ -126,7 +128,7 @@ impl Keeper {
         let connection = match known {
             Some(known) => known.clone(),
             None => {
-                let backend = crate::engine::connect(&source.config()).await?;
+                let backend = (self.catalog.connect)(source.config()).await?;
                 Connection { source: source.clone(), backend: Measured::wrap(&self.name, backend) }
             }
         };
@@ -195,7 +197,7 @@ impl Keeper {
     /// Keeps a connection for `linger`, so that the claims in its session can be adopted.
     fn retire(&self, backend: Arc<dyn Backend>, linger: Duration) {
         let closing = self.catalog.closing.clone();
-        self.catalog.tasks.spawn(async move {
+        self.catalog.spawn(async move {
             closing.run_until_cancelled(sleep(linger)).await;
             backend.flush().await;
         });

@@ -18,13 +18,16 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use kube::{Api, Client};
 use parking_lot::RwLock;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::store::Backend;
+use crate::host::Host;
+use crate::lock::Result;
+use crate::store::{Backend, Config};
 use backend::{BackendObject, SecretData};
 use binding::Replica;
 use cache::Cache;
@@ -54,6 +57,20 @@ pub struct Settings {
     pub pod_name: Option<String>,
 }
 
+/// What a replica runs on. A simulation supplies its own.
+pub struct Platform {
+    /// Its clocks and tasks.
+    pub host: Arc<dyn Host>,
+    /// The client for the API server.
+    pub client: Client,
+    /// The backend of locks that name none.
+    pub built_in: Arc<dyn Backend>,
+    /// Opens the backend that a `LockBackend` names.
+    pub connect: Connect,
+}
+
+type Connect = Box<dyn Fn(Config) -> BoxFuture<'static, Result<Arc<dyn Backend>>> + Send + Sync>;
+
 /// The cluster that the operator serves.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cluster {
@@ -65,6 +82,8 @@ pub struct Cluster {
 
 /// Answers from memory, so it goes on answering while the API server is away.
 pub struct Catalog {
+    host: Arc<dyn Host>,
+    connect: Connect,
     client: Client,
     settings: Settings,
     cluster: Cluster,
@@ -85,14 +104,13 @@ pub struct Catalog {
 
 impl Catalog {
     /// Starts the watches, and returns once each has listed its objects, however long that takes.
-    pub async fn start(
-        client: Client,
-        settings: Settings,
-        built_in: Arc<dyn Backend>,
-    ) -> Arc<Self> {
+    pub async fn start(platform: Platform, settings: Settings) -> Arc<Self> {
+        let Platform { host, client, built_in, connect } = platform;
         let id = watches::cluster_id(&client).await;
         let name = settings.cluster_name.clone().unwrap_or_else(|| id.chars().take(8).collect());
         let catalog = Arc::new(Self {
+            host,
+            connect,
             client,
             cluster: Cluster { id, name },
             replica: Replica::this_process(settings.pod_name.clone()),
@@ -118,6 +136,11 @@ impl Catalog {
         while self.kept.read().values().any(|kept| kept.state.describes.is_none()) {
             let _ = changes.changed().await;
         }
+    }
+
+    /// This replica's clocks and tasks.
+    pub fn host(&self) -> &Arc<dyn Host> {
+        &self.host
     }
 
     /// The client for the API server.
@@ -179,6 +202,11 @@ impl Catalog {
         self.closing.cancel();
         self.tasks.close();
         tokio::join!(self.built_in.flush(), self.tasks.wait());
+    }
+
+    /// Starts a task that [`Catalog::close`] waits for.
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.host.spawn(Box::pin(self.tasks.track_future(task)));
     }
 
     fn tell_locks(&self, affected: impl Fn(&LockObject) -> bool) {

@@ -84,7 +84,7 @@ impl Catalog {
         for (name, object) in backends.iter() {
             kept.entry(name.clone()).or_insert_with(|| {
                 let (wanted, receiver) = watch::channel(Some(wanted_of(object)));
-                self.tasks.spawn(Keeper::new(self.clone(), name.clone()).run(receiver));
+                self.spawn(Keeper::new(self.clone(), name.clone()).run(receiver));
                 Kept { wanted, state: State::connecting() }
             });
         }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use k8s_openapi::api::core::v1::{Namespace, Secret};
 use kube::core::DeserializeGuard;
 use kube::runtime::watcher::Config;
@@ -42,7 +43,7 @@ impl Catalog {
     }
 
     fn spawn_watch(&self, watch: impl Future<Output = ()> + Send + 'static) {
-        tokio::spawn(self.closing.clone().run_until_cancelled_owned(watch));
+        self.host.spawn(self.closing.clone().run_until_cancelled_owned(watch).map(drop).boxed());
     }
 
     async fn watch_locks(self: Arc<Self>) {

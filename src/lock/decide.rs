@@ -123,6 +123,11 @@ impl Draft<'_> {
                     Some(index) => index,
                     None => self.enqueue(request)?,
                 };
+                let claim = &mut self.record.claims[index];
+                // Only the receipt for a write tells whether the grant is older than a failover.
+                if claim.request.heartbeat.is_some() && claim.holding.is_some() {
+                    stamp(claim, self.context);
+                }
                 self.stay(index, *give_up)
             }
             Op::Stay { ticket, give_up } => self.stay(self.expect(ticket)?, *give_up),

@@ -57,7 +57,8 @@ impl Leadership {
             publish.send_replace(Some(record.unwrap_or_default()));
         });
         Ok(Self {
-            client: Client::new(backend.clone()).in_namespace(&settings.namespace),
+            client: Client::on_host(backend.clone(), catalog.host().clone())
+                .in_namespace(&settings.namespace),
             name,
             replica: replica_name(catalog),
             record,
@@ -98,6 +99,7 @@ impl Leadership {
                     holder.is_some_and(|h| is_ready(h) && h.request.holder != self.replica)
                 };
                 tokio::select! {
+                    biased;
                     outcome = offer.acquire() => outcome,
                     _ = changes.changed() => continue,
                     () = self.until(is_needless) => continue,

@@ -15,4 +15,5 @@ mod status;
 mod topics;
 
 pub(crate) use pods::{Pod, WirePod};
+pub use reconciler::run as reconcile;
 pub(crate) use spec::Handover;

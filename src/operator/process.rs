@@ -14,8 +14,8 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::monitoring;
-use crate::catalog::{Catalog, Settings};
-use crate::engine::Engine;
+use crate::catalog::{Catalog, Platform, Settings};
+use crate::engine::{self, Engine};
 use crate::host::Host;
 use crate::server::{self, Server, webhook};
 use crate::store::kubernetes::{Scope, Store, Watch};
@@ -90,13 +90,14 @@ async fn start_catalog(options: &Options) -> Result<Arc<Catalog>> {
         watch: settings.watch_namespace.clone().map_or(Watch::Cluster, Watch::Namespace),
     };
     let store = Arc::new(Store::new(options.cluster.clone(), scope)?);
-    let built_in = Arc::new(Engine::start(store, <dyn Host>::system(), true));
-    Ok(Catalog::start(
-        crate::store::kubernetes::client(options.cluster.clone())?,
-        settings,
-        built_in,
-    )
-    .await)
+    let host = <dyn Host>::system();
+    let platform = Platform {
+        client: crate::store::kubernetes::client(options.cluster.clone())?,
+        built_in: Arc::new(Engine::start(store, host.clone(), true)),
+        connect: Box::new(|config| async move { engine::connect(&config).await }.boxed()),
+        host,
+    };
+    Ok(Catalog::start(platform, settings).await)
 }
 
 async fn start_tasks(
@@ -111,7 +112,7 @@ async fn start_tasks(
     let ca_bundle = server.ca_bundle();
     let webhook = webhook::router(options.webhook.clone(), move || ca_bundle.borrow().to_string());
     tasks.spawn(server.serve(webhook, shutdown.clone()));
-    tasks.spawn(super::reconciler::run(catalog.clone(), shutdown.clone()));
+    tasks.spawn(super::reconcile(catalog.clone(), shutdown.clone()));
     Ok(())
 }
 

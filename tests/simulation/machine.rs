@@ -13,18 +13,48 @@ use parking_lot::Mutex;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
+use crate::network::{Outage, PATHS, Path};
+
 /// True time and chance, which all machines share.
 pub struct World {
     start: tokio::time::Instant,
     chance: Mutex<SmallRng>,
-    /// While this is set, messages are lost, repeated and held up.
+    story: Mutex<Vec<String>>,
+    /// Whether faults still strike.
     pub stormy: Mutex<bool>,
+    /// Where messages are lost, repeated and held up meanwhile.
+    pub lossy: Mutex<&'static [Path]>,
 }
 
 impl World {
     pub fn new(seed: u64) -> Arc<Self> {
         let chance = SmallRng::seed_from_u64(seed).into();
-        Arc::new(Self { start: tokio::time::Instant::now(), chance, stormy: true.into() })
+        let start = tokio::time::Instant::now();
+        Arc::new(Self {
+            start,
+            chance,
+            story: Mutex::default(),
+            stormy: true.into(),
+            lossy: PATHS.into(),
+        })
+    }
+
+    /// Notes what happens, for whoever reads a failure.
+    pub fn tell(&self, what: &str) {
+        tracing::info!("{what}");
+        self.story.lock().push(format!("{:?}: {what}", self.now()));
+    }
+
+    pub fn story(&self) -> Vec<String> {
+        self.story.lock().clone()
+    }
+
+    pub fn is_stormy(&self) -> bool {
+        *self.stormy.lock()
+    }
+
+    pub fn is_lossy(&self, path: Path) -> bool {
+        self.is_stormy() && self.lossy.lock().contains(&path)
     }
 
     pub fn now(&self) -> Duration {
@@ -58,10 +88,9 @@ pub struct Machine {
 
 #[derive(Default)]
 pub struct State {
-    pub wall_offset_ms: u64,
-    pub dead: bool,
-    pub cannot_send_until: Duration,
-    pub cannot_hear_until: Duration,
+    pub outages: [Outage; PATHS.len()],
+    wall_offset_ms: u64,
+    dead: bool,
     freezes: u32,
     sleepers: Vec<Waker>,
 }
@@ -93,6 +122,12 @@ impl Machine {
             state.freezes -= 1;
             state.sleepers.drain(..).for_each(Waker::wake);
         });
+    }
+
+    /// Moves the wall clock by up to an hour either way.
+    pub fn step_wall_clock(&self) {
+        let mut state = self.state.lock();
+        state.wall_offset_ms = state.wall_offset_ms + self.world.pick(0..7_200_000) - 3_600_000;
     }
 
     pub fn kill(&self) {

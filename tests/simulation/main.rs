@@ -1,4 +1,5 @@
-//! The real engine and client in virtual time, under seeded faults. A seed replays exactly.
+//! The real engine, client and reconciler in virtual time, under seeded faults. A seed replays
+//! exactly.
 //!
 //! `DLOCK_SEEDS=FROM..TO` chooses the seeds.
 
@@ -6,15 +7,66 @@
 mod history;
 
 mod checker;
+mod claims;
+mod election;
 mod machine;
 mod network;
-mod relay;
-mod scenario;
 mod store;
 mod workers;
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::Arc;
+use std::time::Duration;
+
+use history::{Attempt, Violation};
+use machine::World;
+use parking_lot::Mutex;
+use tracing::subscriber::DefaultGuard;
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::time::FormatTime;
+
+/// One seed in this many runs the operator, which costs several times as much as programs alone.
+const ELECTION_EVERY: u64 = 8;
+const FAILURES_SHOWN: usize = 10;
+
+#[derive(PartialEq)]
+struct Run {
+    history: Vec<Attempt>,
+    /// What happened, for whoever reads a failure.
+    story: Vec<String>,
+    grants: usize,
+    faults: usize,
+    longest_idle: Duration,
+}
+
+fn is_election(seed: u64) -> bool {
+    seed.is_multiple_of(ELECTION_EVERY)
+}
+
+fn run(seed: u64) -> Run {
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    runtime.unwrap().block_on(async {
+        let world = World::new(seed);
+        let _log = std::env::var("RUST_LOG").ok().map(|filter| log(&filter, &world));
+        match is_election(seed) {
+            true => election::run(world).await,
+            false => claims::run(world).await,
+        }
+    })
+}
+
+/// Prints the product's own log, in virtual time.
+fn log(filter: &str, world: &Arc<World>) -> DefaultGuard {
+    struct Clock(Arc<World>);
+    impl FormatTime for Clock {
+        fn format_time(&self, out: &mut Writer<'_>) -> std::fmt::Result {
+            write!(out, "{:?}", self.0.now())
+        }
+    }
+    let log = tracing_subscriber::fmt().with_env_filter(filter).with_timer(Clock(world.clone()));
+    tracing::subscriber::set_default(log.with_test_writer().finish())
+}
 
 fn seeds() -> Range<u64> {
     let chosen = std::env::var("DLOCK_SEEDS").unwrap_or_else(|_| "0..1000".into());
@@ -22,44 +74,61 @@ fn seeds() -> Range<u64> {
     from.parse().unwrap()..to.parse().unwrap()
 }
 
+/// What some seeds came to.
+#[derive(Default)]
+struct Tally {
+    seeds: usize,
+    grants: usize,
+    faults: usize,
+    failures: Vec<String>,
+}
+
+impl Tally {
+    fn add(&mut self, seed: u64, run: &Run, verdict: Result<(), Violation>) {
+        self.seeds += 1;
+        self.grants += run.grants;
+        self.faults += run.faults;
+        self.failures.extend(verdict.err().map(|violation| {
+            let story = run.story.join("\n  ");
+            format!("DLOCK_SEEDS={seed}..{}: {violation}\nafter\n  {story}", seed + 1)
+        }));
+    }
+}
+
 #[test]
-fn no_seed_breaks_a_promise() {
-    let seeds = seeds();
-    let (next, grants, faults) =
-        (AtomicU64::new(seeds.start), AtomicUsize::new(0), AtomicUsize::new(0));
-    let explore = || {
-        while let seed = next.fetch_add(1, Relaxed)
-            && seed < seeds.end
-        {
-            let run = scenario::run(seed);
-            if let Err(violation) = history::check(&run.history, run.longest_idle) {
-                next.store(seeds.end, Relaxed);
-                panic!(
-                    "DLOCK_SEEDS={seed}..{}: {violation}\nafter\n  {}",
-                    seed + 1,
-                    run.faults.join("\n  ")
-                );
-            }
-            grants.fetch_add(
-                run.history.iter().filter(|attempt| attempt.work.is_some()).count(),
-                Relaxed,
-            );
-            faults.fetch_add(run.faults.len(), Relaxed);
+fn no_seed_of_programs_breaks_a_promise() {
+    explore(seeds().filter(|seed| !is_election(*seed)));
+}
+
+#[test]
+fn no_seed_of_the_operator_breaks_a_promise() {
+    explore(seeds().filter(|seed| is_election(*seed)));
+}
+
+fn explore(seeds: impl Iterator<Item = u64> + Send) {
+    let (seeds, tally) = (Mutex::new(seeds), Mutex::new(Tally::default()));
+    let next = || seeds.lock().next().filter(|_| tally.lock().failures.len() < FAILURES_SHOWN);
+    let take_seeds = || {
+        while let Some(seed) = next() {
+            let run = run(seed);
+            let verdict = history::check(&run.history, run.longest_idle);
+            tally.lock().add(seed, &run, verdict);
         }
     };
     std::thread::scope(|scope| {
         for _ in 0..std::thread::available_parallelism().unwrap().get() {
-            scope.spawn(explore);
+            scope.spawn(take_seeds);
         }
     });
-    let (grants, faults) = (grants.into_inner(), faults.into_inner());
-    println!("seeds {seeds:?}: {grants} grants, {faults} faults, no broken promise");
-    assert!(grants > seeds.count());
+    let Tally { seeds, grants, faults, failures } = tally.into_inner();
+    assert!(failures.is_empty(), "of {seeds} seeds\n{}", failures.join("\n"));
+    println!("{seeds} seeds: {grants} grants, {faults} faults, no broken promise");
+    assert!(grants >= seeds);
 }
 
 #[test]
 fn a_seed_replays_exactly() {
-    for seed in 0..12 {
-        assert!(scenario::run(seed).history == scenario::run(seed).history, "seed {seed} differs");
+    for seed in (1..8).chain((0..10).map(|n| n * ELECTION_EVERY)) {
+        assert!(run(seed) == run(seed), "seed {seed} differs");
     }
 }

@@ -6,20 +6,23 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use dlock::Result;
+use dlock::engine::Engine;
 use dlock::host::Host;
-use dlock::lock::{Key, Version};
+use dlock::lock::{Key, Record, Version};
 use dlock::store::{
-    Change, ChangeSink, Feed, Health, Outcome, PauseTimer, RecordStore, Shape, Step, Stored, Write,
-    Written,
+    Backend, Change, ChangeSink, Feed, Health, Outcome, PauseTimer, RecordStore, Shape, Step,
+    Stored, Write, Written,
 };
 use futures::stream::{self, BoxStream, StreamExt};
+use itertools::Itertools;
 use parking_lot::Mutex;
 
 use crate::machine::{Machine, World};
-use crate::network;
+use crate::network::{self, Path};
 
 pub struct Database {
     world: Arc<World>,
+    path: Path,
     shape: Shape,
     max_lease: Duration,
     pub state: Mutex<State>,
@@ -28,7 +31,7 @@ pub struct Database {
 #[derive(Default)]
 pub struct State {
     pub records: BTreeMap<Key, Stored>,
-    pub stalled_until: Duration,
+    stalled_until: Duration,
     /// What each write replaced, and when.
     undo: Vec<(Duration, Key, Option<Stored>)>,
     version: Version,
@@ -38,26 +41,34 @@ pub struct State {
 }
 
 impl Database {
-    pub fn new(world: &Arc<World>, feed: Feed, max_lease: Duration) -> Arc<Self> {
+    pub fn new(world: &Arc<World>, path: Path, feed: Feed, max_lease: Duration) -> Arc<Self> {
         let shape = Shape {
             lanes: world.pick(1..3) as usize,
             max_batch: 8,
             max_record_bytes: 1 << 16,
             feed,
         };
-        Arc::new(Self { world: world.clone(), shape, max_lease, state: Mutex::default() })
+        Arc::new(Self { world: world.clone(), path, shape, max_lease, state: Mutex::default() })
     }
 
-    pub fn connect(self: &Arc<Self>, machine: &Arc<Machine>) -> Arc<dyn RecordStore> {
-        let (database, machine) = (self.clone(), machine.clone());
+    /// The real engine on `machine`, connected to this.
+    pub fn engine(
+        self: &Arc<Self>,
+        machine: &Arc<Machine>,
+        serves_cluster: bool,
+    ) -> Arc<dyn Backend> {
         let connection = Arc::new(Connection {
-            database,
-            machine,
+            database: self.clone(),
+            machine: machine.clone(),
             sink: OnceLock::new(),
             pause: PauseTimer::default(),
         });
         self.state.lock().listeners.push(Arc::downgrade(&connection));
-        connection
+        Arc::new(Engine::start(connection, machine.host(), serves_cluster))
+    }
+
+    pub fn feed(&self) -> Feed {
+        self.shape.feed
     }
 
     /// The API server, whose feed is complete, never loses a write.
@@ -65,8 +76,21 @@ impl Database {
         self.shape.feed != Feed::Complete
     }
 
-    /// Promotes a replica that is `lag` behind.
-    pub fn fail_over(&self, lag: Duration) {
+    pub fn record(&self, key: &Key) -> Record {
+        let stored = self.state.lock().records.get(key).cloned();
+        stored
+            .map(|stored| Record::decode(&stored.value, stored.version).unwrap())
+            .unwrap_or_default()
+    }
+
+    pub fn stall(&self, span: Duration) -> String {
+        self.state.lock().stalled_until = self.world.now() + span;
+        format!("the database stalls for {span:?}")
+    }
+
+    /// Promotes a replica that is `lag` behind, or now and then an empty one.
+    pub fn fail_over(&self, lag: Duration) -> String {
+        let lag = if self.world.percent(20) { Duration::from_secs(3600) } else { lag };
         let mut state = self.state.lock();
         let now = self.world.now();
         while let Some((_, key, before)) = state.undo.pop_if(|(time, ..)| *time + lag > now) {
@@ -78,6 +102,7 @@ impl Database {
         state.version += 1_000_000;
         (state.epoch_start, state.paused) = (state.version, true);
         self.announce(&state, &Change::Resync);
+        format!("a replica of the database that is {lag:?} behind is promoted")
     }
 
     fn serve(
@@ -104,6 +129,7 @@ impl Database {
             return Outcome::Paused(self.max_lease);
         }
         let (key, version) = (write.key.clone(), state.version);
+        tracing::debug!("{key} at {version}: {}", describe(write, version));
         state.undo.push((self.world.now(), key.clone(), current));
         match write.value.clone() {
             Some(value) => state.records.insert(key.clone(), Stored { version, value }),
@@ -126,7 +152,7 @@ impl Database {
         {
             let (mut change, complete) = (change.clone(), self.shape.feed == Feed::Complete);
             tokio::spawn(async move {
-                while !network::carry(&listener.machine, false).await {
+                while !network::carry(&listener.machine, listener.database.path, false).await {
                     if !complete {
                         return;
                     }
@@ -137,6 +163,12 @@ impl Database {
             });
         }
     }
+}
+
+fn describe(write: &Write, version: Version) -> String {
+    let record = write.value.as_ref().map(|value| Record::decode(value, version).unwrap());
+    let claims = record.iter().flat_map(|record| &record.claims);
+    claims.map(|c| format!("{} ({:.4}) {:?}", c.request.holder, c.id(), c.token())).join(", ")
 }
 
 struct Connection {
@@ -164,7 +196,7 @@ impl Connection {
                 Ok(database.serve(&steps, watched_epoch))
             }
         };
-        network::call(&self.machine, serve).await
+        network::call(&self.machine, self.database.path, serve).await
     }
 }
 
@@ -203,11 +235,18 @@ impl RecordStore for Connection {
     }
 
     async fn health(&self) -> Result<Health> {
-        unreachable!("no worker asks")
+        self.send(&[], None).await?;
+        Ok(Health {
+            server_version: "simulated".into(),
+            storage_id: "simulated".into(),
+            max_lease: self.database.max_lease,
+            paused_for: None,
+            warnings: Vec::new(),
+        })
     }
 
     async fn init(&self) -> Result<()> {
-        unreachable!("no worker asks")
+        unreachable!("nobody asks")
     }
 
     async fn flush(&self) {}

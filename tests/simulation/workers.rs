@@ -8,23 +8,30 @@ use dlock::client::{Progress, Tenure};
 use dlock::host::Host;
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio::time::sleep;
 
 use crate::history::{Attempt, Work};
 use crate::machine::Machine;
 
-/// The locks, and their permits.
-pub const LOCKS: [(&str, u32); 3] = [("mutex", 1), ("mutex", 1), ("pool", 2)];
-
 type Attempts = Vec<(Attempt, Arc<Machine>)>;
 
 #[derive(Clone, Default)]
-pub struct Log(pub Arc<Mutex<Attempts>>);
+pub struct Log(Arc<Mutex<Attempts>>);
 
 impl Log {
     pub fn begin(&self, attempt: Attempt, machine: &Arc<Machine>) -> Entry {
         let mut attempts = self.0.lock();
         attempts.push((attempt, machine.clone()));
         Entry { log: self.clone(), index: attempts.len() - 1, machine: machine.clone() }
+    }
+
+    /// Nothing is owed to a process that has died.
+    pub fn history(&self) -> Vec<Attempt> {
+        let excused = |(attempt, machine): &(Attempt, Arc<Machine>)| Attempt {
+            must_succeed: attempt.must_succeed && !machine.is_dead(),
+            ..attempt.clone()
+        };
+        self.0.lock().iter().map(excused).collect()
     }
 }
 
@@ -57,15 +64,25 @@ pub struct Worker {
     pub name: String,
     pub machine: Arc<Machine>,
     pub client: Client,
+    /// The keys that it takes, and their permits.
+    pub locks: Vec<(&'static str, u32)>,
     pub lease: Duration,
     pub log: Log,
 }
 
 impl Worker {
+    pub async fn work_through_the_storm(self) {
+        let world = &self.machine.world;
+        while world.is_stormy() {
+            self.take_a_turn(false).await;
+            sleep(world.part_of(self.lease, 1..60)).await;
+        }
+    }
+
     /// Takes one lock in some way, works, and lets go.
     pub async fn take_a_turn(&self, calm: bool) {
         let world = &self.machine.world;
-        let &(key, permits) = world.one_of(&LOCKS);
+        let &(key, permits) = world.one_of(&self.locks);
         let (shared, priority) = (permits == 1 && world.percent(20), i32::from(world.percent(20)));
         let patient = calm || world.percent(70);
         let attempt = Attempt {

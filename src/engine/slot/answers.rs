@@ -71,11 +71,11 @@ impl Slot {
         };
         waiter.request = claim.request.clone();
         waiter.lease = bought(claim, write);
-        if let Some((sent, written)) = write.filter(|_| claim.request.heartbeat.is_none()) {
+        if let Some((sent, written)) = write {
             waiter.least_token =
                 if claim.holding.is_some() { written.epoch_start } else { written.version };
             // A prompt answer counts from the call's arrival, and so is valid for exactly a lease.
-            if sent - waiter.arrived > waiter.lease / 10 {
+            if claim.request.heartbeat.is_none() && sent - waiter.arrived > waiter.lease / 10 {
                 waiter.renewed = sent;
             }
         }

@@ -130,8 +130,8 @@ fn sort_out_duplicates(facts: &Facts, places: &mut [Place]) {
 
 fn mark(facts: &Facts, place: &Place, plan: &mut Plan) {
     if let (Presence::Here(pod), Some(token)) = (place.pod, place.seat.claim.token())
-        && place.seat.is_safe(facts)
         && !pod.mark(&facts.spec.name).is_some_and(|mark| mark.shows(token))
+        && place.seat.may_be_shown(facts, plan)
     {
         plan.calls.push(Call::Mark(pod.clone(), Marking::Set(token)));
     }

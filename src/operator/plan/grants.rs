@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use compact_str::CompactString;
+use itertools::Itertools;
 
-use super::{Facts, Memory, Plan, Seat};
+use super::{Facts, Memory, Plan, Seat, Vetting};
 use crate::lock::{Record, Token};
 use crate::operator::cause::Cause;
 use crate::operator::spec::Way;
@@ -23,6 +24,7 @@ pub fn track(facts: &Facts, record: &Record, memory: &mut Memory, plan: &mut Pla
     let is_news = std::mem::replace(&mut memory.has_read_record, true);
     let seats = memory.seats.drain(..).map(|seat| (seat.claim.request.ticket.id.clone(), seat));
     let mut earlier: HashMap<_, _> = seats.collect();
+    let vetted = std::mem::take(&mut memory.vetted);
     let (mut granted, mut ended) = (Vec::new(), Vec::new());
     for claim in record.claims.iter().filter(|claim| facts.owns(claim)) {
         let mut known = earlier.remove(claim.id());
@@ -33,11 +35,14 @@ pub fn track(facts: &Facts, record: &Record, memory: &mut Memory, plan: &mut Pla
             granted_at: None,
             age_at_sight: Duration::ZERO,
             foreign_since: None,
+            vetting: Vetting::Pending,
             cause: None,
             drain: None,
             exits: None,
         });
         seat.claim = claim.clone();
+        let answer = vetted.iter().rfind(|(token, _)| claim.token() == Some(*token));
+        seat.vetting = answer.map_or(seat.vetting, |(_, outcome)| *outcome);
         if let Some(holding) = claim.holding.as_ref().filter(|_| seat.granted_at.is_none()) {
             // Only a grant from before our time has to be dated by the wall clock.
             let age = if is_news { Duration::ZERO } else { wall - holding.since };
@@ -53,7 +58,7 @@ pub fn track(facts: &Facts, record: &Record, memory: &mut Memory, plan: &mut Pla
     }
     memory.seats.shrink_to_fit();
     memory.joining.retain(|request| record.find(&request.ticket.id).is_none());
-    ended.extend(earlier.into_values().filter(Seat::holds));
+    ended.extend(earlier.into_values().filter(Seat::holds).sorted_by_key(|s| s.claim.token()));
     plan.notes.extend(ended.iter().map(|seat| Note::Ended {
         holder: seat.claim.request.holder.clone(),
         cause: seat.cause.unwrap_or_else(|| unplanned_end(seat, facts)),

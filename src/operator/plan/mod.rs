@@ -46,11 +46,13 @@ pub struct Facts<'a> {
     pub owns_name: bool,
     /// Whether a new claim may be made now.
     pub may_join: bool,
+    /// Whether the backend can lose writes, and so bring back a grant that had ended.
+    pub may_forget: bool,
     pub pods: &'a Pods,
     pub cluster: &'a Cluster,
     pub now: Instant,
     pub wall: WallTime,
-    pub new_id: &'a dyn Fn() -> String,
+    pub new_id: &'a dyn Fn() -> CompactString,
 }
 
 /// Whether the lock's claims can be trusted.
@@ -78,12 +80,23 @@ pub enum Shown {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Call {
     Join(Arc<Request>),
+    /// Joins again, to hear whether the grant with this token is older than a failover.
+    Vet(Arc<Request>, Token),
     Release(Ticket),
     Adopt(Ticket, HeartbeatRef),
     Revoke(CompactString),
     Mark(Arc<Pod>, Marking),
     /// Asks whether a pod that the watch has not reported exists.
     Find(PodRef),
+}
+
+/// Whether a grant may be shown to its holder for the first time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vetting {
+    Pending,
+    Passed,
+    /// In the writes that a failover lost, it may have ended and a higher token been given out.
+    Failed,
 }
 
 /// What the `Acquired` condition should say.
@@ -121,6 +134,8 @@ pub struct Memory {
     seats: Vec<Seat>,
     /// Claims that were asked for and are not in the record yet.
     joining: Vec<Arc<Request>>,
+    /// Answers about grants that the record may not have shown yet.
+    vetted: Vec<(Token, Vetting)>,
     strays: Strays,
     /// When pods were last marked for API claims, and with which tokens.
     marking: Option<(Instant, Vec<Token>)>,
@@ -138,6 +153,7 @@ struct Seat {
     age_at_sight: Duration,
     /// Since when it has referred to another heartbeat than ours.
     foreign_since: Option<Instant>,
+    vetting: Vetting,
     cause: Option<Cause>,
     drain: Option<Drain>,
     /// How often each container of its pod had exited when the claim was first seen.
@@ -167,6 +183,10 @@ impl Memory {
             .iter()
             .filter_map(|seat| PodRef::of(&seat.claim.request))
             .chain(self.strays.pods().cloned())
+    }
+
+    pub fn note_vetting(&mut self, token: Token, outcome: Vetting) {
+        self.vetted.push((token, outcome));
     }
 
     pub fn has_claims(&self) -> bool {
@@ -248,16 +268,28 @@ impl Seat {
         if self.claim.ending().is_some() {
             return Some(Cause::Revoked);
         }
-        let Some(heartbeat) = facts.heartbeat() else { return Some(Cause::NotRenewed) };
+        if self.vetting == Vetting::Failed {
+            return Some(Cause::Lost);
+        }
         if self.is_safe(facts) {
             self.foreign_since = None;
             return None;
         }
+        self.vetting = Vetting::Pending;
+        let Some(heartbeat) = facts.heartbeat() else { return Some(Cause::NotRenewed) };
         let request = &self.claim.request;
         plan.calls.push(Call::Adopt(request.ticket.clone(), heartbeat.clone()));
         let since = *self.foreign_since.get_or_insert(facts.now);
         plan.reached(since + benefit_of_doubt(request.lease), facts.now)
             .then_some(Cause::NotRenewed)
+    }
+
+    /// Whether its grant may be shown now. If that is not known, the plan finds out.
+    fn may_be_shown(&self, facts: &Facts, plan: &mut Plan) -> bool {
+        let Some(token) = self.claim.token().filter(|_| self.is_safe(facts)) else { return false };
+        let is_unsure = facts.may_forget && self.vetting != Vetting::Passed;
+        plan.calls.extend(is_unsure.then(|| Call::Vet(self.claim.request.clone(), token)));
+        !is_unsure
     }
 
     fn is_safe(&self, facts: &Facts) -> bool {

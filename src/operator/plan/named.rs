@@ -54,13 +54,15 @@ fn hold(facts: &Facts, holder: &NamedHolder, seat: &mut Seat, plan: &mut Plan) -
     seat.cause = match facts.shown {
         Shown::Acquired(Some(shown)) if token != Some(*shown) => Some(Cause::Lost),
         _ if is_used_up => Some(Cause::Expired),
-        _ => lapse.filter(|cause| was_told || *cause == Cause::Revoked),
+        _ => lapse.filter(|cause| was_told || *cause != Cause::NotRenewed),
     };
     match seat.cause {
         Some(cause) => Verdict::Ended(cause),
         None if lapse.is_some() => Verdict::Unavailable,
         None if !seat.holds() => Verdict::Waiting,
-        None if seat.is_safe(facts) => Verdict::Acquired(token),
+        None if was_told && seat.is_safe(facts) || seat.may_be_shown(facts, plan) => {
+            Verdict::Acquired(token)
+        }
         None => Verdict::Unchanged,
     }
 }

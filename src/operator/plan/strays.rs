@@ -5,6 +5,7 @@ use compact_str::CompactString;
 use super::{Call, Drain, Facts, Plan, Seat};
 use crate::operator::cause::Cause;
 use crate::operator::pods::{Marking, PodRef, Presence};
+use crate::operator::spec::Spec;
 
 /// Each takes up a permit until it is unmarked and has had time to stop.
 #[derive(Debug, Default)]
@@ -46,20 +47,31 @@ impl Strays {
 
     /// Unmarks the pods that hold no claim, and forgets those that have had time to stop.
     pub fn clear(&mut self, facts: &Facts, holds: impl Fn(&PodRef) -> bool, plan: &mut Plan) {
-        let (name, lease) = (&facts.spec.name, facts.spec.lease);
+        let name = &facts.spec.name;
         for pod in facts.unmark_others(Cause::Lost, |pod| holds(&pod.id), plan) {
             self.remember(&pod.id, pod.mark(name).is_some_and(|mark| mark.condition));
         }
-        // An earlier reconciler may have left in the middle of such a wait.
         if !std::mem::replace(&mut self.has_looked_back, true) {
-            for pod in facts.pods.touched_by(&facts.spec.namespace, name) {
-                let lost_at = pod.mark(name).and_then(|mark| mark.lost_at);
-                if lost_at.is_some_and(|at| facts.wall < at + lease * 2) {
-                    self.remember(&pod.id, true);
-                }
-            }
+            self.look_back(facts, &holds);
         }
         self.pods.retain_mut(|stray| !holds(&stray.pod) && !stray.has_stopped(facts, plan));
+    }
+
+    /// An earlier reconciler may have left in the middle of such a wait, or before it began.
+    fn look_back(&mut self, facts: &Facts, holds: impl Fn(&PodRef) -> bool) {
+        let Spec { namespace, name, lease, permits, .. } = facts.spec;
+        let touched = || facts.pods.touched_by(namespace, name);
+        // Whoever marked the last of these had waited for all the others.
+        if touched().filter(|pod| pod.is_marked(name) && holds(&pod.id)).count()
+            >= *permits as usize
+        {
+            return;
+        }
+        let since = facts.now - *lease;
+        let recent = touched().filter(|pod| since < pod.marks_seen || pod.grace_end.is_some());
+        for pod in recent.chain(facts.pods.departed_from(namespace, name, since)) {
+            self.remember(&pod.id, pod.mark(name).is_some_and(|mark| mark.was_lost));
+        }
     }
 
     fn remember(&mut self, pod: &PodRef, was_holder: bool) {

@@ -19,6 +19,8 @@ struct Story {
     pods: Pods,
     memory: Memory,
     now: Instant,
+    /// Lower tokens date from before the last failover.
+    epoch_start: Token,
     counter: Cell<u64>,
 }
 
@@ -48,6 +50,7 @@ impl Story {
             pods: Pods::default(),
             memory: Memory::default(),
             now: Instant(Duration::from_secs(1000)),
+            epoch_start: 0,
             counter: Cell::new(0),
         }
     }
@@ -81,7 +84,7 @@ impl Story {
             },
         };
         change(&mut pod);
-        pod.version = self.next();
+        (pod.version, pod.marks_seen) = (self.next(), self.now);
         self.pods.apply(pod, self.now);
     }
 
@@ -100,11 +103,12 @@ impl Story {
             closing: None,
             owns_name: true,
             may_join: true,
+            may_forget: true,
             pods: &self.pods,
             cluster: &Cluster { id: "cluster".into(), name: "east".into() },
             now: self.now,
             wall: self.wall(),
-            new_id: &|| ids.replace(ids.get() + 1).to_string(),
+            new_id: &|| ids.replace(ids.get() + 1).to_string().into(),
         };
         plan(&facts, &mut self.memory)
     }
@@ -124,6 +128,11 @@ impl Story {
     fn make(&mut self, call: Call) {
         match call {
             Call::Join(request) => self.write(Some(Op::Join { request, give_up: false })),
+            Call::Vet(_, token) => {
+                let outcome =
+                    if token < self.epoch_start { Vetting::Failed } else { Vetting::Passed };
+                self.memory.note_vetting(token, outcome);
+            }
             Call::Release(ticket) => self.write(Some(Op::Leave { ticket, keep_for: None })),
             Call::Adopt(ticket, heartbeat) => self.write(Some(Op::Adopt { ticket, heartbeat })),
             Call::Revoke(_) | Call::Find(_) => panic!("unexpected {call:?}"),
@@ -361,4 +370,39 @@ fn a_restarted_container_keeps_the_claim_that_it_makes() {
     story.edit("a", |pod| pod.containers[0] = exited);
     story.settle();
     assert_eq!(story.record.claims.iter().map(Claim::id).collect::<Vec<_>>(), ["second"]);
+}
+
+#[test]
+fn a_grant_that_a_failover_brings_back_is_not_shown_again() {
+    let mut story = Story::election(&["a"]);
+    let lagging = story.record.clone();
+    story.edit("a", |pod| pod.ready = false);
+    story.settle();
+    story.after(LEASE);
+    story.edit("a", |pod| pod.ready = true);
+    let Verdict::Acquired(before) = story.settle() else { panic!("nobody was elected") };
+
+    (story.record, story.epoch_start) = (lagging, story.next());
+    assert_eq!(story.after(Duration::ZERO), [""; 0]);
+    assert_eq!(story.after(LEASE), ["a"]);
+    assert!(matches!(story.settle(), Verdict::Acquired(after) if after > before));
+}
+
+#[test]
+fn a_new_reconciler_waits_for_a_holder_that_went_with_its_claim() {
+    let mut story = Story::election(&["a", "b"]);
+    story.pods.remove(&pod_ref("b"), None, story.now);
+    (story.record, story.memory) = Default::default();
+    assert_eq!(story.after(Duration::ZERO), [""; 0]);
+    assert_eq!(story.after(LEASE), ["a"]);
+}
+
+#[test]
+fn a_new_reconciler_waits_for_an_unmarked_holder_whose_claim_is_lost() {
+    let mut story = Story::election(&["a", "b"]);
+    story.edit("b", |pod| pod.ready = false);
+    story.settle();
+    (story.record, story.memory) = Default::default();
+    assert_eq!(story.after(LEASE / 2), [""; 0]);
+    assert_eq!(story.after(LEASE), ["a"]);
 }

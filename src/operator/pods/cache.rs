@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use compact_str::CompactString;
+use itertools::Itertools;
 
 use super::{Pod, PodRef, Selector};
 use crate::lock::Instant;
@@ -73,6 +74,14 @@ impl Pods {
     pub fn touched_by(&self, namespace: &str, lock: &str) -> impl Iterator<Item = &Arc<Pod>> {
         let pods = self.about(Topic::lock(namespace, lock));
         pods.filter(move |pod| pod.id.namespace == namespace && pod.mark(lock).is_some())
+    }
+
+    /// Those of them that were deleted after `since`, as they were last seen.
+    pub fn departed_from(&self, namespace: &str, lock: &str, since: Instant) -> Vec<&Arc<Pod>> {
+        let recent = self.departed.values().filter(|(_, at)| since < *at);
+        let pods = recent.filter_map(|(pod, _)| pod.as_ref());
+        let touched = pods.filter(|pod| pod.id.namespace == namespace && pod.mark(lock).is_some());
+        touched.sorted_by_key(|pod| &pod.id.uid).collect()
     }
 
     /// The pods that could be elected, the best first.
@@ -146,7 +155,10 @@ impl Pods {
                 self.departed.insert(old.id.uid.clone(), (Some(old.clone()), now));
             }
             Some(old) => {
-                pod.grace_end = pod.grace_end.map(|end| end.min(old.grace_end.unwrap_or(end)))
+                pod.grace_end = pod.grace_end.map(|end| end.min(old.grace_end.unwrap_or(end)));
+                if old.marks == pod.marks {
+                    pod.marks_seen = old.marks_seen;
+                }
             }
             None => {}
         }

@@ -22,8 +22,10 @@ pub struct Mark {
     pub condition: bool,
     /// The claim that the pod was last unmarked for. It is never marked for that claim again.
     pub ended_claim: Option<CompactString>,
-    /// When it was unmarked with no claim left to keep others out.
-    pub lost_at: Option<WallTime>,
+    /// Whether it was unmarked through no fault of its own.
+    pub was_lost: bool,
+    /// When it was unmarked, by the writer's clock. This only tells one unmarking from another.
+    pub unmarked_at: WallTime,
 }
 
 impl Mark {
@@ -40,8 +42,8 @@ impl Mark {
     pub(super) fn read_false_condition(&mut self, reason: &str, message: &str, at: WallTime) {
         let claim = message.strip_prefix(CLAIM).and_then(|rest| rest.split(' ').next());
         self.ended_claim = claim.map(Into::into);
-        self.lost_at =
-            [Cause::Lost.name(), Cause::LockChanged.name()].contains(&reason).then_some(at);
+        self.was_lost = [Cause::Lost.name(), Cause::LockChanged.name()].contains(&reason);
+        self.unmarked_at = at;
     }
 }
 

@@ -45,6 +45,8 @@ pub struct Pod {
     /// Its containers and native sidecars.
     pub containers: Box<[Container]>,
     pub marks: Box<[Mark]>,
+    /// When this replica first saw the marks as they are.
+    pub marks_seen: Instant,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -100,6 +100,7 @@ impl WirePod {
             finished: matches!(&*status.phase, "Succeeded" | "Failed"),
             containers: containers.collect(),
             marks: marks(&labels, &annotations, &status.conditions),
+            marks_seen: now,
             labels: labels.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
         }
     }
@@ -156,6 +157,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+    use crate::fuzz;
 
     fn has_stopped(phase: &str, app: &Value, sidecar: &Value) -> bool {
         let pod = json!({
@@ -182,5 +184,37 @@ mod tests {
         assert!(!has_stopped("Running", &exited, &running));
         assert!(!has_stopped("Failed", &running, &running));
         assert!(!has_stopped("Failed", &guessed, &exited));
+    }
+
+    #[test]
+    fn a_fuzzed_pod_that_runs_is_never_read_as_stopped() {
+        let time = "2027-01-02T03:04:05Z";
+        let sample = json!({
+            "metadata": {
+                "name": "a", "resourceVersion": "7", "creationTimestamp": time,
+                "deletionTimestamp": time, "deletionGracePeriodSeconds": 30,
+                "labels": {"held.dlock.dev/web": "true"},
+                "annotations": {"token.dlock.dev/web": "7", "dlock.dev/priority": "1"},
+            },
+            "spec": {"containers": [{"name": "app"}]},
+            "status": {
+                "conditions": [{"type": "held.dlock.dev/web", "status": "False", "message": "Claim a has ended"}],
+                "containerStatuses": [{
+                    "name": "app", "restartCount": 1, "state": {"running": {}},
+                    "lastState": {"terminated": {"reason": "Error", "finishedAt": time}},
+                }],
+            },
+        });
+        fuzz::documents(&[sample], |json| {
+            let Ok(pod) = WirePod::deserialize(json) else { return };
+            let pod = pod.compact(Instant::default());
+            assert!(
+                !pod.has_stopped()
+                    || json["status"]["containerStatuses"][0]["state"]["running"].is_null()
+            );
+            assert!(
+                pod.is_marked("web") || json["metadata"]["labels"]["held.dlock.dev/web"].is_null()
+            );
+        });
     }
 }

@@ -18,6 +18,7 @@ const LOGGED_FAILURE: u32 = 5;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Subject {
     Join(CompactString),
+    Vet(CompactString),
     Release(CompactString),
     Adopt(CompactString),
     Revoke(CompactString),
@@ -29,6 +30,7 @@ impl From<&Call> for Subject {
     fn from(call: &Call) -> Self {
         match call {
             Call::Join(request) => Self::Join(request.ticket.id.clone()),
+            Call::Vet(request, _) => Self::Vet(request.ticket.id.clone()),
             Call::Release(ticket) => Self::Release(ticket.id.clone()),
             Call::Adopt(ticket, _) => Self::Adopt(ticket.id.clone()),
             Call::Revoke(holder) => Self::Revoke(holder.clone()),
@@ -55,8 +57,15 @@ impl Attempts {
     }
 
     pub fn allows(&self, subject: &Subject, now: Instant) -> bool {
-        let last = self.0.iter().find(|attempt| attempt.subject == *subject);
-        last.is_none_or(|attempt| attempt.rests_until.is_some_and(|until| until <= now))
+        !self.0.iter().any(|attempt| match (&attempt.subject, subject) {
+            // The answer to a join may say all that vetting would.
+            (Subject::Join(joining), Subject::Vet(id)) => {
+                joining == id && attempt.rests_until.is_none()
+            }
+            (earlier, _) => {
+                earlier == subject && attempt.rests_until.is_none_or(|until| now < until)
+            }
+        })
     }
 
     pub fn begin(&mut self, subject: Subject) {

@@ -9,11 +9,10 @@ use serde_json::json;
 
 use super::Binding;
 use crate::api::{DistributedLock, DistributedLockStatus};
-use crate::catalog::{LockObject, NotReady};
-use crate::host;
-use crate::lock::{Error, printable};
+use crate::catalog::{Catalog, LockObject, NotReady};
+use crate::lock::{Error, Standing, Token, printable};
 use crate::operator::cause::Cause;
-use crate::operator::plan::Call;
+use crate::operator::plan::{Call, Vetting};
 use crate::operator::pods::{Marking, Pod, PodRef, WirePod};
 use crate::operator::status::Trouble;
 use crate::store::Wait;
@@ -23,6 +22,7 @@ const TIME_OUT: Duration = Duration::from_secs(5);
 /// What a call found out, beyond that it worked.
 pub enum Learned {
     Nothing,
+    Vetted(Token, Vetting),
     Pod(Box<Pod>),
     PodGone(PodRef),
     Lock(Box<LockObject>),
@@ -46,44 +46,55 @@ impl From<Error> for Trouble {
     }
 }
 
-pub async fn make(call: Call, lock: &str, binding: Option<Binding>, client: Client) -> Outcome {
-    let on_backend = async |call| {
-        let Some(Binding { backend, key, .. }) = &binding else { return Ok(()) };
-        match call {
-            Call::Join(request) => {
-                backend.claim(key, &request, Wait::ThenStay(Duration::ZERO)).await.map(drop)
-            }
-            Call::Release(ticket) => backend.release(key, &ticket, None).await,
-            Call::Adopt(ticket, heartbeat) => backend.adopt(key, &ticket, &heartbeat).await,
-            Call::Revoke(holder) => {
-                backend.revoke(key, &holder, Cause::LockDeleted.explanation()).await
-            }
-            Call::Mark(..) | Call::Find(_) => Ok(()),
-        }
-    };
+pub async fn make(call: Call, lock: &str, binding: Option<Binding>, catalog: &Catalog) -> Outcome {
     match call {
         Call::Mark(pod, marking) => {
             let what = format!("cannot change the marks of pod {}", pod.id.name);
-            let written = ask("PodNotWritable", &what, mark(&pod, &marking, lock, &client)).await?;
+            let written = ask("PodNotWritable", &what, mark(&pod, &marking, lock, catalog)).await?;
             match written {
                 Some(pod) if marking.is_on(&pod, lock) => Ok(Learned::Pod(pod.into())),
                 Some(_) => Err(Trouble {
                     reason: "PodNotWritable",
                     message: format!("{what}: the write was undone; look for an admission webhook"),
                 }),
-                None => ask("PodNotWritable", &what, find(&pod.id, client)).await,
+                None => ask("PodNotWritable", &what, find(&pod.id, catalog)).await,
             }
         }
         Call::Find(pod) => {
-            ask("PodNotWritable", &format!("cannot read pod {}", pod.name), find(&pod, client))
+            ask("PodNotWritable", &format!("cannot read pod {}", pod.name), find(&pod, catalog))
                 .await
         }
         call => {
             let silence = || Err(Error::Unreachable("the backend does not answer".into()));
-            tokio::time::timeout(TIME_OUT, on_backend(call)).await.unwrap_or_else(|_| silence())?;
-            Ok(Learned::Nothing)
+            let asking = tokio::time::timeout(TIME_OUT, on_backend(call, binding));
+            Ok(asking.await.unwrap_or_else(|_| silence())?)
         }
     }
+}
+
+async fn on_backend(call: Call, binding: Option<Binding>) -> Result<Learned, Error> {
+    let Some(Binding { backend, key, .. }) = &binding else { return Ok(Learned::Nothing) };
+    let join =
+        async |request| match backend.claim(key, &request, Wait::ThenStay(Duration::ZERO)).await? {
+            Standing::Held(grant) => Ok(Learned::Vetted(grant.token, Vetting::Passed)),
+            Standing::Waiting(_) | Standing::Busy(_) => Ok(Learned::Nothing),
+        };
+    match call {
+        Call::Join(request) => return join(request).await,
+        Call::Vet(request, token) => {
+            return match join(request).await {
+                Err(Error::Lost(_)) => Ok(Learned::Vetted(token, Vetting::Failed)),
+                answer => answer,
+            };
+        }
+        Call::Release(ticket) => backend.release(key, &ticket, None).await?,
+        Call::Adopt(ticket, heartbeat) => backend.adopt(key, &ticket, &heartbeat).await?,
+        Call::Revoke(holder) => {
+            backend.revoke(key, &holder, Cause::LockDeleted.explanation()).await?
+        }
+        Call::Mark(..) | Call::Find(_) => {}
+    }
+    Ok(Learned::Nothing)
 }
 
 /// None if the pod has changed since it was seen.
@@ -91,20 +102,21 @@ async fn mark(
     pod: &Pod,
     marking: &Marking,
     lock: &str,
-    client: &Client,
+    catalog: &Catalog,
 ) -> kube::Result<Option<Pod>> {
-    let pods = Api::<WirePod>::namespaced(client.clone(), &pod.id.namespace);
-    let patch = Patch::Strategic(marking.patch(lock, pod, jiff::Timestamp::now().into()));
+    let pods = Api::<WirePod>::namespaced(catalog.client(), &pod.id.namespace);
+    let patch = Patch::Strategic(marking.patch(lock, pod, catalog.host().wall()));
     match pods.patch_status(&pod.id.name, &PatchParams::default(), &patch).await {
-        Ok(written) => Ok(Some(written.compact(host::now()))),
+        Ok(written) => Ok(Some(written.compact(catalog.host().now()))),
         Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => Ok(None),
         Err(error) => Err(error),
     }
 }
 
-async fn find(id: &PodRef, client: Client) -> kube::Result<Learned> {
-    let found = Api::<WirePod>::namespaced(client, &id.namespace).get_opt(&id.name).await?;
-    let found = found.map(|pod| pod.compact(host::now())).filter(|pod| pod.id == *id);
+async fn find(id: &PodRef, catalog: &Catalog) -> kube::Result<Learned> {
+    let found =
+        Api::<WirePod>::namespaced(catalog.client(), &id.namespace).get_opt(&id.name).await?;
+    let found = found.map(|pod| pod.compact(catalog.host().now())).filter(|pod| pod.id == *id);
     Ok(found.map_or_else(|| Learned::PodGone(id.clone()), |pod| Learned::Pod(pod.into())))
 }
 

@@ -8,7 +8,7 @@ use compact_str::CompactString;
 use super::attempts::Attempts;
 use super::heartbeats::Beating;
 use super::reporting::Reporting;
-use crate::catalog::{LockObject, NotReady, Reason};
+use crate::catalog::{Catalog, LockObject, NotReady, Reason};
 use crate::lock::{Error, Instant, Key, Record};
 use crate::operator::cause::Cause;
 use crate::operator::plan::{Liveness, Memory, benefit_of_doubt};
@@ -32,6 +32,10 @@ impl Binding {
     /// Tells live backends apart.
     pub fn address(&self) -> usize {
         Arc::as_ptr(&self.backend).addr()
+    }
+
+    pub fn is_built_in(&self, catalog: &Catalog) -> bool {
+        Arc::ptr_eq(&self.backend, catalog.built_in())
     }
 }
 

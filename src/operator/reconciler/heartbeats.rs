@@ -8,7 +8,8 @@ use compact_str::CompactString;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Binding, Inbox, Input};
-use crate::host::{self, Host};
+use crate::catalog::Catalog;
+use crate::host::Host;
 use crate::lock::{Deadline, HeartbeatRef, Instant};
 use crate::operator::measures;
 use crate::operator::spec::Spec;
@@ -32,18 +33,20 @@ impl Heartbeats {
         &mut self,
         binding: &Binding,
         spec: &Spec,
-        owner: &str,
+        catalog: &Catalog,
         inbox: &Inbox,
     ) -> Arc<Beating> {
         let known =
             self.0.entry((binding.address(), spec.namespace.clone(), spec.lease)).or_default();
         known.upgrade().unwrap_or_else(|| {
+            let (owner, host) = (&catalog.cluster().id, catalog.host());
             let pulses = binding.backend.heartbeat(&spec.namespace, owner, spec.lease);
             let topic = Topic::heartbeats(&spec.namespace);
-            let watching = watch(pulses.clone(), binding.name.clone(), topic, inbox.clone());
+            let watching =
+                watch(host.clone(), pulses.clone(), binding.name.clone(), topic, inbox.clone());
             let beating = Arc::new(Beating {
                 pulses,
-                started: host::now(),
+                started: host.now(),
                 _backend: binding.backend.clone(),
                 _watching: AbortOnDropHandle::new(tokio::spawn(watching)),
             });
@@ -79,8 +82,13 @@ fn current(pulse: &Option<Pulse>, now: Instant) -> Option<&Pulse> {
     pulse.as_ref().filter(|pulse| now < pulse.deadline.warn_at)
 }
 
-async fn watch(mut pulses: Heartbeat, backend: CompactString, topic: Topic, inbox: Inbox) {
-    let host = <dyn Host>::system();
+async fn watch(
+    host: Arc<dyn Host>,
+    mut pulses: Heartbeat,
+    backend: CompactString,
+    topic: Topic,
+    inbox: Inbox,
+) {
     let mut last: Option<Pulse> = None;
     loop {
         let now = host.now();

@@ -35,7 +35,6 @@ use super::spec::Spec;
 use super::topics::Topic;
 use crate::Guard;
 use crate::catalog::{Catalog, LockName};
-use crate::host::Host;
 use crate::lock::{Instant, Result};
 
 /// How many inputs are taken before the locks that they concern are planned.
@@ -79,7 +78,7 @@ struct Reconciler {
 
 /// Keeps the heartbeats of every lock, and reconciles whenever this replica is elected to.
 pub async fn run(catalog: Arc<Catalog>, shutdown: CancellationToken) -> anyhow::Result<()> {
-    let host = <dyn Host>::system();
+    let host = catalog.host().clone();
     let (inbox, mut received) = mpsc::unbounded_channel();
     let reports = stream::poll_fn(move |context| received.poll_recv(context));
     let watches = stream::select(catalog.changes().map(Input::Lock), watch_pods(&catalog));
@@ -100,19 +99,21 @@ pub async fn run(catalog: Arc<Catalog>, shutdown: CancellationToken) -> anyhow::
             campaign.get_or_insert_with(|| leadership.win().boxed());
         }
         let lost = reconciler.leading.as_ref().map(|(_, guard)| guard.lost());
+        // Inputs come late, so that a flood of them starves nothing else.
         tokio::select! {
+            biased;
             () = shutdown.cancelled() => break,
-            Some(batch) = inputs.next() => {
-                batch.into_iter().for_each(|input| reconciler.take(input, host.now()));
-            }
             Some(guard) = OptionFuture::from(campaign.as_mut()) => {
                 campaign = None;
                 reconciler.begin_term(guard?, host.now());
             }
             Some(_) = OptionFuture::from(lost) => {}
-            Some(()) = OptionFuture::from(wake_at.map(|at| host.sleep_until(at))) => {}
             _ = housekeeping.tick() => reconciler.keep_house(host.now()),
             _ = backend_check.tick() => reconciler.check_backends(&leadership, host.now()),
+            Some(batch) = inputs.next() => {
+                batch.into_iter().for_each(|input| reconciler.take(input, host.now()));
+            }
+            Some(()) = OptionFuture::from(wake_at.map(|at| host.sleep_until(at))) => {}
         }
     }
     if let Some(guard) = reconciler.end_term() {

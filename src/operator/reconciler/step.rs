@@ -11,7 +11,6 @@ use super::term::{News, Term};
 use super::world::World;
 use super::{Id, Input};
 use crate::catalog::LockName;
-use crate::host::Host;
 use crate::lock::{Instant, WallTime, detail};
 use crate::operator::plan::{self, Call, Facts, Liveness, Plan, Shown, Verdict};
 use crate::operator::pods::Marking;
@@ -43,7 +42,7 @@ impl Term {
         let (Some(entry), Some(work)) = (world.entries.get(&id), self.work.remove(&id)) else {
             return;
         };
-        let wall = jiff::Timestamp::now().into();
+        let wall = world.catalog.host().wall();
         let (wake_at, wanted) = Default::default();
         let mut step = Step { id, entry, work, turn, world, now, wall, wake_at, wanted };
         let (liveness, changes_at) = entry.liveness(&step.work, now);
@@ -79,11 +78,12 @@ impl Term {
             },
             owns_name: open.is_none_or(|open| *open == id),
             may_join,
+            may_forget: entry.binding.as_ref().is_some_and(|at| !at.is_built_in(&world.catalog)),
             pods: &world.pods,
             cluster: world.catalog.cluster(),
             now,
             wall,
-            new_id: &|| <dyn Host>::system().new_id().into(),
+            new_id: &|| world.catalog.host().new_id(),
         };
         let plan = plan::plan(&facts, &mut step.work.memory);
         step.wake_at.extend(plan.wake_at);
@@ -119,14 +119,11 @@ impl Term {
             _ => None,
         };
         let (name, binding) = (step.entry.spec.name.clone(), step.entry.binding.clone());
-        let client = step.world.catalog.client();
+        let catalog = step.world.catalog.clone();
         let subject = Subject::from(&call);
-        self.start(
-            step,
-            subject,
-            gate,
-            async move { calls::make(call, &name, binding, client).await },
-        );
+        self.start(step, subject, gate, async move {
+            calls::make(call, &name, binding, &catalog).await
+        });
     }
 
     /// Starts a call unless it has to wait, and says whether it did.

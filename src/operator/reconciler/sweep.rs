@@ -9,7 +9,7 @@ use kube::Api;
 
 use super::{Binding, Inbox, Input, calls};
 use crate::api::DistributedLock;
-use crate::catalog::{Catalog, LockName, Reason};
+use crate::catalog::{Catalog, LockName, LockObject, Reason};
 use crate::lock::{Claim, Error, Key, Record, Request, Result, detail};
 use crate::operator::cause::Cause;
 use crate::operator::plan::{CLUSTER_ID_DETAIL, LOCK_DETAIL};
@@ -23,16 +23,11 @@ const RETRY: Duration = Duration::from_secs(2);
 pub async fn find_strays(binding: Binding, catalog: Arc<Catalog>, inbox: Inbox) {
     loop {
         let swept = binding.backend.list("").try_for_each(async |(key, record)| {
+            let binding = Binding { key, ..binding.clone() };
             for claim in record.iter().flat_map(|record| &record.claims) {
-                let Some(spec) = spec_of(&claim.request, &catalog) else { continue };
-                // Whoever may write Leases in one namespace must not speak for another's locks.
-                let is_lease = Arc::ptr_eq(&binding.backend, catalog.built_in());
-                if is_lease && key.name().split('/').next() != Some(spec.namespace.as_str()) {
-                    continue;
-                }
-                if let Some(cause) = why_stray(&spec, &key, &catalog).await? {
-                    let binding = Binding { key: key.clone(), ..binding.clone() };
-                    inbox.send(Input::Stray(Box::new((spec, binding)), cause));
+                let Some(spec) = spec_of(&claim.request, &binding, &catalog) else { continue };
+                if let Some(cause) = why_stray(&spec, &binding.key, &catalog).await? {
+                    inbox.send(Input::Stray(Box::new((spec, binding.clone())), cause));
                 }
             }
             Ok(())
@@ -45,12 +40,28 @@ pub async fn find_strays(binding: Binding, catalog: Arc<Catalog>, inbox: Inbox) 
     }
 }
 
+/// Reports a claim that no entry serves as a stray, unless its lock turns out to exist.
+pub async fn examine(spec: &Spec, binding: &Binding, catalog: &Catalog, inbox: &Inbox) {
+    loop {
+        match why_stray(spec, &binding.key, catalog).await {
+            Ok(Some(cause)) => {
+                return inbox.send(Input::Stray(Box::new((spec.clone(), binding.clone())), cause));
+            }
+            Ok(None) if cached(spec, catalog).is_some() => return,
+            // A lock that the watch has yet to report may be deleted before it does.
+            _ => tokio::time::sleep(RETRY).await,
+        }
+    }
+}
+
 /// Enough of the lock that this operator made the claim for to end the claim.
-fn spec_of(request: &Request, catalog: &Catalog) -> Option<Spec> {
+pub fn spec_of(request: &Request, at: &Binding, catalog: &Catalog) -> Option<Spec> {
     let (namespace, name) = request.detail(LOCK_DETAIL)?.split_once('/')?;
     let served = catalog.settings().watch_namespace.as_ref().is_none_or(|only| only == namespace);
     let is_ours = request.detail(CLUSTER_ID_DETAIL) == Some(&catalog.cluster().id);
-    (served && is_ours && request.heartbeat.is_some()).then_some(())?;
+    // Whoever may write Leases in one namespace must not speak for another's locks.
+    let may_speak = !at.is_built_in(catalog) || at.key.name().split('/').next() == Some(namespace);
+    (served && is_ours && may_speak && request.heartbeat.is_some()).then_some(())?;
     Some(Spec {
         namespace: namespace.into(),
         name: name.into(),
@@ -64,9 +75,12 @@ fn spec_of(request: &Request, catalog: &Catalog) -> Option<Spec> {
     })
 }
 
+fn cached(spec: &Spec, catalog: &Catalog) -> Option<Arc<LockObject>> {
+    catalog.lock(&LockName::new(&spec.namespace, &spec.name)).filter(|lock| lock.uid == spec.uid)
+}
+
 async fn why_stray(spec: &Spec, key: &Key, catalog: &Catalog) -> Result<Option<Cause>> {
-    let cached = catalog.lock(&LockName::new(&spec.namespace, &spec.name));
-    if let Some(lock) = cached.filter(|lock| lock.uid == spec.uid) {
+    if let Some(lock) = cached(spec, catalog) {
         let is_current = match catalog.locate(&lock) {
             Ok(place) => place.key == *key && Spec::from(&*lock).way.is_like(&spec.way),
             Err(cause) => cause.reason == Reason::Connecting,

@@ -2,9 +2,10 @@
 //!
 //! Dropping it stops those calls. The next term starts from what is stored.
 
-use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
+use compact_str::CompactString;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -32,7 +33,7 @@ const MAX_UNSENT_EVENTS: usize = 2000;
 pub struct Term {
     /// Tells this term's news from an earlier one's.
     pub number: u64,
-    pub(super) work: HashMap<Id, Work>,
+    pub(super) work: BTreeMap<Id, Work>,
     pub(super) interested: Index<Id>,
     pub(super) timers: BTreeSet<(Instant, Id)>,
     pub(super) gates: Gates,
@@ -40,12 +41,15 @@ pub struct Term {
     stale: BTreeSet<Id>,
     events: VecDeque<Event>,
     sweeps: HashMap<usize, AbortOnDropHandle<()>>,
+    /// The UIDs of locks that may have left a claim behind, while that is looked into.
+    suspects: HashSet<CompactString>,
 }
 
 /// What a term's own listeners and calls report.
 pub enum News {
     Record(Id, Result<Arc<Record>>),
     Done(Id, Subject, Option<Gate>, Outcome),
+    Examined(CompactString),
     EventSent,
 }
 
@@ -128,6 +132,28 @@ impl Term {
         }
     }
 
+    /// A failover or a late join can bring back the claim of a deleted lock. Those who wait behind
+    /// it should not have to wait for the next sweep too.
+    fn look_for_strays(&mut self, id: Id, record: &Record, world: &World) {
+        let Some(binding) = world.entries.get(&id).and_then(|entry| entry.binding.as_ref()) else {
+            return;
+        };
+        let Some(next) = record.waiters().first() else { return };
+        for claim in record.holders().iter().chain([next]) {
+            if let Some(spec) = sweep::spec_of(&claim.request, binding, &world.catalog)
+                && self.entry_for(&spec, Some(binding), world).is_none()
+                && self.suspects.insert(spec.uid.clone())
+            {
+                let (binding, catalog) = (binding.clone(), world.catalog.clone());
+                let (inbox, term) = (world.inbox.clone(), self.number);
+                self.tasks.spawn(async move {
+                    sweep::examine(&spec, &binding, &catalog, &inbox).await;
+                    inbox.send(Input::Term(term, News::Examined(spec.uid)));
+                });
+            }
+        }
+    }
+
     fn entry_for(&self, spec: &Spec, binding: Option<&Binding>, world: &World) -> Option<Id> {
         let mut namesakes = self.interested.get(Topic::lock(&spec.namespace, &spec.name)).copied();
         namesakes.find(|id| world.entries[id].has_claims_of(spec, binding))
@@ -176,6 +202,7 @@ impl Term {
     pub fn hear(&mut self, news: News, world: &mut World, now: Instant) {
         match news {
             News::Record(id, record) => {
+                record.iter().for_each(|record| self.look_for_strays(id, record, world));
                 let Some(work) = self.work.get_mut(&id) else { return };
                 let since = work.unreadable.take().map_or(now, |(_, since)| since);
                 match record {
@@ -198,6 +225,7 @@ impl Term {
                     self.stale.insert(id);
                 }
             }
+            News::Examined(lock_uid) => drop(self.suspects.remove(&lock_uid)),
             News::EventSent => self.gates.leave(Gate::Routine),
         }
     }
@@ -211,6 +239,10 @@ impl Term {
     ) -> Option<Trouble> {
         let change = match learned {
             Learned::Nothing => return None,
+            Learned::Vetted(token, outcome) => {
+                self.work.get_mut(&id)?.memory.note_vetting(token, outcome);
+                return None;
+            }
             Learned::Lock(written) => {
                 if let Role::Open(object) = &mut world.entries.get_mut(&id)?.role
                     && version(&written) > version(object)

@@ -1,6 +1,6 @@
 //! What every replica keeps up to date: the locks with their heartbeats, and the pods.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::entry::{Binding, Entry, Role, version};
@@ -15,7 +15,7 @@ pub struct World {
     pub catalog: Arc<Catalog>,
     pub inbox: Inbox,
     pub pods: Pods,
-    pub entries: HashMap<Id, Entry>,
+    pub entries: BTreeMap<Id, Entry>,
     /// The entries that serve an object.
     pub open: HashMap<LockName, Id>,
     pub heartbeats: Heartbeats,
@@ -110,8 +110,7 @@ impl World {
 
     fn start_heartbeat(&mut self, entry: &mut Entry) {
         let binding = entry.binding.as_ref().filter(|_| !matches!(entry.spec.way, Way::Claimed));
-        let owner = &self.catalog.cluster().id;
         entry.heartbeat =
-            binding.map(|at| self.heartbeats.get(at, &entry.spec, owner, &self.inbox));
+            binding.map(|at| self.heartbeats.get(at, &entry.spec, &self.catalog, &self.inbox));
     }
 }

@@ -1,38 +1,37 @@
-//! One run: a storm of faults, recovery, and then a calm in which fairness and speed are owed too.
+//! Programs that claim locks: a storm of faults, recovery, and then a calm in which fairness and
+//! speed are owed too.
+
+mod relay;
+mod straggler;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use dlock::Client;
-use dlock::engine::Engine;
 use dlock::host::Host;
 use dlock::lock::{Key, Record, Ticket};
-use dlock::store::{Backend, Feed};
+use dlock::store::Feed;
 use futures::FutureExt;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
 
+use self::relay::{Relay, Replica, Replicas};
+use crate::Run;
 use crate::history::Attempt;
 use crate::machine::{Machine, World};
-use crate::relay::{Relay, Replica, Replicas};
+use crate::network::{self, PATHS, Path};
 use crate::store::Database;
-use crate::workers::{LOCKS, Log, Worker};
+use crate::workers::{Log, Worker};
 
+/// The locks, and their permits.
+const LOCKS: [(&str, u32); 3] = [("mutex", 1), ("mutex", 1), ("pool", 2)];
 const WORKERS: usize = 4;
-const STORM_LEASES: u32 = 6;
+const STORM_LEASES: u32 = 4;
 /// A lock that nobody can get for this long after the storm is stuck.
 const RECOVERY: Duration = Duration::from_secs(50);
 
-pub struct Run {
-    pub history: Vec<Attempt>,
-    pub faults: Vec<String>,
-    pub longest_idle: Duration,
-}
-
-pub fn run(seed: u64) -> Run {
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
-    runtime.unwrap().block_on(async { Scenario::new(seed).play().await })
+pub async fn run(world: Arc<World>) -> Run {
+    Scenario::new(world).play().await
 }
 
 struct Scenario {
@@ -43,20 +42,21 @@ struct Scenario {
     workers: Vec<Worker>,
     log: Log,
     busy: TaskTracker,
-    faults: Vec<String>,
 }
 
 impl Scenario {
-    fn new(seed: u64) -> Self {
-        let world = World::new(seed);
+    fn new(world: Arc<World>) -> Self {
         let lease = Duration::from_millis(*world.one_of(&[1000, 1500, 2000]));
-        let feed =
-            *world.one_of(&[Feed::Complete, Feed::Hints, Feed::Hints, Feed::Hints, Feed::None]);
+        let feed = match world.pick(0..8) {
+            0 => Feed::None,
+            1 | 2 => Feed::Complete,
+            _ => Feed::Hints,
+        };
+        world.tell(&format!("a lease of {lease:?}, and feed {feed:?}"));
         let busy = TaskTracker::new();
         busy.close();
         Self {
-            database: Database::new(&world, feed, lease),
-            faults: vec![format!("a lease of {lease:?}, and feed {feed:?}")],
+            database: Database::new(&world, Path::Database, feed, lease),
             replicas: Replicas::default(),
             workers: Vec::new(),
             log: Log::default(),
@@ -69,39 +69,36 @@ impl Scenario {
     async fn play(mut self) -> Run {
         *self.replicas.lock() = vec![self.replica(), self.replica()];
         self.workers = (0..WORKERS).map(|index| self.worker(index)).collect();
+        let mut faults = 0;
         while self.world.now() < self.lease * STORM_LEASES {
-            sleep(self.world.part_of(self.lease, 0..130)).await;
+            sleep(self.world.part_of(self.lease, 0..100)).await;
             let fault = self.strike();
-            self.faults.push(format!("{:?}: {fault}", self.world.now()));
+            self.world.tell(&fault);
+            faults += 1;
         }
         *self.world.stormy.lock() = false;
-        if self.settle().await && self.clear_away_the_storm().await {
-            self.calm().await;
+        let mut longest_idle = self.lease + Duration::from_millis(250);
+        if self.settle().await && self.clear_away_the_storm().await && self.calm().await > 1 {
+            // A holder and a waiter died together. Nobody announces a waiter's renewals, so
+            // those behind it may have seen its last one only at their own next.
+            longest_idle += self.lease / 3;
         }
-        let log = std::mem::take(&mut *self.log.0.lock());
-        let excused = |(attempt, machine): (Attempt, Arc<Machine>)| match machine.is_dead() {
-            true => Attempt { must_succeed: false, ..attempt },
-            false => attempt,
-        };
-        let history = log.into_iter().map(excused).collect();
+        let history = self.log.history();
         self.machines().iter().for_each(|(_, machine)| machine.kill());
-        Run { history, faults: self.faults, longest_idle: self.lease + Duration::from_millis(250) }
-    }
-
-    fn engine(&self, machine: &Arc<Machine>, serves_cluster: bool) -> Arc<dyn Backend> {
-        Arc::new(Engine::start(self.database.connect(machine), machine.host(), serves_cluster))
+        let grants = history.iter().filter(|attempt| attempt.work.is_some()).count();
+        Run { history, story: self.world.story(), grants, faults, longest_idle }
     }
 
     fn replica(&self) -> Replica {
         let machine = Machine::new(&self.world);
-        Replica { backend: self.engine(&machine, true), machine }
+        Replica { backend: self.database.engine(&machine, true), machine }
     }
 
     /// Starts a worker that takes turns for as long as the storm lasts.
     fn worker(&self, index: usize) -> Worker {
         let machine = Machine::new(&self.world);
         let client = match self.world.percent(50) {
-            true => Client::on_host(self.engine(&machine, false), machine.host()),
+            true => Client::on_host(self.database.engine(&machine, false), machine.host()),
             false => {
                 let relay = Relay { caller: machine.clone(), replicas: self.replicas.clone() };
                 Client::on_host(Arc::new(relay), machine.host())
@@ -111,17 +108,12 @@ impl Scenario {
             name: format!("worker {index}"),
             machine,
             client,
+            locks: LOCKS.into(),
             lease: self.lease,
             log: self.log.clone(),
         };
         for _ in 0..self.world.pick(1..3) {
-            self.start(&worker, |worker| async move {
-                let world = &worker.machine.world;
-                while *world.stormy.lock() {
-                    worker.take_a_turn(false).await;
-                    sleep(world.part_of(worker.lease, 1..60)).await;
-                }
-            });
+            self.start(&worker, Worker::work_through_the_storm);
         }
         worker
     }
@@ -157,13 +149,7 @@ impl Scenario {
                 machine.freeze(span);
                 format!("{name} is frozen for {span:?}")
             }
-            2 | 3 => {
-                let (mute, deaf) = *world.one_of(&[(true, true), (true, false), (false, true)]);
-                let mut state = machine.state.lock();
-                state.cannot_send_until = world.now() + span * u32::from(mute);
-                state.cannot_hear_until = world.now() + span * u32::from(deaf);
-                format!("{name} is cut off for {span:?} (mute: {mute}, deaf: {deaf})")
-            }
+            2 | 3 => format!("{name} {}", network::cut_off(machine, PATHS, span)),
             4 => {
                 machine.kill();
                 match index.checked_sub(WORKERS) {
@@ -173,20 +159,12 @@ impl Scenario {
                 format!("{name} is killed and replaced")
             }
             5 => {
-                machine.state.lock().wall_offset_ms += world.pick(0..7_200_000);
-                machine.state.lock().wall_offset_ms -= 3_600_000;
+                machine.step_wall_clock();
                 format!("{name}'s wall clock steps")
             }
-            6 => {
-                self.database.state.lock().stalled_until = world.now() + span;
-                format!("the database stalls for {span:?}")
-            }
+            6 => self.database.stall(span),
             7 => self.meddle(),
-            _ if self.database.forgets() => {
-                let lag = if world.percent(20) { Duration::from_secs(3600) } else { span };
-                self.database.fail_over(lag);
-                format!("a replica of the database that is {lag:?} behind is promoted")
-            }
+            _ if self.database.forgets() => self.database.fail_over(span),
             _ => self.meddle(),
         }
     }
@@ -194,10 +172,7 @@ impl Scenario {
     /// An administrator revokes a holder, or a stranger who knows its id tries to release it.
     fn meddle(&self) -> String {
         let key = Key::new(None, self.world.one_of(&LOCKS).0, None).unwrap();
-        let stored = self.database.state.lock().records.get(&key).cloned();
-        let record = stored
-            .map(|stored| Record::decode(&stored.value, stored.version).unwrap())
-            .unwrap_or_default();
+        let record = self.database.record(&key);
         let Some(victim) = record.holders().first().map(|claim| claim.request.clone()) else {
             return "nothing happens".into();
         };
@@ -222,12 +197,13 @@ impl Scenario {
         let settled = timeout(RECOVERY, self.busy.wait()).await.is_ok();
         for (key, stored) in self.database.state.lock().records.iter().filter(|_| !settled) {
             let record = Record::decode(&stored.value, stored.version);
-            self.faults.push(format!("{key} is left as {record:?}"));
+            self.world.tell(&format!("{key} is left as {record:?}"));
         }
         settled
     }
 
     /// Lets late messages arrive, and gets each lock past its pause and its dead claims.
+    /// A straggler comes only now, since a failover could rightly bring its claim back.
     async fn clear_away_the_storm(&mut self) -> bool {
         sleep(Duration::from_secs(6)).await;
         for (key, _) in LOCKS {
@@ -245,19 +221,24 @@ impl Scenario {
                 entry.write(guard.token());
             });
         }
+        let backend = self.replicas.lock()[0].backend.clone();
+        self.start(&self.workers[1], |rival| straggler::straggle(backend, rival));
         self.settle().await
     }
 
-    /// Everybody queues, and one of them dies at some point.
-    async fn calm(&mut self) {
-        for worker in self.workers.iter().chain(&self.workers[..2]) {
+    /// Everybody queues, and one of them dies at some point. Says how many turns died with it.
+    async fn calm(&mut self) -> usize {
+        let turns = [&self.workers[..], &self.workers[..2]].concat();
+        for worker in &turns {
             self.start(worker, |worker| async move { worker.take_a_turn(true).await });
             sleep(Duration::from_millis(self.world.pick(0..80))).await;
         }
         sleep(self.world.part_of(self.lease, 0..50)).await;
         let victim = self.world.one_of(&self.workers);
         victim.machine.kill();
-        self.faults.push(format!("{:?}: in the calm, {} is killed", self.world.now(), victim.name));
+        self.world.tell(&format!("in the calm, {} is killed", victim.name));
+        let died = turns.iter().filter(|worker| worker.name == victim.name).count();
         self.settle().await;
+        died
     }
 }

@@ -12,7 +12,7 @@ use futures::FutureExt;
 use parking_lot::Mutex;
 
 use crate::machine::Machine;
-use crate::network;
+use crate::network::{self, Path};
 
 #[derive(Clone)]
 pub struct Replica {
@@ -47,7 +47,7 @@ impl Relay {
                 answer.unwrap_or_else(|_| Err(Error::Unreachable("the replica died".into())))
             })
         };
-        network::call(&self.caller, on_a_replica).await
+        network::call(&self.caller, Path::Database, on_a_replica).await
     }
 }
 

@@ -1,0 +1,63 @@
+//! Pipelines that take a lock with `kubectl`, and work for as long as it says `Acquired`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::time::{sleep, timeout};
+
+use super::api_server::Kind;
+use super::witness::acquired;
+use super::{Cluster, DEPLOY};
+use crate::history::Attempt;
+
+pub async fn keep_deploying(cluster: Arc<Cluster>, pipeline: usize) {
+    for turn in (0..).take_while(|_| cluster.world.is_stormy()) {
+        deploy(&cluster, &format!("deploy-{pipeline}-{turn}")).await;
+        sleep(cluster.world.part_of(cluster.lease, 1..100)).await;
+    }
+}
+
+async fn deploy(cluster: &Cluster, name: &str) {
+    let (world, api) = (&cluster.world, &cluster.api);
+    let (shared, patient, expires) = (world.percent(20), world.percent(80), world.percent(15));
+    let spec = json!({
+        "key": "deploy",
+        "holder": name,
+        "holdFor": if expires { "1s" } else { "forever" },
+        "mode": if shared { "Shared" } else { "Exclusive" },
+    });
+    let mut attempt = Attempt {
+        key: DEPLOY.into(),
+        worker: name.into(),
+        permits: 1,
+        asked: world.now(),
+        calm: cluster.owes_availability(),
+        shared,
+        ..Attempt::default()
+    };
+    let uid = cluster.create_lock(name, spec);
+    let reason = || api.read(Kind::Lock, name, |lock| acquired(lock)["reason"].clone()).unwrap();
+    let answered = api.until(Kind::Lock, || match reason().as_str() {
+        Some("Acquired" | "Expired" | "Lost") => Some(()),
+        reason => {
+            attempt.queued = attempt.queued.or((reason == Some("Waiting")).then(|| world.now()));
+            None
+        }
+    });
+    let limit = if patient { Duration::MAX } else { world.part_of(cluster.lease, 0..100) };
+    if timeout(limit, answered).await.is_ok() {
+        sleep(world.part_of(cluster.lease, if world.percent(40) { 30..250 } else { 1..30 })).await;
+    }
+    let was_lost = reason() == "Lost";
+    api.delete(Kind::Lock, name);
+
+    let spells = api.witness.spells_of(&uid);
+    attempt.lost = was_lost && spells.iter().any(|spell| api.witness.ended_without_cause(spell));
+    let mut history = cluster.history.lock();
+    if spells.len() > 1 {
+        // An object takes the lock once, whatever the weather.
+        history.push(Attempt { calm: true, lost: true, ..attempt.clone() });
+    }
+    history.extend(spells.iter().map(|s| Attempt { work: Some(s.work()), ..attempt.clone() }));
+}
