@@ -17,7 +17,13 @@ lint: ## Check formatting, and lint the Rust, shell and Python
 
 test: ## Run every test against real servers
 	scripts/tools test
+	scripts/mutations.py --check
 	scripts/with-services cargo test --locked --no-fail-fast
+
+.PHONY: mutations
+mutations: ## Remove five safeguards in turn, in a copy, and expect the history checker to notice
+	scripts/tools test
+	scripts/with-services scripts/mutations.py $(ONLY)
 
 bench: ## Measure dlock beside its peers (only some sections: ONLY="cycles-redis idle")
 	scripts/tools test
