@@ -65,6 +65,8 @@ pub fn lease(write: &Write, place: &Place, over: Option<Version>) -> Value {
         "metadata": {
             "name": place.name,
             "resourceVersion": over.map(|version| version.to_string()),
+            // This turns off the tracking of fields' owners, a third of the server's work for a write.
+            "managedFields": [{}],
             "labels": { FORMAT_LABEL: FORMAT },
             "annotations": {
                 KEY_ANNOTATION: write.key.as_stored(),
