@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::rules;
-use crate::store::{self, DEFAULT_MAX_LEASE};
+pub use crate::store::Compatibility;
+use crate::store::DEFAULT_MAX_LEASE;
 
 /// Where the storage is, and who may use it.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -133,29 +134,6 @@ pub enum KeyScope {
     #[default]
     Namespace,
     Shared,
-}
-
-/// Another way of locking.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[allow(missing_docs, reason = "a structural schema cannot describe each value")]
-pub enum Compatibility {
-    LockTable,
-    ShedLock,
-    SetNX,
-    Curator,
-    ClientGo,
-}
-
-impl From<Compatibility> for store::Compatibility {
-    fn from(compatibility: Compatibility) -> Self {
-        match compatibility {
-            Compatibility::LockTable => Self::LockTable,
-            Compatibility::ShedLock => Self::ShedLock,
-            Compatibility::SetNX => Self::SetNX,
-            Compatibility::Curator => Self::Curator,
-            Compatibility::ClientGo => Self::ClientGo,
-        }
-    }
 }
 
 /// What the operator last saw.

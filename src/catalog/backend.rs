@@ -89,7 +89,7 @@ impl Source {
             tls: self.tls.clone(),
             max_lease: Some(self.max_lease),
             serves_cluster: true,
-            compatibility: self.compatibility.map(Into::into),
+            compatibility: self.compatibility,
             table: self.table.clone(),
             ..Config::new(self.url.clone())
         }

@@ -4,21 +4,19 @@ use std::fmt;
 use std::str::FromStr;
 
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 
 use crate::lock::{Error, Result, printable};
 
 /// Another program's way of locking. Its name for a lock is the key followed directly by the tag.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[cfg_attr(feature = "operator", derive(schemars::JsonSchema))]
+#[allow(missing_docs, reason = "a structural schema cannot describe each value")]
 pub enum Compatibility {
-    /// A SQL table with a unique tag and an expiry.
     LockTable,
-    /// ShedLock's JDBC table.
     ShedLock,
-    /// `SET key value NX PX` on Redis.
     SetNX,
-    /// Curator's `InterProcessMutex`, and kazoo's lock, on ZooKeeper.
     Curator,
-    /// A Lease as client-go uses it.
     ClientGo,
 }
 
