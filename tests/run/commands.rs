@@ -21,6 +21,7 @@ async fn status_shows_holders_queue_and_tags_as_text() {
         assert!(shown.contains(text), "{text} is not in {shown}");
     }
     assert!(!shown.contains(['\x1b', '\u{202e}']));
+    assert!(!scene.read("yaml").contains(['\x1b', '\u{202e}']));
     let report: Value = serde_saphyr::from_str(&scene.read("yaml")).unwrap();
     assert_eq!(report["locks"][0]["holders"][0]["name"], "evil\x1b[2J\nname");
     assert_eq!(report["locks"][0]["queue"][0]["name"], "next");

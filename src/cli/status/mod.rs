@@ -102,10 +102,19 @@ impl Args {
             (None, true) => table::render(report, now) + "\n",
             (Some(Format::Json), false) => harmless(&serde_json::to_string_pretty(report)?) + "\n",
             (Some(Format::Json), true) => harmless(&serde_json::to_string(report)?) + "\n",
-            (Some(Format::Yaml), false) => serde_saphyr::to_string(report)?,
-            (Some(Format::Yaml), true) => format!("---\n{}", serde_saphyr::to_string(report)?),
+            (Some(Format::Yaml), false) => yaml(report)?,
+            (Some(Format::Yaml), true) => format!("---\n{}", yaml(report)?),
         })
     }
+}
+
+/// The YAML encoder leaves controls of writing direction raw. JSON is YAML too, and can escape them.
+fn yaml(report: &Report) -> anyhow::Result<String> {
+    let yaml = serde_saphyr::to_string(report)?;
+    if yaml.chars().any(|c| c != '\n' && steers(c)) {
+        return Ok(harmless(&serde_json::to_string_pretty(report)?) + "\n");
+    }
+    Ok(yaml)
 }
 
 /// The same JSON with more escapes: its encoder leaves all controls above ASCII's first 32 raw.
