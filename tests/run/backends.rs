@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, copy_bidirectional};
+use tokio::net::{TcpListener, TcpStream};
 
 use crate::scene::{HOLD, PATIENCE, STUBBORN, Scene, code};
 use crate::support::{Direction, env, eventually};
@@ -181,4 +183,35 @@ async fn a_waiter_that_gives_up_as_it_is_granted_passes_the_lock_on() {
     waiter.thaw();
     assert_eq!(code(&waiter).await, 143);
     assert_eq!(code(&scene.run(&["-n"], "test ! -e ran")).await, 0);
+}
+
+#[tokio::test]
+async fn the_api_server_is_reached_through_a_proxy_unless_it_is_exempt() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let proxy = format!("http://{}", listener.local_addr().unwrap());
+    let (report, mut tunnels) = tokio::sync::mpsc::unbounded_channel();
+    tokio::spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            report.send(()).unwrap();
+            tokio::spawn(tunnel(client));
+        }
+    });
+    for (exempt, is_proxied) in [("127.0.0.1", false), ("elsewhere.test", true)] {
+        let mut scene = Scene::on("kubernetes");
+        scene.variables = vec![("HTTPS_PROXY", proxy.clone()), ("NO_PROXY", exempt.into())];
+        assert_eq!(code(&scene.run(&[], "true")).await, 0);
+        assert_eq!(tunnels.try_recv().is_ok(), is_proxied);
+    }
+}
+
+/// Serves one `CONNECT` to a port of the loopback address.
+async fn tunnel(client: TcpStream) {
+    let (mut client, mut request) = (BufReader::new(client), String::new());
+    while !request.ends_with("\r\n\r\n") {
+        assert!(client.read_line(&mut request).await.unwrap() > 0);
+    }
+    let (port, _) = request.strip_prefix("CONNECT 127.0.0.1:").unwrap().split_once(' ').unwrap();
+    let mut server = TcpStream::connect(("127.0.0.1", port.parse().unwrap())).await.unwrap();
+    client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
+    let _ = copy_bidirectional(&mut client, &mut server).await;
 }
