@@ -77,8 +77,9 @@ pub async fn a_lagging_replica_is_promoted_and_then_the_old_primary_returns(kind
     // The old primary's marker still names the old primary.
     pair.replica.kill();
     drop(old);
-    pair.primary.restart().await;
+    // Not after the restart: `new` may find the server, and begin the pause, before this test does.
     let returned = Instant::now();
+    pair.primary.restart().await;
     assert!(Process::new(&pair.url()).health().await.paused_for.is_some());
     let third = hold(&new, &key("another")).await;
     assert!(third.granted >= returned + LEASE && third.token > second.token);
