@@ -13,6 +13,9 @@ lint: ## Check formatting, and lint the Rust, shell and Python
 	scripts/tools lint
 	cargo fmt --check
 	cargo clippy --locked --all-targets --all-features -- -D warnings
+	for feature in remote kubernetes postgres mysql redis zookeeper; do \
+		cargo clippy --locked --lib --no-default-features --features $$feature -- -D warnings || exit; \
+	done
 	scripts/lint-scripts
 
 test: ## Run every test against real servers
@@ -27,9 +30,10 @@ mutations: ## Remove five safeguards in turn, in a copy, and expect the history 
 
 bench: ## Measure dlock beside its peers (only some sections: ONLY="cycles-redis idle")
 	scripts/tools test
-	cargo build --locked --release --features bench --bin bench
-	scripts/build-static --features bench
-	scripts/with-services target/release/bench $(ONLY)
+	scripts/build-static
+	cargo build --locked --target-dir target --profile peers --features bench --bin bench
+	cp target/release/dlock target/peers/dlock
+	scripts/with-services target/peers/bench $(ONLY)
 
 services-up: ## Start the test servers on 127.0.0.1 (only some: SERVICES="kubernetes redis")
 	scripts/services up $(SERVICES)

@@ -54,12 +54,12 @@ async fn sql(report: &mut Report, backend: &str, dialect: &str, url: &str) {
 pub async fn zookeeper(report: &mut Report) {
     let url = env::zookeeper_url();
     let prefix = unique("bench");
-    // That peer cannot wait for its release, so dlock does not either.
+    let in_rust = || (Role::Fair, Contender::rust("zookeeper-client", "zookeeper-client", &url));
+    let peers = vec![in_rust(), (Role::Fair, Contender::curator(&url))];
+    compare(report, "ZooKeeper", &url, &prefix, peers).await;
+    // That peer cannot wait for its release, so here dlock does not either.
     let dropping = Contender::rust("dlock", "dlock-dropping", &url);
-    let peer = Contender::rust("zookeeper-client", "zookeeper-client", &url);
-    let backend = "ZooKeeper, release not awaited";
-    compare_with(report, backend, dropping, &prefix, vec![(Role::Fair, peer)]).await;
-    compare(report, "ZooKeeper", &url, &prefix, vec![(Role::Fair, Contender::curator(&url))]).await;
+    compare_with(report, "ZooKeeper, guard dropped", dropping, &prefix, vec![in_rust()]).await;
 }
 
 pub async fn kubernetes(report: &mut Report) {

@@ -30,7 +30,7 @@ use crate::lock::Error;
 
 /// Locks and leader election, on Kubernetes Leases, PostgreSQL, MySQL, Redis or ZooKeeper
 #[derive(Parser)]
-#[command(name = "dlock", version, max_term_width = 100)]
+#[command(name = "dlock", version, max_term_width = 100, defer = true)]
 enum Command {
     /// Run the operator
     Operator(Box<operator::Args>),

@@ -55,8 +55,12 @@ fn openapi_document() {
 
 #[test]
 fn every_flag_of_the_operator_has_a_variable() {
-    let dlock = dlock::cli::command();
-    for flag in dlock.find_subcommand("operator").unwrap().get_arguments() {
+    let mut dlock = dlock::cli::command();
+    dlock.build();
+    let flags = dlock.find_subcommand("operator").unwrap().get_arguments();
+    let flags: Vec<_> = flags.filter(|flag| flag.get_id() != "help").collect();
+    assert!(!flags.is_empty());
+    for flag in flags {
         let variable = flag.get_env().unwrap_or_default().to_string_lossy();
         assert!(variable.starts_with("DLOCK_"), "{flag:?} has no variable");
     }
