@@ -43,6 +43,8 @@ async fn generated_requests_get_documented_answers_and_no_server_error() {
         statuses.insert(answer.status);
     }
     assert!(statuses.is_superset(&[200, 202, 204, 400, 409, 410].into()), "only {statuses:?}");
+    // Whatever was sent, the record is still one that can be read.
+    site.caller.get("jobs").await.expect(200);
     site.replica.stop().await;
 }
 
@@ -50,13 +52,26 @@ fn resolve<'a>(document: &'a Value, schema: &'a Value) -> &'a Value {
     schema["$ref"].as_str().map_or(schema, |reference| document.pointer(&reference[1..]).unwrap())
 }
 
-/// Checks alternatives, required fields and enumerations, all the way down.
+fn has_type(value: &Value, name: &Value) -> bool {
+    match name.as_str() {
+        Some("null") => value.is_null(),
+        Some("boolean") => value.is_boolean(),
+        Some("integer") => value.is_i64() || value.is_u64(),
+        Some("string") => value.is_string(),
+        Some("array") => value.is_array(),
+        Some("object") => value.is_object(),
+        Some(other) => panic!("the document has the type {other}"),
+        None => name.as_array().is_none_or(|names| names.iter().any(|name| has_type(value, name))),
+    }
+}
+
+/// Checks types, alternatives, required fields and enumerations, all the way down.
 fn fits(document: &Value, schema: &Value, value: &Value) -> bool {
     let schema = resolve(document, schema);
     let list = |name: &str| schema[name].as_array().into_iter().flatten();
     let fields = schema["properties"].as_object().into_iter().flatten();
     (schema["oneOf"].is_null() || list("oneOf").any(|one| fits(document, one, value)))
-        && (schema["type"] != "null" || value.is_null())
+        && has_type(value, &schema["type"])
         && (schema["enum"].is_null() || list("enum").any(|allowed| allowed == value))
         && list("allOf").all(|part| fits(document, part, value))
         && list("required").all(|name| value.get(name.as_str().unwrap()).is_some())
