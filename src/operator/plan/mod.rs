@@ -33,6 +33,8 @@ use crate::lock::{Claim, HeartbeatRef, Instant, Record, Request, Ticket, Token, 
 pub const LOCK_DETAIL: &str = "lock";
 /// The detail that holds the id of the cluster, whose name may change and need not be unique.
 pub const CLUSTER_ID_DETAIL: &str = "clusterId";
+/// About the time that it takes to write a status.
+const RIVAL_CHECK: Duration = Duration::from_millis(50);
 
 pub struct Facts<'a> {
     pub spec: &'a Spec,
@@ -48,6 +50,8 @@ pub struct Facts<'a> {
     pub may_join: bool,
     /// Whether the backend can lose writes, and so bring back a grant that had ended.
     pub may_forget: bool,
+    /// Whether another object with this key still says `Acquired` for a grant that is gone.
+    pub has_untold_rival: &'a dyn Fn() -> bool,
     pub pods: &'a Pods,
     pub cluster: &'a Cluster,
     pub now: Instant,
@@ -289,7 +293,11 @@ impl Seat {
         let Some(token) = self.claim.token().filter(|_| self.is_safe(facts)) else { return false };
         let is_unsure = facts.may_forget && self.vetting != Vetting::Passed;
         plan.calls.extend(is_unsure.then(|| Call::Vet(self.claim.request.clone(), token)));
-        !is_unsure
+        let must_wait = (facts.has_untold_rival)();
+        if must_wait {
+            plan.wake_by(facts.now + RIVAL_CHECK);
+        }
+        !is_unsure && !must_wait
     }
 
     fn is_safe(&self, facts: &Facts) -> bool {

@@ -21,6 +21,7 @@ struct Story {
     now: Instant,
     /// Lower tokens date from before the last failover.
     epoch_start: Token,
+    has_untold_rival: bool,
     counter: Cell<u64>,
 }
 
@@ -51,6 +52,7 @@ impl Story {
             memory: Memory::default(),
             now: Instant(Duration::from_secs(1000)),
             epoch_start: 0,
+            has_untold_rival: false,
             counter: Cell::new(0),
         }
     }
@@ -104,6 +106,7 @@ impl Story {
             owns_name: true,
             may_join: true,
             may_forget: true,
+            has_untold_rival: &|| self.has_untold_rival,
             pods: &self.pods,
             cluster: &Cluster { id: "cluster".into(), name: "east".into() },
             now: self.now,
@@ -405,4 +408,14 @@ fn a_new_reconciler_waits_for_an_unmarked_holder_whose_claim_is_lost() {
     (story.record, story.memory) = Default::default();
     assert_eq!(story.after(LEASE / 2), [""; 0]);
     assert_eq!(story.after(LEASE), ["a"]);
+}
+
+#[test]
+fn a_grant_is_not_shown_until_the_last_holder_was_told_of_its_loss() {
+    let mut story = Story::new(Way::Named(NamedHolder { name: "a".into(), ..Default::default() }));
+    story.has_untold_rival = true;
+    assert_eq!(story.settle(), Verdict::Unchanged);
+    assert!(story.plan().wake_at.is_some());
+    story.has_untold_rival = false;
+    assert!(matches!(story.settle(), Verdict::Acquired(_)));
 }

@@ -11,7 +11,7 @@ use super::term::{News, Term};
 use super::world::World;
 use super::{Id, Input};
 use crate::catalog::LockName;
-use crate::lock::{Instant, WallTime, detail};
+use crate::lock::{Instant, Record, WallTime, detail};
 use crate::operator::plan::{self, Call, Facts, Liveness, Plan, Shown, Verdict};
 use crate::operator::pods::Marking;
 use crate::operator::spec::Way;
@@ -79,6 +79,7 @@ impl Term {
             owns_name: open.is_none_or(|open| *open == id),
             may_join,
             may_forget: entry.binding.as_ref().is_some_and(|at| !at.is_built_in(&world.catalog)),
+            has_untold_rival: &|| self.has_untold_rival(entry, step.work.record.as_deref(), world),
             pods: &world.pods,
             cluster: world.catalog.cluster(),
             now,
@@ -88,6 +89,19 @@ impl Term {
         let plan = plan::plan(&facts, &mut step.work.memory);
         step.wake_at.extend(plan.wake_at);
         plan
+    }
+
+    /// When claims run out or are lost, no release orders one object's status after another's.
+    fn has_untold_rival(&self, entry: &Entry, record: Option<&Record>, world: &World) -> bool {
+        let (Some(binding), Some(record)) = (&entry.binding, record) else { return false };
+        let is_untold = |other: &Entry| match other.object().map(|o| status::shown(&o.status)) {
+            Some(Shown::Acquired(token)) if matches!(other.spec.way, Way::Named(_)) => {
+                record.find(&other.spec.uid).is_none_or(|claim| claim.token() != token)
+            }
+            _ => false,
+        };
+        let mut others = self.interested.get(Topic::key(&binding.key)).map(|id| &world.entries[id]);
+        others.any(|other| other.binding == entry.binding && is_untold(other))
     }
 
     /// Objects with one key join in the order in which they were created.
