@@ -126,6 +126,12 @@ fn explore(seeds: impl Iterator<Item = u64> + Send) {
     assert!(grants >= seeds);
 }
 
+/// Rare seeds that once broke a promise.
+#[test]
+fn known_seeds_keep_their_promises() {
+    explore([960, 1760, 5088, 97_752].into_iter());
+}
+
 #[test]
 fn a_seed_replays_exactly() {
     for seed in (1..8).chain((0..10).map(|n| n * ELECTION_EVERY)) {

@@ -95,8 +95,10 @@ pub async fn run(catalog: Arc<Catalog>, shutdown: CancellationToken) -> anyhow::
     measures::LEADER.set(0);
     loop {
         let wake_at = reconciler.reconcile(host.now());
-        if reconciler.leading.is_none() && reconciler.has_listed_pods {
-            campaign.get_or_insert_with(|| leadership.win().boxed());
+        if reconciler.leading.is_none() && reconciler.has_listed_pods && campaign.is_none() {
+            // A replica that has just started must not offer a backend that it has yet to reach.
+            reconciler.check_backends(&leadership, host.now());
+            campaign = Some(leadership.win().boxed());
         }
         let lost = reconciler.leading.as_ref().map(|(_, guard)| guard.lost());
         // Inputs come late, so that a flood of them starves nothing else.
