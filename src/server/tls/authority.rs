@@ -87,7 +87,7 @@ impl Authority {
         let mut params = params(Vec::new(), &name, created, expires)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let certificate = params.self_signed(&key)?.pem();
         Ok(Self { certificate, key: key.serialize_pem(), created, serves_from, expires })
     }
@@ -103,9 +103,15 @@ impl Authority {
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok((params.signed_by(&key, &issuer)?.pem(), key.serialize_pem()))
     }
+}
+
+/// Not the default, P-384, whose handshakes are many times slower. Clients reconnect after each
+/// time-out, so slow handshakes keep a busy replica from catching up.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
 fn params(
@@ -151,6 +157,19 @@ mod tests {
         let authorities =
             Authorities::default().rotated(0, LIFE).unwrap().rotated(500, LIFE).unwrap();
         assert_eq!(authorities.serving(500).unwrap().created, 500);
+    }
+
+    #[test]
+    fn new_keys_are_p256_also_under_a_stored_p384_authority() {
+        let is_p256 = |pem: &str| {
+            KeyPair::from_pem(pem).unwrap().is_compatible(&rcgen::PKCS_ECDSA_P256_SHA256)
+        };
+        let mut authority = Authority::generate(0, 0, 100).unwrap();
+        assert!(is_p256(&authority.key));
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384).unwrap();
+        authority.certificate = CertificateParams::default().self_signed(&key).unwrap().pem();
+        authority.key = key.serialize_pem();
+        assert!(is_p256(&authority.issue(&["dlock".into()]).unwrap().1));
     }
 
     #[test]
