@@ -81,8 +81,15 @@ impl fmt::Debug for Tls {
 
 /// Chooses rustls's cryptography, unless the program has. Call it before making any TLS client.
 pub fn install_crypto() {
-    #[allow(deprecated, reason = "kube and sqlx are built on this provider, so it adds no size")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = crypto().install_default();
+}
+
+#[allow(deprecated, reason = "kube and sqlx are built on this provider, so it adds no size")]
+fn crypto() -> rustls::crypto::CryptoProvider {
+    let mut provider = rustls::crypto::ring::default_provider();
+    // A client computes a key share for its first group, which by default is by far the slowest.
+    provider.kx_groups.sort_by_key(|group| group.name() == rustls::NamedGroup::secp384r1);
+    provider
 }
 
 /// The kinds of backend.
@@ -176,6 +183,13 @@ impl fmt::Debug for BackendUrl {
 mod tests {
     use super::*;
     use crate::fuzz;
+
+    #[test]
+    fn key_exchange_starts_with_a_fast_group_and_still_offers_p384() {
+        use rustls::NamedGroup::{X25519, secp256r1, secp384r1};
+        let groups: Vec<_> = crypto().kx_groups.iter().map(|group| group.name()).collect();
+        assert_eq!(groups, [X25519, secp256r1, secp384r1]);
+    }
 
     #[test]
     fn urls_are_read_as_people_have_them() {
