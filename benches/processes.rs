@@ -11,15 +11,15 @@ use tokio::process::{Child, Command};
 use tokio::time::sleep;
 
 use crate::client_go;
-use crate::memory::megabytes;
+use crate::memory::{megabytes, parent};
 use crate::operator::access::Access;
 use crate::report::{Better, Report, Row, Samples, Target};
 use crate::support::{Cluster, Store, env, unique};
 
 const HANDOVERS: usize = 15;
 const STARTS: usize = 30;
-/// Time for a new process to join the queue.
-const QUEUEING: Duration = Duration::from_millis(200);
+/// Time for a new process to join the queue, and settle as a long-lived one does.
+const QUEUEING: Duration = Duration::from_millis(400);
 const SHORT_LEASE_SECONDS: u64 = 3;
 const WORK: [&str; 3] = ["sh", "-c", "echo $$; exec sleep 60"];
 
@@ -207,17 +207,18 @@ pub async fn run(report: &mut Report) {
         let mut holder =
             tool.command(&unique("memory"), SHORT_LEASE_SECONDS, &WORK).spawn().unwrap();
         let work = started(&mut holder).await;
-        let memory = |measure, field| {
-            let megabytes = Samples(vec![megabytes(pid(&holder), field)]);
-            Row::new(measure, tool.label(), Better::Lower, megabytes)
-        };
         sleep(Duration::from_secs(SHORT_LEASE_SECONDS + 1)).await;
-        let measure = "Resident memory of `dlock run` after some renewals, in MB";
-        report.add(memory(measure, "VmRSS").aiming_at(Target::Figure(8.0)));
-        report.add(memory(
-            "Its peak, which counts the shared code that start-up maps, in MB",
-            "VmHWM",
-        ));
+        let (dlock, watchdog) = (pid(&holder), parent(work));
+        let both = |field| megabytes(dlock, field) + megabytes(watchdog, field);
+        let memory = |measure, megabytes| {
+            Row::new(measure, tool.label(), Better::Lower, Samples(vec![megabytes]))
+        };
+        let measure = "Resident memory of `dlock run` plus its watchdog after some renewals, in MB";
+        report.add(memory(measure, both("VmRSS")).aiming_at(Target::Figure(8.0)));
+        report
+            .add(memory("The part of that which is not the binary's code, in MB", both("RssAnon")));
+        let measure = "The peak of `dlock run` as it starts, nearly all of it code, in MB";
+        report.add(memory(measure, megabytes(dlock, "VmHWM")));
         kill(work, Signal::SIGKILL).unwrap();
         holder.wait().await.unwrap();
     }

@@ -7,6 +7,7 @@ pub mod sidecar;
 pub mod target;
 pub mod tree;
 
+pub mod footprint;
 mod narrator;
 mod procfs;
 mod signals;

@@ -9,7 +9,6 @@ mod cluster;
 mod completions;
 mod crds;
 mod exit;
-mod footprint;
 mod handover;
 mod init;
 mod install;
@@ -25,6 +24,7 @@ use std::time::Duration;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 
+use crate::agent::footprint;
 use crate::api::duration;
 use crate::lock::Error;
 
@@ -102,7 +102,7 @@ fn is_kubectl_plugin() -> bool {
 /// Runs a command's work on this thread, and does not wait for tasks that it leaves behind.
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.spawn(footprint::shed_start_up_code());
+    runtime.spawn(footprint::shed_code_after(footprint::START_UP));
     let result = runtime.block_on(work);
     runtime.shutdown_background();
     result

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tracing_subscriber::EnvFilter;
 
+use crate::agent::footprint;
 use crate::catalog::Settings;
 use crate::lock::Error;
 use crate::operator::process::{self, Options};
@@ -14,6 +15,7 @@ use crate::server::{self, webhook};
 
 /// Each thread costs memory, and a large node has many cores that the pod will never get.
 const MAX_THREADS: usize = 4;
+const START_UP: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -68,7 +70,7 @@ impl Args {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime = runtime.worker_threads(cores.min(MAX_THREADS)).enable_all().build()?;
-        runtime.spawn(super::footprint::shed_start_up_code());
+        runtime.spawn(footprint::shed_code_after(START_UP));
         let outcome = runtime.block_on(self.serve());
         runtime.shutdown_background();
         outcome.map(|()| ExitCode::SUCCESS)

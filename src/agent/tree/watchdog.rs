@@ -19,7 +19,7 @@ use super::command::Command;
 use super::sweep::Reach;
 use super::tripwire::Tripwire;
 use crate::agent::signals::Received;
-use crate::agent::{procfs, say};
+use crate::agent::{footprint, procfs, say};
 use crate::host::now;
 use crate::lock::Instant;
 
@@ -85,6 +85,7 @@ impl<'a> Watchdog<'a> {
         let flags = SfdFlags::SFD_NONBLOCK;
         let children = SignalFd::with_flags(&Signal::SIGCHLD.into(), flags)?;
         let timer = TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::empty())?;
+        let mut start_up = PollTimeout::try_from(footprint::START_UP).map_err(io::Error::other)?;
         loop {
             children.read_signal()?;
             if let Some(status) = self.reap() {
@@ -110,8 +111,11 @@ impl<'a> Watchdog<'a> {
                 Step::Sleep => {}
             }
             let sources = [self.dlock.fd(), children.as_fd(), timer.as_fd()];
-            match poll(&mut sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)), PollTimeout::NONE)
-            {
+            match poll(&mut sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)), start_up) {
+                Ok(0) => {
+                    footprint::shed_code();
+                    start_up = PollTimeout::NONE;
+                }
                 Ok(_) | Err(Errno::EINTR) => {}
                 Err(error) => return Err(error.into()),
             }
