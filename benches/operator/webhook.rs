@@ -18,7 +18,7 @@ pub async fn run(report: &mut Report) {
         let ask = async || {
             let response = http.post(&url).json(&review).send().await.unwrap();
             let answer: Value = response.json().await.unwrap();
-            assert!(answer["response"]["patch"].is_string(), "{answer}");
+            assert_eq!(answer["response"]["patchType"], "JSONPatch", "{answer}");
         };
         let pod = format!("{containers} containers of {VARIABLES} variables");
         let samples = Samples::millis_of(50, ask).await;
