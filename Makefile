@@ -1,6 +1,6 @@
 export RUST_TEST_THREADS ?= 4
 
-.PHONY: help generate bench lint test services-up services-down
+.PHONY: help generate bench faults lint test services-up services-down
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -27,6 +27,14 @@ test: ## Run every test against real servers
 mutations: ## Remove five safeguards in turn, in a copy, and expect the history checker to notice
 	scripts/tools test
 	scripts/with-services scripts/mutations.py $(ONLY)
+
+FAULTS ?= 200
+GRANTS ?= 20000
+
+faults: ## Break real processes on every backend (BACKENDS="redis mysql" FAULTS=200 GRANTS=20000 SEED=1)
+	scripts/tools test
+	DLOCK_FAULTS_ON="$(BACKENDS)" DLOCK_FAULTS="$(FAULTS)" DLOCK_GRANTS="$(GRANTS)" DLOCK_SEED="$(SEED)" \
+		SERVICES=redis scripts/with-services cargo test --locked --test faults
 
 bench: ## Measure dlock beside its peers (only some sections: ONLY="cycles-redis idle")
 	scripts/tools test

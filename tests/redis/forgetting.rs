@@ -8,7 +8,7 @@ use dlock::Error;
 use dlock::store::{Change, Config};
 
 use crate::rig::*;
-use crate::support::{Kind, Server, env, eventually};
+use crate::support::{Clock, Kind, Server, eventually};
 
 #[tokio::test]
 async fn a_restart_with_no_data_pauses_for_30_seconds_and_tokens_rise() {
@@ -113,24 +113,18 @@ async fn a_full_server_says_so_and_changes_nothing() {
 
 #[tokio::test]
 async fn steps_of_the_servers_clock_neither_end_a_pause_nor_lower_a_token() {
-    let clock = tempfile::NamedTempFile::new().unwrap();
-    let set_clock = |offset: &str| std::fs::write(clock.path(), offset).unwrap();
-    set_clock("+0");
-    let mut server = Server::new(Kind::Redis);
-    server.set_env("LD_PRELOAD", &env::libfaketime());
-    server.set_env("FAKETIME_TIMESTAMP_FILE", clock.path().to_str().unwrap());
-    server.set_env("FAKETIME_NO_CACHE", "1");
-    server.set_env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+    let (clock, mut server) = (Clock::new(), Server::new(Kind::Redis));
+    server.set_env([clock.variables(), vec![("FAKETIME_NO_CACHE", "1".into())]].concat());
     server.restart().await;
     let seconds = async || ask::<(u64, u64)>(&server, "TIME").await.0;
     let store = prepare(&server.url()).await;
     let (before, started) = (written(&store, grant("a")).await, seconds().await);
 
-    set_clock("-1h");
+    clock.set_offset(-3600);
     assert!(seconds().await < started - 3000);
     tell(&server, "FLUSHALL").await;
     assert!(written(&store, write("a", None)).await.version > before.version);
-    set_clock("+1h");
+    clock.set_offset(3600);
     assert!(seconds().await > started + 3000);
     pause(&store).await;
     pause(&open(&server.url())).await;

@@ -7,9 +7,9 @@ use std::time::Duration;
 use dlock::lock::{Key, Result, Version};
 use dlock::store::{Config, Health, Outcome, RecordStore, Step, Write, Written};
 use dlock::{Client, Guard};
-use redis::{AsyncConnectionConfig, FromRedisValue};
 
-use crate::support::{Kind, Server, eventually};
+pub use crate::support::redis::{ask, start, tell, until_in_step, until_says};
+use crate::support::{Server, eventually};
 
 pub const PATIENCE: Duration = Duration::from_secs(90);
 /// Also the longest lease, and so the pause after a promotion.
@@ -17,41 +17,9 @@ pub const LEASE: Duration = Duration::from_secs(5);
 
 pub type Store = Arc<dyn RecordStore>;
 
-/// A server that saves only when told to, and feeds a new replica at once.
-pub async fn start(options: &[&str]) -> Server {
-    let usual = ["--save", "", "--repl-diskless-sync-delay", "0"];
-    Server::start(Kind::Redis, &[&usual, options].concat()).await
-}
-
-/// Runs a command whose words are separated by single spaces.
-pub async fn ask<T: FromRedisValue>(server: &Server, command: &str) -> T {
-    let config =
-        AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-    let client = redis::Client::open(server.url()).unwrap();
-    let mut connection =
-        client.get_multiplexed_async_connection_with_config(&config).await.unwrap();
-    let words: Vec<_> = command.split(' ').collect();
-    let answer = redis::Cmd::new().arg(words).query_async(&mut connection).await;
-    answer.unwrap_or_else(|error| panic!("{command}: {error}"))
-}
-
-pub async fn tell(server: &Server, command: &str) {
-    ask(server, command).await
-}
-
-pub async fn until_says(server: &Server, command: &str, text: &str) {
-    let says = async || ask::<String>(server, command).await.contains(text);
-    eventually(&format!("{command} to show {text}"), PATIENCE, says).await;
-}
-
 pub async fn replicate(replica: &Server, primary: &Server) {
     tell(replica, &format!("REPLICAOF 127.0.0.1 {}", primary.port())).await;
     until_in_step(replica, primary).await;
-}
-
-pub async fn until_in_step(replica: &Server, primary: &Server) {
-    until_says(replica, "INFO replication", "master_link_status:up").await;
-    until_says(primary, "INFO replication", &format!("port={},state=online", replica.port())).await;
 }
 
 /// Keeps every later write from the replica, once it has the marker.

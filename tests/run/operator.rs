@@ -1,6 +1,5 @@
 //! The commands, through the operator and its resources.
 
-use k8s_openapi::api::core::v1::Secret;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -21,8 +20,7 @@ async fn installed(store: Store) -> (Scene, Operator, Replica) {
     let namespace = operator.namespace();
     namespace.create_service_account("app").await;
     scene.write("token", &(namespace.token("app", Some("dlock"), None).await + "\n"));
-    let secret = namespace.api::<Secret>().get("dlock-tls").await.unwrap();
-    scene.write("ca.crt", str::from_utf8(&secret.data.unwrap()["ca.crt"].0).unwrap());
+    scene.write("ca.crt", &operator.ca().await);
     scene.variables = vec![
         ("DLOCK_SERVER", replica.url()),
         ("DLOCK_TOKEN_FILE", "token".into()),

@@ -1,25 +1,9 @@
 //! An administrator's view of a server.
 
-use sqlx::{AssertSqlSafe, Connection, Executor, MySqlConnection, PgConnection};
-
-use crate::support::{Kind, env, unique};
+use crate::support::{Kind, env, sql, unique};
 
 pub fn is_postgres(kind: Kind) -> bool {
     matches!(kind, Kind::Postgres | Kind::Pgbouncer)
-}
-
-/// Runs a script, and counts the rows that it selects.
-pub async fn try_sql(url: &str, script: &str) -> sqlx::Result<usize> {
-    let script = || sqlx::raw_sql(AssertSqlSafe(script.to_owned()));
-    Ok(if url.starts_with("postgres") {
-        PgConnection::connect(url).await?.fetch_all(script()).await?.len()
-    } else {
-        MySqlConnection::connect(url).await?.fetch_all(script()).await?.len()
-    })
-}
-
-pub async fn sql(url: &str, script: &str) -> usize {
-    try_sql(url, script).await.unwrap_or_else(|error| panic!("{script}: {error}"))
 }
 
 /// An empty database on a shared server, with a user of the same name who has no privileges.

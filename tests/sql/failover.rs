@@ -8,10 +8,9 @@ use dlock::store::{Backend, Outcome, Wait};
 use dlock::{Error, engine};
 use tokio::time::timeout;
 
-use crate::database::{is_postgres, sql, with_database};
+use crate::database::{is_postgres, with_database};
 use crate::process::{PATIENCE, Process, config, found, grant, key, read, swap};
-use crate::replicas::Pair;
-use crate::support::{Kind, Proxy, Server, eventually, unique};
+use crate::support::{Kind, Pair, Proxy, Server, eventually, sql, unique};
 
 const LEASE: Duration = Duration::from_secs(3);
 

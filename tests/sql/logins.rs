@@ -4,9 +4,9 @@ use std::fs;
 
 use dlock::store::{Config, Tls};
 
-use crate::database::{Database, is_postgres, sql};
+use crate::database::{Database, is_postgres};
 use crate::process::{Process, config, grant};
-use crate::support::{Kind, Server, TestCa, install_crypto_provider};
+use crate::support::{Kind, Server, TestCa, install_crypto_provider, sql};
 
 pub async fn a_jdbc_url_works_and_a_wrong_password_is_named_but_not_shown(kind: Kind) {
     let database = Database::create(kind).await;

@@ -10,7 +10,6 @@ mod logins;
 mod postgres;
 mod process;
 mod records;
-mod replicas;
 mod schema;
 
 use support::Kind;

@@ -7,9 +7,9 @@ use dlock::store::{Outcome, mysql, postgres};
 use futures::future::join_all;
 use tokio::time::timeout;
 
-use crate::database::{Database, is_postgres, try_sql};
+use crate::database::{Database, is_postgres};
 use crate::process::{PATIENCE, Process, grant, read, swap};
-use crate::support::{Kind, Proxy, eventually};
+use crate::support::{Kind, Proxy, eventually, try_sql};
 
 pub async fn first_uses_may_race(kind: Kind) {
     let database = Database::create(kind).await;

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
+use k8s_openapi::api::core::v1::Secret;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -46,6 +47,7 @@ impl Store {
 pub struct Operator {
     namespace: Namespace,
     api_server: String,
+    variables: Vec<(&'static str, String)>,
 }
 
 impl Operator {
@@ -54,7 +56,7 @@ impl Operator {
         let namespace = cluster.namespace("dlock").await;
         let rbac = render_rbac(namespace.name()).await;
         namespace.kubectl(&["create", "-f", "-"], &rbac).await.expect("create the chart's RBAC");
-        Self { namespace, api_server: cluster.url() }
+        Self { namespace, api_server: cluster.url(), variables: Vec::new() }
     }
 
     pub fn namespace(&self) -> &Namespace {
@@ -85,17 +87,30 @@ impl Operator {
         let kubeconfig = self.namespace.kubeconfig_for("dlock", server.as_deref()).await;
         let [listen, metrics] = [(); 2].map(|()| (Ipv4Addr::LOCALHOST, free_port()).into());
         let name = self.namespace.name();
-        let mut command = Command::new(super::env::dlock_binary());
-        command
-            .arg("operator")
-            .args(flags)
-            .env("KUBECONFIG", kubeconfig)
-            .env("DLOCK_LISTEN", SocketAddr::to_string(&listen))
-            .env("DLOCK_METRICS_LISTEN", SocketAddr::to_string(&metrics))
-            .env("DLOCK_NAMESPACE", name)
-            .env("DLOCK_WATCH_NAMESPACE", name)
-            .env("DLOCK_BACKEND_SELECTOR", format!("{OWNER_LABEL}={name}"));
-        Replica { process: Process::spawn("operator", command), listen, metrics }
+        let mut variables = vec![
+            ("KUBECONFIG", kubeconfig.display().to_string()),
+            ("DLOCK_LISTEN", SocketAddr::to_string(&listen)),
+            ("DLOCK_METRICS_LISTEN", SocketAddr::to_string(&metrics)),
+            ("DLOCK_NAMESPACE", name.into()),
+            ("DLOCK_WATCH_NAMESPACE", name.into()),
+            ("DLOCK_BACKEND_SELECTOR", format!("{OWNER_LABEL}={name}")),
+        ];
+        variables.extend(self.variables.iter().cloned());
+        let launcher =
+            Launcher { flags: flags.iter().map(|&flag| flag.into()).collect(), variables };
+        Replica { process: launcher.spawn(), launcher, listen, metrics }
+    }
+
+    /// Sets environment variables for the replicas that start from now on.
+    pub fn set_env(&mut self, variables: Vec<(&'static str, String)>) {
+        self.variables = variables;
+    }
+
+    /// The CA of the claim API, once a replica has started.
+    pub async fn ca(&self) -> String {
+        let secret =
+            self.namespace.api::<Secret>().get("dlock-tls").await.expect("the CA's Secret");
+        String::from_utf8_lossy(&secret.data.expect("its data")["ca.crt"].0).into_owned()
     }
 
     /// Creates a `LockBackend` on a shared server, and returns its name.
@@ -127,9 +142,23 @@ impl Operator {
     }
 }
 
+struct Launcher {
+    flags: Vec<String>,
+    variables: Vec<(&'static str, String)>,
+}
+
+impl Launcher {
+    fn spawn(&self) -> Process {
+        let mut command = Command::new(env::dlock_binary());
+        command.arg("operator").args(&self.flags).envs(self.variables.iter().cloned());
+        Process::spawn("operator", command)
+    }
+}
+
 /// One `dlock operator`. It is a [`Process`], so it can be killed or frozen.
 pub struct Replica {
     process: Process,
+    launcher: Launcher,
     listen: SocketAddr,
     metrics: SocketAddr,
 }
@@ -143,6 +172,12 @@ impl Deref for Replica {
 }
 
 impl Replica {
+    /// Kills it if it runs, and starts it on the same ports without waiting for it.
+    pub fn relaunch(&mut self) {
+        self.process.kill();
+        self.process = self.launcher.spawn();
+    }
+
     /// Where it serves the claim API and the webhook.
     pub fn address(&self) -> SocketAddr {
         self.listen

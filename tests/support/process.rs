@@ -10,7 +10,7 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
-use super::{Patience, process_tree};
+use super::{Patience, clock, process_tree};
 
 const LINES_SHOWN_ON_PANIC: usize = 60;
 
@@ -50,6 +50,10 @@ impl Process {
 
     pub fn pid(&self) -> Pid {
         Pid::from_raw(self.child.id().cast_signed())
+    }
+
+    pub fn children(&self) -> Vec<Pid> {
+        process_tree::children(self.pid())
     }
 
     pub fn stdout(&self) -> String {
@@ -148,6 +152,7 @@ impl Drop for Process {
         self.kill_tree();
         // Orphans have left the tree, but not the group.
         let _ = killpg(self.pid(), Signal::SIGKILL);
+        clock::clear_remains(self.pid());
         let _ = self.child.wait();
         if thread::panicking() {
             self.show_output();

@@ -28,7 +28,7 @@ pub fn send(pid: Pid, signal: Signal) {
     let _ = kill(pid, signal);
 }
 
-fn children(parent: Pid) -> Vec<Pid> {
+pub fn children(parent: Pid) -> Vec<Pid> {
     fs::read_dir("/proc")
         .expect("list /proc")
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())

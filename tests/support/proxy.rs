@@ -100,6 +100,11 @@ impl Proxy {
         self.disconnect();
     }
 
+    /// Ends a `cut`, and no other fault.
+    pub fn accept_again(&self) {
+        self.change(|rules| rules.refusing = false);
+    }
+
     /// Lets nothing through, and tells neither side.
     pub fn black_hole(&self) {
         self.change(|rules| rules.blocked = [true; 2]);

@@ -48,7 +48,7 @@ pub struct Server {
     kind: Kind,
     port: u16,
     options: Vec<String>,
-    variables: Vec<(String, String)>,
+    variables: Vec<(&'static str, String)>,
     process: Option<Process>,
     directory: TempDir,
 }
@@ -80,9 +80,13 @@ impl Server {
         self.options = options.iter().map(|text| text.as_ref().into()).collect();
     }
 
-    /// Sets an environment variable, from the next launch on.
-    pub fn set_env(&mut self, name: &str, value: &str) {
-        self.variables.push((name.into(), value.into()));
+    /// Sets environment variables, from the next launch on.
+    pub fn set_env(&mut self, variables: Vec<(&'static str, String)>) {
+        self.variables = variables;
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.kind
     }
 
     pub fn port(&self) -> u16 {

@@ -5,46 +5,19 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use dlock::Error;
 use futures::future::join_all;
 use itertools::Itertools;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 
 use crate::fixture::*;
-use crate::support::{Kind, Server, eventually, free_port};
+use crate::support::{Ensemble, Kind, Server, eventually};
 
-async fn start() -> (Vec<Server>, String) {
-    let peers =
-        [1, 2, 3].map(|id| format!("server.{id}=127.0.0.1:{}:{}", free_port(), free_port()));
-    let launch = |id| {
-        let mut server = Server::new(Kind::Zookeeper);
-        server.set_options(&[&peers[..], &[format!("myid={id}")]].concat());
-        server.launch();
-        server
-    };
-    let servers: Vec<_> = (1..=3).map(launch).collect();
-    join_all(servers.iter().map(Server::wait_ready)).await;
-    let url = format!("zk://{}/dlock", servers.iter().map(Server::address).join(","));
-    (servers, url)
-}
-
-async fn leads(server: &Server) -> bool {
-    let mut answer = String::new();
-    let asking = async {
-        let mut stream = TcpStream::connect(server.address()).await?;
-        stream.write_all(b"srvr").await?;
-        stream.read_to_string(&mut answer).await
-    };
-    asking.await.is_ok() && answer.contains("Mode: leader")
-}
-
-async fn kill_leader(servers: &mut [Server]) {
-    let find = async || join_all(servers.iter().map(leads)).await.iter().position(|leads| *leads);
-    let leader = eventually("a leader", PATIENCE, find).await;
-    servers[leader].kill();
+async fn kill_leader(ensemble: &mut Ensemble) {
+    let leader = ensemble.leader().await;
+    ensemble.members[leader].kill();
 }
 
 #[tokio::test]
 async fn locks_go_on_when_the_leader_dies_and_stop_without_a_quorum() {
-    let (mut servers, url) = start().await;
+    let mut ensemble = Ensemble::start(Kind::Zookeeper, &[]).await;
+    let url = format!("zk://{}/dlock", ensemble.members.iter().map(Server::address).join(","));
     let (first, second, kept, busy) = (open(&url), open(&url), key("kept"), key("busy"));
     let (holder, waiter) = (request("holder", LONG), request("waiter", LONG));
     let token = hold(&first, &kept, &holder).await.token;
@@ -69,7 +42,7 @@ async fn locks_go_on_when_the_leader_dies_and_stop_without_a_quorum() {
         _ = join_all((0..3).map(|_| contend(open(&url)))) => unreachable!(),
         () = async {
             more_grants().await;
-            kill_leader(&mut servers).await;
+            kill_leader(&mut ensemble).await;
             more_grants().await;
         } => {}
     }
@@ -81,7 +54,7 @@ async fn locks_go_on_when_the_leader_dies_and_stop_without_a_quorum() {
     assert!(token < next && last_token.into_inner() < 1 << 53);
     assert_eq!(answered(async || second.health().await).await.unwrap().storage_id, storage);
 
-    kill_leader(&mut servers).await;
+    kill_leader(&mut ensemble).await;
     let renewal = second.renew(&kept, &waiter.ticket, next, true).await;
     assert!(matches!(renewal, Err(Error::Unreachable(_))), "{renewal:?}");
 }

@@ -16,7 +16,7 @@ pub struct Cluster {
 
 struct ControlPlane {
     api_server: Server,
-    etcd: Server,
+    etcd: Option<Server>,
 }
 
 impl Cluster {
@@ -28,11 +28,18 @@ impl Cluster {
     /// A new, empty one that ends when it is dropped. `flags` go to kube-apiserver.
     pub async fn private(flags: &[&str]) -> Self {
         let etcd = Server::start(Kind::Etcd, &[]).await;
-        let storage = format!("--etcd-servers={}", etcd.url());
+        let mut cluster = Self::private_on(&etcd.url(), flags).await;
+        cluster.control_plane().etcd = Some(etcd);
+        cluster
+    }
+
+    /// Like `private`, on an etcd that the caller runs.
+    pub async fn private_on(etcd_urls: &str, flags: &[&str]) -> Self {
+        let storage = format!("--etcd-servers={etcd_urls}");
         let flags = [&[storage.as_str()], flags].concat();
         let api_server = Server::start(Kind::KubeApiserver, &flags).await;
         let kubeconfig = api_server.directory().join("kubeconfig");
-        Self::connect(kubeconfig, Some(ControlPlane { api_server, etcd })).await
+        Self::connect(kubeconfig, Some(ControlPlane { api_server, etcd: None })).await
     }
 
     async fn connect(kubeconfig: PathBuf, private: Option<ControlPlane>) -> Self {
@@ -76,7 +83,7 @@ impl Cluster {
     }
 
     pub fn etcd(&mut self) -> &mut Server {
-        &mut self.control_plane().etcd
+        self.control_plane().etcd.as_mut().expect("the cluster has its own etcd")
     }
 
     fn control_plane(&mut self) -> &mut ControlPlane {

@@ -64,7 +64,7 @@ impl Namespace {
         self.api().create(&PostParams::default(), &account).await.expect("create a ServiceAccount");
     }
 
-    /// A token that lasts an hour. With no audience, it is for the API server.
+    /// A token that lasts a day. With no audience, it is for the API server.
     pub async fn token(&self, account: &str, audience: Option<&str>, pod: Option<&Pod>) -> String {
         let bound_to = pod.map(|pod| {
             json!({"apiVersion": "v1", "kind": "Pod", "name": pod.name_any(), "uid": pod.uid()})
@@ -72,7 +72,7 @@ impl Namespace {
         let request = json!({"spec": {
             "audiences": audience.as_slice(),
             "boundObjectRef": bound_to,
-            "expirationSeconds": 3600,
+            "expirationSeconds": 86_400,
         }});
         let answer: TokenRequest = self
             .api::<ServiceAccount>()

@@ -39,38 +39,32 @@ pub async fn get(namespace: &Namespace, name: &str) -> Pod {
 }
 
 pub async fn set_ready(namespace: &Namespace, name: &str) -> Pod {
-    set_running(namespace, name, true).await
+    must_report(namespace, name, Report::Ready).await
 }
 
 /// The readiness probe fails, and the containers run on.
 pub async fn set_not_ready(namespace: &Namespace, name: &str) -> Pod {
-    set_running(namespace, name, false).await
+    must_report(namespace, name, Report::NotReady).await
 }
 
 /// The node stops reporting. Only `Ready` turns false: the rest is the kubelet's last word.
 pub async fn lose_node(namespace: &Namespace, name: &str) -> Pod {
-    let status = json!({"conditions": [condition("Ready", false)]});
-    patch_status(namespace, name, status).await
+    must_report(namespace, name, Report::NodeLost).await
 }
 
 /// The containers have exited, and the kubelet is going to restart them.
 pub async fn crash(namespace: &Namespace, name: &str) -> Pod {
-    set_exited(namespace, name, "Running", 137).await
+    must_report(namespace, name, Report::Crashed).await
 }
 
 /// The containers have exited for good.
 pub async fn terminate(namespace: &Namespace, name: &str) -> Pod {
-    set_exited(namespace, name, "Succeeded", 0).await
+    must_report(namespace, name, Report::Terminated).await
 }
 
 /// The containers run again after a `crash`, as new instances, and are ready.
 pub async fn restart(namespace: &Namespace, name: &str) -> Pod {
-    let pod = get(namespace, name).await;
-    let mut status = kubelet_status(&pod, "Running", true, restarts(&pod) + 1, &running());
-    for container in status["containerStatuses"].as_array_mut().expect("a list") {
-        container["lastState"] = exited(137);
-    }
-    patch_status(namespace, name, status).await
+    must_report(namespace, name, Report::Restarted).await
 }
 
 /// Begins a graceful deletion. The pod stays, with its containers running, until `finish_deletion`.
@@ -91,31 +85,52 @@ pub async fn force_delete(namespace: &Namespace, name: &str) {
     delete_gracefully(namespace, name, 0).await;
 }
 
-async fn set_running(namespace: &Namespace, name: &str, ready: bool) -> Pod {
-    let pod = get(namespace, name).await;
-    // A change of readiness does not start the containers anew.
-    let state = match &json!(pod.status)["containerStatuses"][0]["state"] {
-        state if state["running"].is_object() => state.clone(),
-        _ => running(),
-    };
-    let status = kubelet_status(&pod, "Running", ready, restarts(&pod), &state);
-    patch_status(namespace, name, status).await
+/// A change of status, each as the function of that meaning above describes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Report {
+    Ready,
+    NotReady,
+    NodeLost,
+    Crashed,
+    Terminated,
+    Restarted,
 }
 
-async fn set_exited(namespace: &Namespace, name: &str, phase: &str, exit_code: i32) -> Pod {
-    let pod = get(namespace, name).await;
-    let status = kubelet_status(&pod, phase, false, restarts(&pod), &exited(exit_code));
-    patch_status(namespace, name, status).await
-}
-
-/// A strategic merge keeps the conditions that others own, as the kubelet's patch does.
-async fn patch_status(namespace: &Namespace, name: &str, status: Value) -> Pod {
+/// For an API server that may be down.
+pub async fn report(namespace: &Namespace, name: &str, report: Report) -> kube::Result<Pod> {
+    let pods = namespace.api::<Pod>();
+    let status = status_after(&pods.get(name).await?, report);
+    // A strategic merge keeps the conditions that others own, as the kubelet's patch does.
     let patch = Patch::Strategic(json!({"status": status}));
-    namespace
-        .api()
-        .patch_status(name, &PatchParams::default(), &patch)
-        .await
-        .expect("write a pod's status")
+    pods.patch_status(name, &PatchParams::default(), &patch).await
+}
+
+async fn must_report(namespace: &Namespace, name: &str, change: Report) -> Pod {
+    report(namespace, name, change).await.expect("write a pod's status")
+}
+
+fn status_after(pod: &Pod, report: Report) -> Value {
+    let restarts = restarts(pod);
+    match report {
+        Report::Ready | Report::NotReady => {
+            // A change of readiness does not start the containers anew.
+            let state = match &json!(pod.status)["containerStatuses"][0]["state"] {
+                state if state["running"].is_object() => state.clone(),
+                _ => running(),
+            };
+            kubelet_status(pod, "Running", report == Report::Ready, restarts, &state)
+        }
+        Report::NodeLost => json!({"conditions": [condition("Ready", false)]}),
+        Report::Crashed => kubelet_status(pod, "Running", false, restarts, &exited(137)),
+        Report::Terminated => kubelet_status(pod, "Succeeded", false, restarts, &exited(0)),
+        Report::Restarted => {
+            let mut status = kubelet_status(pod, "Running", true, restarts + 1, &running());
+            for container in status["containerStatuses"].as_array_mut().expect("a list") {
+                container["lastState"] = exited(137);
+            }
+            status
+        }
+    }
 }
 
 fn kubelet_status(pod: &Pod, phase: &str, ready: bool, restarts: i64, state: &Value) -> Value {

@@ -1,10 +1,12 @@
-//! A private primary and its replica.
+//! A private SQL primary and its replica.
+
+use std::time::Duration;
 
 use tokio::process::Command;
 
-use crate::database::{sql, try_sql};
-use crate::process::PATIENCE;
-use crate::support::{Kind, Proxy, Server, env, eventually, unique};
+use super::{Clock, Kind, Proxy, Server, eventually, sql, try_sql, unique};
+
+const PATIENCE: Duration = Duration::from_secs(90);
 
 pub struct Pair {
     pub primary: Server,
@@ -16,24 +18,52 @@ pub struct Pair {
 
 impl Pair {
     pub async fn start(kind: Kind) -> Self {
-        let options: &[&str] = match kind {
-            Kind::Mariadb => &["--log-bin=binlog", "--sync-binlog=1"],
-            Kind::Mysql => &["--plugin-load-add=semisync_source.so;semisync_replica.so"],
-            _ => &[],
-        };
         let mut replica = Server::new(kind);
-        replica.set_options(options);
+        if kind == Kind::Postgres {
+            // Its clock is minutes ahead, which must not shorten a pause.
+            replica.set_env(Clock::fixed_offset("+5m"));
+        }
+        Self::start_on(Server::new(kind), replica).await
+    }
+
+    /// Takes two servers that were never started.
+    pub async fn start_on(mut primary: Server, mut replica: Server) -> Self {
+        let kind = primary.kind();
+        primary.set_options(options(kind));
+        replica.set_options(options(kind));
         if kind != Kind::Postgres {
             replica.launch();
         }
-        let primary = Server::start(kind, options).await;
+        primary.restart().await;
         let mut pair = Self { link: Proxy::start(primary.address()), primary, replica, kind };
-        match kind {
-            Kind::Postgres => pair.start_standby().await,
-            _ => pair.start_replica().await,
-        }
-        pair.catch_up().await;
+        pair.follow().await;
         pair
+    }
+
+    /// After a promotion, swaps the two, and makes the old primary anew from its successor.
+    pub async fn rebuild(&mut self) {
+        std::mem::swap(&mut self.primary, &mut self.replica);
+        self.replica.wipe();
+        self.link.retarget(self.primary.address());
+        self.link.disconnect();
+        self.link.heal();
+        if self.kind == Kind::Mysql {
+            let data = self.replica.directory().join("data");
+            let clone = format!("CLONE LOCAL DATA DIRECTORY = '{}'", data.display());
+            sql(&self.primary.url(), &clone).await;
+            self.primary.set_options(options(self.kind));
+            self.replica.set_options(&[options(self.kind), &["--read-only"]].concat());
+            self.replica.launch();
+        }
+        self.follow().await;
+    }
+
+    async fn follow(&mut self) {
+        match self.kind {
+            Kind::Postgres => self.start_standby().await,
+            _ => self.start_replica().await,
+        }
+        self.catch_up().await;
     }
 
     async fn start_standby(&mut self) {
@@ -43,10 +73,6 @@ impl Pair {
             .arg(format!("--pgdata={}/data", self.replica.directory().display()))
             .status();
         assert!(backup.await.unwrap().success());
-        // Its clock is minutes ahead, which must not shorten a pause.
-        self.replica.set_env("LD_PRELOAD", &env::libfaketime());
-        self.replica.set_env("FAKETIME", "+5m");
-        self.replica.set_env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
         self.replica.restart().await;
     }
 
@@ -57,7 +83,8 @@ impl Pair {
             Kind::Mysql => format!(
                 "SET GLOBAL rpl_semi_sync_replica_enabled = ON; CHANGE REPLICATION SOURCE TO \
                  SOURCE_HOST = '127.0.0.1', SOURCE_PORT = {port}, SOURCE_USER = 'dlock', \
-                 SOURCE_PASSWORD = 'dlock', SOURCE_AUTO_POSITION = 1, GET_SOURCE_PUBLIC_KEY = 1"
+                 SOURCE_PASSWORD = 'dlock', SOURCE_AUTO_POSITION = 1, GET_SOURCE_PUBLIC_KEY = 1, \
+                 SOURCE_CONNECT_RETRY = 1"
             ),
             _ => format!(
                 "SET GLOBAL rpl_semi_sync_slave_enabled = ON; CHANGE MASTER TO \
@@ -112,5 +139,13 @@ impl Pair {
             _ => "STOP REPLICA; SET GLOBAL read_only = OFF",
         };
         sql(&self.replica.url(), promote).await;
+    }
+}
+
+fn options(kind: Kind) -> &'static [&'static str] {
+    match kind {
+        Kind::Mariadb => &["--log-bin=binlog", "--sync-binlog=1"],
+        Kind::Mysql => &["--plugin-load-add=semisync_source.so;semisync_replica.so;mysql_clone.so"],
+        _ => &["--wal_retrieve_retry_interval=500ms"],
     }
 }

@@ -1,0 +1,40 @@
+//! What the run tells the holders, through files in its directory.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+#[derive(Clone)]
+pub struct Cues(PathBuf);
+
+impl Cues {
+    pub fn new(directory: &Path) -> Self {
+        Self(directory.into())
+    }
+
+    /// Makes the worker's job last, so that a fault finds it holding its lock.
+    pub fn start_long_job(&self, worker: &str) {
+        fs::write(self.long_job(worker), "").expect("write a cue");
+    }
+
+    pub fn end_long_job(&self, worker: &str) {
+        fs::remove_file(self.long_job(worker)).expect("remove a cue");
+    }
+
+    pub fn has_long_job(&self, worker: &str) -> bool {
+        self.long_job(worker).exists()
+    }
+
+    /// Moves the tagged mutex to a new key, of which a lagging replica knows nothing.
+    pub fn set_tag(&self, tag: u32) {
+        fs::write(self.0.join("next-tag"), tag.to_string()).expect("write a cue");
+        fs::rename(self.0.join("next-tag"), self.0.join("tag")).expect("replace a cue");
+    }
+
+    pub fn tag(&self) -> u32 {
+        fs::read_to_string(self.0.join("tag")).expect("read a cue").parse().expect("a number")
+    }
+
+    fn long_job(&self, worker: &str) -> PathBuf {
+        self.0.join(format!("{worker}.long-job"))
+    }
+}

@@ -1,0 +1,166 @@
+//! The processes that take locks, each started again when it ends.
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::rc::Rc;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use serde_json::Value;
+use tokio::time::sleep;
+
+use crate::cues::Cues;
+use crate::journal::{Journal, now};
+use crate::locks::{Claim, LEADER, MUTEX, ROTA, Way, lease_text, permits};
+use crate::network::Network;
+use crate::programs::{self, some_ms};
+use crate::support::{Process, env, free_port};
+
+const POLL: Duration = Duration::from_millis(150);
+/// `dlock run`'s exit statuses when it lost the lock, and when its watchdog was killed.
+const STOPPED: [i32; 2] = [76, 137];
+
+pub struct Holder {
+    pub name: String,
+    pub way: Way,
+    /// To the backend, or else to the operator's replicas.
+    pub network: Network,
+    pub is_direct: bool,
+    pub namespace: String,
+    pub library_rest: u64,
+    pub variables: Vec<(&'static str, String)>,
+    pub directory: PathBuf,
+    pub process: RefCell<Option<Rc<Process>>>,
+}
+
+impl Holder {
+    /// The latest, which may have ended.
+    pub fn process(&self) -> Rc<Process> {
+        self.process.borrow().clone().expect("it has been started")
+    }
+
+    /// Returns only if a process ends in a way that no fault explains.
+    pub async fn keep_running(&self) -> String {
+        let sidecar_address = format!("127.0.0.1:{}", free_port());
+        loop {
+            let command = match self.way {
+                Way::Library | Way::ClaimApi => self.library(),
+                Way::Sidecar => self.sidecar(&sidecar_address),
+                _ => self.run(),
+            };
+            let process = Rc::new(Process::spawn(&self.name, command));
+            self.process.replace(Some(process.clone()));
+            let ending = async {
+                loop {
+                    match process.exit_status() {
+                        Some(status) => break status,
+                        None => sleep(POLL).await,
+                    }
+                }
+            };
+            let status = tokio::select! {
+                status = ending => status,
+                () = self.use_sidecar(&process, &sidecar_address), if self.way == Way::Sidecar => {
+                    unreachable!()
+                }
+            };
+            keep_output(&self.directory, &self.name, &process);
+            let was_killed = status.signal() == Some(Signal::SIGKILL as i32);
+            let was_stopped = status.code().is_some_and(|code| STOPPED.contains(&code));
+            if !(status.success() || was_killed || was_stopped) {
+                return format!("{} ended with {status}: {}", self.name, process.stderr());
+            }
+            self.rest().await;
+        }
+    }
+
+    /// Starting a process costs far more than a grant does.
+    async fn rest(&self) {
+        let end = now() + some_ms(1000..3500);
+        while now() < end && !Cues::new(&self.directory).has_long_job(&self.name) {
+            sleep(POLL).await;
+        }
+    }
+
+    fn program(&self, program: &Path) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(&self.directory).env_clear().envs(self.variables.iter().cloned());
+        command
+    }
+
+    fn library(&self) -> Command {
+        let mut command = self.program(&this_executable());
+        command.args([
+            programs::LIBRARY,
+            &self.name,
+            &self.namespace,
+            &self.library_rest.to_string(),
+        ]);
+        command
+    }
+
+    fn dlock(&self, subcommand: &str, lock: &str) -> Command {
+        let mut command = self.program(&env::dlock_binary());
+        command.args([subcommand, "-N", &self.namespace, "--holder", &self.name]);
+        if self.is_direct {
+            command.args(["--lease", &lease_text(), "--permits", &permits(lock).to_string()]);
+        }
+        command
+    }
+
+    fn run(&self) -> Command {
+        let is_long = Cues::new(&self.directory).has_long_job(&self.name);
+        let lock = if is_long { MUTEX } else { ROTA[rand::random_range(..ROTA.len())] };
+        let claim = Claim::new(&self.name, self.way, lock);
+        let mut command = self.dlock("run", lock);
+        command.args(claim.shared.then_some("--shared")).args([lock, "--"]);
+        command.arg(this_executable()).args([programs::COMMAND, &claim.to_string()]);
+        command
+    }
+
+    fn sidecar(&self, address: &str) -> Command {
+        let mut command = self.dlock("sidecar", LEADER);
+        command.args(["--listen", address, LEADER]);
+        command
+    }
+
+    /// Plays the application, which asks before each piece of work, and in time shuts down.
+    async fn use_sidecar(&self, sidecar: &Process, address: &str) {
+        let (journal, cues) = (Journal::open(&self.directory), Cues::new(&self.directory));
+        let claim = Claim::new(&self.name, self.way, LEADER);
+        let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
+        let ask = async || {
+            let answer = http.get(format!("http://{address}/leader")).send().await.ok()?;
+            answer.error_for_status().ok()?.json::<Value>().await.ok()?["fencingToken"].as_u64()
+        };
+        let (mut token_before, mut work_left) = (None, rand::random_range(8..20));
+        while work_left > 0 || cues.has_long_job(&self.name) {
+            let (time, token) = (now(), ask().await);
+            // An answer on each side shows that it led at that very time.
+            if let Some(token) = token.filter(|_| token == token_before) {
+                journal.write(&claim, token, time);
+                work_left -= 1;
+            }
+            token_before = token;
+            sleep(if token.is_some() { POLL } else { POLL * 2 }).await;
+        }
+        sidecar.signal(Signal::SIGTERM);
+        std::future::pending().await
+    }
+}
+
+/// Adds what a process printed to the file of that name.
+pub fn keep_output(directory: &Path, name: &str, process: &Process) {
+    let file =
+        File::options().create(true).append(true).open(directory.join(format!("{name}.log")));
+    let heading = format!("--- {:.3?}, {:?}", now(), process.exit_status());
+    write!(file.expect("open a log"), "{heading}\n{}", process.stderr()).expect("write a log");
+}
+
+fn this_executable() -> PathBuf {
+    std::env::current_exe().expect("this executable's path")
+}

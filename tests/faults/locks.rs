@@ -1,0 +1,124 @@
+//! The locks that are fought over, and the ways of taking them.
+
+use std::fmt;
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use crate::history::Attempt;
+use crate::journal::now;
+
+/// Of every lock, and also each backend's `maxLeaseDuration`.
+pub const LEASE: Duration = Duration::from_secs(2);
+
+pub const MUTEX: &str = "mutex";
+pub const READ_WRITE: &str = "read-write";
+pub const SEMAPHORE: &str = "semaphore";
+/// The sidecars' lock.
+pub const LEADER: &str = "leader";
+pub const ELECTED: &str = "elected";
+pub const ELECTED_PAIR: &str = "elected-pair";
+/// These are taken in every way but election.
+pub const COMMON: [&str; 3] = [MUTEX, READ_WRITE, SEMAPHORE];
+
+/// Without a tag, workers take them in this order. Most go for the mutex, so that it has a queue.
+pub const ROTA: [&str; 4] = [MUTEX, READ_WRITE, MUTEX, SEMAPHORE];
+
+pub fn permits(lock: &str) -> u32 {
+    if matches!(lock, SEMAPHORE | ELECTED_PAIR) { 2 } else { 1 }
+}
+
+pub fn lease_text() -> String {
+    format!("{}ms", LEASE.as_millis())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Way {
+    Library,
+    ClaimApi,
+    RunOnBackend,
+    RunThroughOperator,
+    Sidecar,
+    HolderObject,
+    ElectedPod,
+}
+
+impl Way {
+    pub const ALL: [Self; 7] = [
+        Self::Library,
+        Self::ClaimApi,
+        Self::RunOnBackend,
+        Self::RunThroughOperator,
+        Self::Sidecar,
+        Self::HolderObject,
+        Self::ElectedPod,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Library => "library",
+            Self::ClaimApi => "claim API",
+            Self::RunOnBackend => "run --backend",
+            Self::RunThroughOperator => "run --server",
+            Self::Sidecar => "sidecar",
+            Self::HolderObject => "holder object",
+            Self::ElectedPod => "elected pod",
+        }
+    }
+}
+
+/// One request for a lock.
+#[derive(Clone, Debug)]
+pub struct Claim {
+    pub worker: String,
+    pub way: Way,
+    pub lock: String,
+    /// Tagged keys are the library's alone, which hands them on far faster than a process starts.
+    pub tag: Option<u32>,
+    pub shared: bool,
+    /// A time before the grant.
+    pub asked: Duration,
+}
+
+impl Claim {
+    pub fn new(worker: &str, way: Way, lock: &str) -> Self {
+        let shared = lock == READ_WRITE && rand::random_bool(0.6);
+        Self { worker: worker.into(), way, lock: lock.into(), tag: None, shared, asked: now() }
+    }
+
+    pub fn key(&self) -> String {
+        self.tag.map_or_else(|| self.lock.clone(), |tag| format!("{}#{tag}", self.lock))
+    }
+
+    pub fn attempt(&self) -> Attempt {
+        Attempt {
+            key: self.key(),
+            worker: self.worker.clone(),
+            shared: self.shared,
+            permits: permits(&self.lock) as usize,
+            asked: self.asked,
+            ..Attempt::default()
+        }
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let (worker, way, key, mode, asked) = text.split(' ').collect_tuple()?;
+        let (lock, tag) = key.split_once('#').unwrap_or((key, ""));
+        Some(Self {
+            worker: worker.into(),
+            way: *Way::ALL.get(way.parse::<usize>().ok()?)?,
+            lock: lock.into(),
+            tag: tag.parse().ok(),
+            shared: mode == "shared",
+            asked: Duration::from_micros(asked.parse().ok()?),
+        })
+    }
+}
+
+impl fmt::Display for Claim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mode = if self.shared { "shared" } else { "exclusive" };
+        let (way, asked) = (self.way as usize, self.asked.as_micros());
+        write!(f, "{} {way} {} {mode} {asked}", self.worker, self.key())
+    }
+}

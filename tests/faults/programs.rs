@@ -1,0 +1,117 @@
+//! The programs that hold locks. This executable becomes one of them, in the run's directory.
+
+use std::ops::Range;
+use std::path::Path;
+use std::time::Duration;
+use std::{env, thread};
+
+use dlock::{Client, Guard};
+use futures::future::join_all;
+use nix::sys::signal::{SigSet, Signal};
+use tokio::time::sleep;
+
+use crate::cues::Cues;
+use crate::journal::{Journal, now};
+use crate::locks::{COMMON, Claim, ELECTED, LEASE, MUTEX, ROTA, Way, permits};
+
+pub const COMMAND: &str = "--as-command";
+pub const LIBRARY: &str = "--as-library";
+const BETWEEN_WRITES: Duration = Duration::from_millis(20);
+
+pub fn some_ms(range: Range<u64>) -> Duration {
+    Duration::from_millis(rand::random_range(range))
+}
+
+/// The command under `dlock run`. It knows nothing of deadlines, and only SIGKILL stops it.
+pub fn command(claim: &str) {
+    SigSet::from(Signal::SIGTERM).thread_block().expect("block SIGTERM");
+    let claim = Claim::parse(claim).expect("a claim");
+    let token = env::var("DLOCK_FENCING_TOKEN").expect("a token").parse().expect("a number");
+    let (journal, cues) = (Journal::open(Path::new(".")), Cues::new(Path::new(".")));
+    let end = now() + some_ms(50..250);
+    loop {
+        journal.write(&claim, token, now());
+        if now() >= end && !(claim.lock == MUTEX && cues.has_long_job(&claim.worker)) {
+            return;
+        }
+        thread::sleep(BETWEEN_WRITES / 2);
+    }
+}
+
+/// A long-lived program that takes several locks over and over through one client.
+/// It waits for up to `rest` milliseconds between its turns at a tagged key.
+#[tokio::main(flavor = "current_thread")]
+pub async fn library(worker: &str, namespace: &str, rest: u64) {
+    let way = if env::var_os("DLOCK_BACKEND").is_some() { Way::Library } else { Way::ClaimApi };
+    let library = Library {
+        worker,
+        way,
+        client: Client::from_env().await.expect("a client").in_namespace(namespace),
+        journal: Journal::open(Path::new(".")),
+        cues: Cues::new(Path::new(".")),
+    };
+    // The claim API costs several times more, and refuses a lock that elects pods.
+    let (rest, elected) =
+        if way == Way::Library { (rest, Some(ELECTED)) } else { (rest + 600, None) };
+    let untagged = library.contend(ROTA.into_iter().chain(elected).collect(), false, 4000);
+    let tagged = COMMON.map(|lock| library.contend(vec![lock], true, rest));
+    tokio::join!(untagged, join_all(tagged));
+}
+
+struct Library<'a> {
+    worker: &'a str,
+    way: Way,
+    client: Client,
+    journal: Journal,
+    cues: Cues,
+}
+
+impl Library<'_> {
+    async fn contend(&self, locks: Vec<&str>, tagged: bool, rest: u64) {
+        for lock in locks.into_iter().cycle() {
+            let tag = tagged.then(|| if lock == MUTEX { self.cues.tag() } else { 0 });
+            let claim = Claim { tag, ..Claim::new(self.worker, self.way, lock) };
+            match self.acquire(&claim).await {
+                Ok(guard) => self.work(&claim, guard).await,
+                Err(dlock::Error::NotAcquired(_) | dlock::Error::Unreachable(_)) => {}
+                Err(error) => panic!("{claim}: {error:?}"),
+            }
+            sleep(some_ms(0..rest)).await;
+        }
+    }
+
+    async fn acquire(&self, claim: &Claim) -> dlock::Result<Guard> {
+        let mut lock = self.client.lock(&claim.lock).holder(self.worker);
+        lock = lock.lease(LEASE).permits(permits(&claim.lock));
+        if let Some(tag) = claim.tag {
+            lock = lock.tag(&tag.to_string());
+        }
+        if claim.shared {
+            lock = lock.shared();
+        }
+        match rand::random_range(0..40) {
+            0 => lock.try_acquire().await,
+            1 => lock.acquire_within(some_ms(1..100)).await,
+            2 => lock.priority(1).acquire().await,
+            _ => lock.acquire().await,
+        }
+    }
+
+    async fn work(&self, claim: &Claim, guard: Guard) {
+        let end = now() + some_ms(10..50);
+        let may_last = claim.lock == MUTEX && claim.tag.is_some();
+        loop {
+            // Read before the check: the library cannot stop a write once the check has passed.
+            let time = now();
+            if !guard.is_held() {
+                return;
+            }
+            self.journal.write(claim, guard.token(), time);
+            if time >= end && !(may_last && self.cues.has_long_job(self.worker)) {
+                // After a failure the claim expires.
+                return drop(guard.release().await);
+            }
+            sleep(BETWEEN_WRITES).await;
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! The counts that show what a run did.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use crate::locks::{Way, permits};
+use crate::settings::name;
+use crate::support::Store;
+use crate::trial::Record;
+
+pub fn print(records: &[(Store, Record)]) {
+    let line = |title: &str, cells: Vec<String>| {
+        println!("{title:<32}{}", cells.iter().fold(String::new(), |l, c| format!("{l}{c:>12}")));
+    };
+    let row = |title: &str, count: &dyn Fn(&Record) -> usize| {
+        line(title, records.iter().map(|(_, record)| count(record).to_string()).collect());
+    };
+    line("", records.iter().map(|(store, _)| name(*store)).collect());
+
+    row("grants", &|record| record.grants.len());
+    for way in Way::ALL {
+        let title = format!("  {}", way.name());
+        row(&title, &|record| record.grants.iter().filter(|g| g.claim.way == way).count());
+    }
+    row("  of all, shared", &|record| record.grants.iter().filter(|g| g.claim.shared).count());
+    row("  of all, of a semaphore", &|record| {
+        record.grants.iter().filter(|grant| permits(&grant.claim.lock) > 1).count()
+    });
+
+    row("faults", &|record| record.episodes.len());
+    let episodes = records.iter().flat_map(|(_, record)| &record.episodes);
+    for kind in episodes.map(|e| (e.fault.target, e.fault.harm)).collect::<BTreeSet<_>>() {
+        row(&format!("  {}: {}", kind.0.name(), kind.1.name()), &|record| {
+            record.episodes.iter().filter(|e| (e.fault.target, e.fault.harm) == kind).count()
+        });
+    }
+
+    row("rounds", &|record| record.recoveries.len());
+    let slowest =
+        |record: &Record| record.recoveries.iter().max().copied().unwrap_or(Duration::ZERO);
+    line("slowest recovery", records.iter().map(|(_, r)| format!("{:.1?}", slowest(r))).collect());
+    let verdict = |record: &Record| if record.failure.is_some() { "FAILED" } else { "kept" };
+    line("promises", records.iter().map(|(_, record)| verdict(record).into()).collect());
+}

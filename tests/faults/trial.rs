@@ -1,0 +1,294 @@
+//! One backend's run: rounds of overlapping faults, after each of which all must get locks again.
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+use std::time::Duration;
+
+use dlock::api::DistributedLock;
+use futures::future::{join_all, select_all};
+use itertools::Itertools;
+use k8s_openapi::api::core::v1::Pod;
+use tokio::time::sleep;
+
+use crate::cues::Cues;
+use crate::history::{self, Attempt, Violation};
+use crate::holders::{Holder, keep_output};
+use crate::journal::{Grant, Journal, Ledger, now};
+use crate::judge::judge;
+use crate::locks::{LEADER, LEASE, MUTEX, Way};
+use crate::marks::Witness;
+use crate::plan::{Fault, Harm, Plan, Target};
+use crate::settings::Settings;
+use crate::site::{self, Machines, Users};
+use crate::support::Store;
+use crate::wishes::{Wish, wishes};
+use crate::{harm, tenants};
+
+const POLL: Duration = Duration::from_millis(100);
+/// Twice the longest pause, which is that of a Redis that restarts.
+const LONGEST_RECOVERY: Duration = Duration::from_secs(60);
+/// For a victim to get its lock, and for another to take it over.
+const LONGEST_SET_UP: Duration = Duration::from_secs(5);
+const ROUNDS_BETWEEN_VERDICTS: u32 = 10;
+
+/// A fault that was done.
+#[derive(Clone, Copy, Debug)]
+pub struct Episode {
+    pub fault: Fault,
+    pub start: Duration,
+    pub end: Duration,
+}
+
+#[derive(Default)]
+pub struct Record {
+    pub grants: Vec<Grant>,
+    pub episodes: Vec<Episode>,
+    /// For each round, how long after its faults the last worker got a lock.
+    pub recoveries: Vec<Duration>,
+    pub failure: Option<Failure>,
+}
+
+pub struct Failure {
+    pub message: String,
+    pub time: Duration,
+}
+
+impl From<Violation> for Failure {
+    fn from(violation: Violation) -> Self {
+        let start = |attempt: &Attempt| attempt.work.map_or(attempt.asked, |w| w.first_write);
+        let time = violation.attempts.iter().map(start).max().unwrap_or_else(now);
+        Self { message: violation.to_string(), time }
+    }
+}
+
+pub async fn run(store: Store, settings: &Settings, directory: &Path) -> Record {
+    let (mut machines, users) = site::build(store, directory, settings.library_rest()).await;
+    let trial = Trial {
+        store,
+        directory,
+        users: &users,
+        cues: Cues::new(directory),
+        log: File::create(directory.join("faults.log")).expect("create the log of faults"),
+        ledger: Ledger::open(directory).into(),
+        record: RefCell::default(),
+    };
+    trial.cues.set_tag(0);
+    let failure = tokio::select! {
+        biased;
+        message = keep_working(&users, directory) => Some(Failure { message, time: now() }),
+        outcome = trial.rounds(&mut machines, settings) => outcome.err(),
+    };
+    for (index, replica) in machines.operators.replicas.iter().enumerate() {
+        keep_output(directory, &format!("operator-{index}"), replica);
+    }
+    users.holders.iter().for_each(|holder| keep_output(directory, &holder.name, &holder.process()));
+    let grants = trial.ledger.borrow_mut().grants().to_vec();
+    let failure = judge(&grants).err().map(Failure::from).or(failure);
+    Record { grants, failure, ..trial.record.take() }
+}
+
+/// Returns only when a holder fails.
+async fn keep_working(users: &Users, directory: &Path) -> String {
+    let namespace = users.operator.namespace();
+    let [pods, objects] = [(); 2].map(|()| Witness::new(Journal::open(directory)));
+    let pipeline = |name| tenants::pipeline(name, namespace, &objects, users.backend);
+    let holders = users.holders.iter().map(|holder| Box::pin(holder.keep_running()));
+    tokio::select! {
+        (failure, ..) = select_all(holders) => failure,
+        _ = join_all(tenants::PIPELINES.map(pipeline)) => unreachable!(),
+        _ = tenants::kubelets(namespace, &pods) => unreachable!(),
+        _ = pods.follow(namespace.api::<Pod>()) => unreachable!(),
+        _ = objects.follow(namespace.api::<DistributedLock>()) => unreachable!(),
+    }
+}
+
+struct Trial<'a> {
+    store: Store,
+    directory: &'a Path,
+    users: &'a Users,
+    cues: Cues,
+    log: File,
+    ledger: RefCell<Ledger>,
+    record: RefCell<Record>,
+}
+
+impl Trial<'_> {
+    async fn rounds(&self, machines: &mut Machines, settings: &Settings) -> Result<(), Failure> {
+        let mut plan = Plan::new(self.store, settings.seed, settings.is_thorough());
+        self.recovery().await?;
+        let fault_count = || self.record.borrow().episodes.len();
+        for round in 1.. {
+            let faults = plan.round();
+            for episode in self.round(machines, round, &faults).await {
+                self.note(format_args!("{episode:.3?}"));
+                plan.note_done(&episode.fault);
+                self.record.borrow_mut().episodes.push(episode);
+            }
+            let recovery = self.recovery().await?;
+            self.record.borrow_mut().recoveries.push(recovery);
+            for replica in &machines.operators.replicas {
+                replica.wait_ready().await;
+            }
+            let due = settings.grants * fault_count().min(settings.faults) / settings.faults;
+            if !self.within(LONGEST_RECOVERY * 2, |grants| grants.len() >= due).await {
+                return Err(Failure { message: "grants came too slowly".into(), time: now() });
+            }
+            if fault_count() >= settings.faults && !plan.owes_faults() {
+                return Ok(());
+            }
+            if round % ROUNDS_BETWEEN_VERDICTS == 0 {
+                let mut ledger = self.ledger.borrow_mut();
+                judge(ledger.grants())?;
+                println!(
+                    "{:?}: {} faults, {} grants",
+                    self.store,
+                    fault_count(),
+                    ledger.grants().len()
+                );
+            }
+            if round as usize > settings.faults + 20 {
+                break;
+            }
+        }
+        Err(Failure { message: "some faults never found a victim".into(), time: now() })
+    }
+
+    /// A fault whose victim does not get its lock in time is left out.
+    async fn round(&self, machines: &mut Machines, round: u32, faults: &[Fault]) -> Vec<Episode> {
+        let Machines { operators, cluster, backend } = machines;
+        let of = |target| faults.iter().find(|fault| fault.target == target);
+        if of(Target::Backend).is_some_and(|fault| fault.harm == Harm::FailOver) {
+            backend.servers.lag().await;
+        }
+        self.cues.set_tag(round);
+        let victims = faults.iter().filter_map(|fault| Some((fault, self.victim(fault)?)));
+        let victims = victims.collect_vec();
+        let held = join_all(victims.iter().map(|(_, victim)| self.give_long_job(victim))).await;
+
+        self.note(format_args!(
+            "round {round}: {} of {} victims hold",
+            held.iter().flatten().count(),
+            held.len()
+        ));
+        let on_holders = victims.iter().zip(held).map(async |(&(fault, victim), held)| {
+            let episode = timed(held.as_ref().map(|_| fault), async |fault| {
+                harm::holder(victim, fault, self.outlast(fault, held.as_ref().unwrap())).await;
+            });
+            let episode = episode.await;
+            if fault.target == Target::Run && matches!(fault.harm, Harm::Kill | Harm::KillWatchdog)
+            {
+                // A command that had survived would still be writing when its successor starts.
+                sleep(LEASE * 3 / 2).await;
+            }
+            self.cues.end_long_job(&victim.name);
+            episode
+        });
+        let is_client = |holder: &&Holder| holder.is_direct && self.store != Store::Kubernetes;
+        let clients = self.users.holders.iter().filter(is_client).collect_vec();
+        let (on_holders, on_backend, on_operator, on_api_server) = tokio::join!(
+            join_all(on_holders),
+            timed(of(Target::Backend), async |fault| harm::backend(backend, fault, &clients).await),
+            timed(of(Target::Operator), async |fault| {
+                harm::operator(operators, fault, self.store, self.directory).await;
+            }),
+            timed(of(Target::ApiServer), async |fault| harm::api_server(cluster, fault).await),
+        );
+        on_holders.into_iter().chain([on_backend, on_operator, on_api_server]).flatten().collect()
+    }
+
+    fn victim(&self, fault: &Fault) -> Option<&Holder> {
+        let ways: &[Way] = match fault.target {
+            Target::Library => &[Way::Library, Way::ClaimApi],
+            Target::Run => &[Way::RunOnBackend, Way::RunThroughOperator],
+            Target::Sidecar => &[Way::Sidecar],
+            _ => return None,
+        };
+        let fit = self.users.holders.iter().filter(|h| ways.contains(&h.way)).collect_vec();
+        Some(fit[(fault.dice >> 8) as usize % fit.len()])
+    }
+
+    /// Gives the grant that it then works under.
+    async fn give_long_job(&self, victim: &Holder) -> Option<Grant> {
+        self.cues.start_long_job(&victim.name);
+        let (lock, tag) = match victim.way {
+            Way::Library | Way::ClaimApi => (MUTEX, Some(self.cues.tag())),
+            Way::Sidecar => (LEADER, None),
+            _ => (MUTEX, None),
+        };
+        let (cued, mut held) = (now(), None);
+        let is_it = |Grant { claim, work }: &&Grant| {
+            work.last_write > cued + POLL
+                && (&*claim.worker, &*claim.lock, claim.tag) == (&victim.name, lock, tag)
+        };
+        self.within(LONGEST_SET_UP, |grants| {
+            held = recent(grants, cued - LONGEST_RECOVERY).find(is_it).cloned();
+            held.is_some()
+        })
+        .await;
+        held
+    }
+
+    /// Some faults end about when the lease does. The others last until a successor works.
+    async fn outlast(&self, fault: &Fault, held: &Grant) {
+        sleep(fault.length).await;
+        if fault.coin(2) || (fault.target, fault.harm) == (Target::Run, Harm::Freeze) {
+            let key = held.claim.key();
+            let has_successor = |grants: &[Grant]| {
+                let mut later = recent(grants, held.work.first_write);
+                later.any(|g| {
+                    g.work.token > held.work.token && !g.is_advice() && g.claim.key() == key
+                })
+            };
+            self.within(LONGEST_SET_UP, has_successor).await;
+            sleep(POLL).await;
+        }
+    }
+
+    async fn recovery(&self) -> Result<Duration, Violation> {
+        let (healed, mut wanting) = (now(), wishes(&self.users.holders));
+        let mut last = None;
+        self.within(LONGEST_RECOVERY, |grants| {
+            last = wanting.first().cloned().or(last.take());
+            for grant in recent(grants, healed) {
+                wanting.retain(|wish| !wish.is_met_by(&grant.claim));
+            }
+            wanting.is_empty()
+        })
+        .await;
+        self.note(format_args!("waited {:.1?}, last for {last:?}", now() - healed));
+        history::check(&wanting.iter().map(Wish::unmet).collect_vec(), Duration::MAX)?;
+        Ok(now() - healed)
+    }
+
+    fn note(&self, text: std::fmt::Arguments) {
+        writeln!(&self.log, "{:.3?} {text}", now()).expect("write the log of faults");
+    }
+
+    async fn within(&self, limit: Duration, mut check: impl FnMut(&[Grant]) -> bool) -> bool {
+        let end = now() + limit;
+        while !check(self.ledger.borrow_mut().grants()) {
+            if now() >= end {
+                return false;
+            }
+            sleep(POLL).await;
+        }
+        true
+    }
+}
+
+/// The grants whose work began after `time`, latest first.
+fn recent(grants: &[Grant], time: Duration) -> impl Iterator<Item = &Grant> {
+    // A holder that was frozen may write its first line late.
+    let near = grants.iter().rev().take_while(move |g| g.work.first_write + LEASE * 10 > time);
+    near.filter(move |grant| grant.work.first_write > time)
+}
+
+async fn timed(fault: Option<&Fault>, harm: impl AsyncFnOnce(&Fault)) -> Option<Episode> {
+    let fault = *fault?;
+    sleep(fault.delay).await;
+    let start = now();
+    harm(&fault).await;
+    Some(Episode { fault, start, end: now() })
+}
