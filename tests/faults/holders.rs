@@ -13,11 +13,12 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 use tokio::time::sleep;
 
+use crate::bell::Listener;
 use crate::cues::Cues;
 use crate::journal::{Journal, now};
 use crate::locks::{Claim, LEADER, MUTEX, ROTA, Way, lease_text, permits};
 use crate::network::Network;
-use crate::programs::{self, some_ms};
+use crate::programs;
 use crate::support::{Process, env, free_port};
 
 const POLL: Duration = Duration::from_millis(150);
@@ -31,7 +32,7 @@ pub struct Holder {
     pub network: Network,
     pub is_direct: bool,
     pub namespace: String,
-    pub library_rest: u64,
+    pub job_length: u64,
     pub variables: Vec<(&'static str, String)>,
     pub directory: PathBuf,
     pub process: RefCell<Option<Rc<Process>>>,
@@ -44,7 +45,7 @@ impl Holder {
     }
 
     /// Returns only if a process ends in a way that no fault explains.
-    pub async fn keep_running(&self) -> String {
+    pub async fn keep_running(&self, mut bell: Listener) -> String {
         let sidecar_address = format!("127.0.0.1:{}", free_port());
         loop {
             let command = match self.way {
@@ -74,15 +75,9 @@ impl Holder {
             if !(status.success() || was_killed || was_stopped) {
                 return format!("{} ended with {status}: {}", self.name, process.stderr());
             }
-            self.rest().await;
-        }
-    }
-
-    /// Starting a process costs far more than a grant does.
-    async fn rest(&self) {
-        let end = now() + some_ms(1000..3500);
-        while now() < end && !Cues::new(&self.directory).has_long_job(&self.name) {
-            sleep(POLL).await;
+            if matches!(self.way, Way::RunOnBackend | Way::RunThroughOperator) {
+                bell.rest().await;
+            }
         }
     }
 
@@ -98,7 +93,7 @@ impl Holder {
             programs::LIBRARY,
             &self.name,
             &self.namespace,
-            &self.library_rest.to_string(),
+            &self.job_length.to_string(),
         ]);
         command
     }
@@ -137,7 +132,7 @@ impl Holder {
             let answer = http.get(format!("http://{address}/leader")).send().await.ok()?;
             answer.error_for_status().ok()?.json::<Value>().await.ok()?["fencingToken"].as_u64()
         };
-        let (mut token_before, mut work_left) = (None, rand::random_range(8..20));
+        let (mut token_before, mut work_left) = (None, rand::random_range(10..24));
         while work_left > 0 || cues.has_long_job(&self.name) {
             let (time, token) = (now(), ask().await);
             // An answer on each side shows that it led at that very time.

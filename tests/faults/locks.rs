@@ -82,7 +82,7 @@ pub struct Claim {
 
 impl Claim {
     pub fn new(worker: &str, way: Way, lock: &str) -> Self {
-        let shared = lock == READ_WRITE && rand::random_bool(0.6);
+        let shared = lock == READ_WRITE && rand::random_bool(0.75);
         Self { worker: worker.into(), way, lock: lock.into(), tag: None, shared, asked: now() }
     }
 

@@ -6,6 +6,7 @@ mod history;
 mod support;
 
 mod backends;
+mod bell;
 mod cues;
 mod harm;
 mod holders;
@@ -39,8 +40,8 @@ fn main() -> ExitCode {
     let arguments = std::env::args().skip(1).collect_vec();
     match &arguments[..] {
         [role, claim] if role == programs::COMMAND => programs::command(claim),
-        [role, worker, namespace, rest] if role == programs::LIBRARY => {
-            programs::library(worker, namespace, rest.parse().expect("a number"));
+        [role, worker, namespace, job_length] if role == programs::LIBRARY => {
+            programs::library(worker, namespace, job_length.parse().expect("a number"));
         }
         _ => match Settings::read(&arguments) {
             Ok(settings) if arguments.iter().any(|word| word == "--list") => {

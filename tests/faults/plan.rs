@@ -75,8 +75,8 @@ impl Target {
     /// Its chance of a fault in a round.
     fn odds(self) -> f64 {
         match self {
-            Self::Backend | Self::Library | Self::Run => 0.75,
-            Self::Sidecar | Self::Operator => 0.6,
+            Self::Backend | Self::Library | Self::Run => 0.9,
+            Self::Sidecar | Self::Operator => 0.75,
             Self::ApiServer => 0.2,
         }
     }
@@ -174,7 +174,7 @@ impl Plan {
         if let Some(&(_, harm)) = self.owed.iter().find(|(owed, _)| *owed == target) {
             return Some(harm);
         }
-        if self.owes_faults() || !self.random.random_bool(target.odds()) {
+        if !self.random.random_bool(target.odds()) {
             return None;
         }
         let deck = self.decks.entry(target).or_default();

@@ -12,11 +12,15 @@ use tokio::time::sleep;
 
 use crate::cues::Cues;
 use crate::journal::{Journal, now};
-use crate::locks::{COMMON, Claim, ELECTED, LEASE, MUTEX, ROTA, Way, permits};
+use crate::locks::{
+    COMMON, Claim, ELECTED, LEASE, MUTEX, READ_WRITE, ROTA, SEMAPHORE, Way, permits,
+};
 
 pub const COMMAND: &str = "--as-command";
 pub const LIBRARY: &str = "--as-library";
-const BETWEEN_WRITES: Duration = Duration::from_millis(20);
+const BETWEEN_WRITES: Duration = Duration::from_millis(40);
+/// Enough to keep a queue on each tagged key.
+const TASKS: [&str; 6] = [MUTEX, SEMAPHORE, SEMAPHORE, READ_WRITE, READ_WRITE, READ_WRITE];
 
 pub fn some_ms(range: Range<u64>) -> Duration {
     Duration::from_millis(rand::random_range(range))
@@ -34,33 +38,38 @@ pub fn command(claim: &str) {
         if now() >= end && !(claim.lock == MUTEX && cues.has_long_job(&claim.worker)) {
             return;
         }
-        thread::sleep(BETWEEN_WRITES / 2);
+        thread::sleep(BETWEEN_WRITES / 4);
     }
 }
 
 /// A long-lived program that takes several locks over and over through one client.
-/// It waits for up to `rest` milliseconds between its turns at a tagged key.
+/// Its jobs last about `job_length` milliseconds.
 #[tokio::main(flavor = "current_thread")]
-pub async fn library(worker: &str, namespace: &str, rest: u64) {
+pub async fn library(worker: &str, namespace: &str, job_length: u64) {
     let way = if env::var_os("DLOCK_BACKEND").is_some() { Way::Library } else { Way::ClaimApi };
     let library = Library {
         worker,
         way,
+        beat: Duration::from_millis(job_length),
         client: Client::from_env().await.expect("a client").in_namespace(namespace),
         journal: Journal::open(Path::new(".")),
         cues: Cues::new(Path::new(".")),
     };
-    // The claim API costs several times more, and refuses a lock that elects pods.
-    let (rest, elected) =
-        if way == Way::Library { (rest, Some(ELECTED)) } else { (rest + 600, None) };
-    let untagged = library.contend(ROTA.into_iter().chain(elected).collect(), false, 4000);
-    let tagged = COMMON.map(|lock| library.contend(vec![lock], true, rest));
+    // A claim through the API costs several times more, and cannot be for a lock that elects pods.
+    let (tasks, rest, elected) = match way {
+        Way::Library => (&TASKS[..], 0, Some(ELECTED)),
+        _ => (&COMMON[..], 3000, None),
+    };
+    let untagged = library.contend(ROTA.into_iter().chain(elected).collect(), false, 5000);
+    let tagged = tasks.iter().map(|&lock| library.contend(vec![lock], true, rest));
     tokio::join!(untagged, join_all(tagged));
 }
 
 struct Library<'a> {
     worker: &'a str,
     way: Way,
+    /// Jobs end on it, so that their releases and the next claims share writes.
+    beat: Duration,
     client: Client,
     journal: Journal,
     cues: Cues,
@@ -68,7 +77,7 @@ struct Library<'a> {
 
 impl Library<'_> {
     async fn contend(&self, locks: Vec<&str>, tagged: bool, rest: u64) {
-        for lock in locks.into_iter().cycle() {
+        for lock in locks.iter().cycle().skip(rand::random_range(..locks.len())) {
             let tag = tagged.then(|| if lock == MUTEX { self.cues.tag() } else { 0 });
             let claim = Claim { tag, ..Claim::new(self.worker, self.way, lock) };
             match self.acquire(&claim).await {
@@ -76,7 +85,9 @@ impl Library<'_> {
                 Err(dlock::Error::NotAcquired(_) | dlock::Error::Unreachable(_)) => {}
                 Err(error) => panic!("{claim}: {error:?}"),
             }
-            sleep(some_ms(0..rest)).await;
+            if rest > 0 {
+                sleep(some_ms(0..rest)).await;
+            }
         }
     }
 
@@ -97,8 +108,9 @@ impl Library<'_> {
         }
     }
 
+    /// Dropping the guard releases it.
     async fn work(&self, claim: &Claim, guard: Guard) {
-        let end = now() + some_ms(10..50);
+        let end = self.beat.mul_f64((now().div_duration_f64(self.beat) + 0.2).ceil());
         let may_last = claim.lock == MUTEX && claim.tag.is_some();
         loop {
             // Read before the check: the library cannot stop a write once the check has passed.
@@ -108,10 +120,9 @@ impl Library<'_> {
             }
             self.journal.write(claim, guard.token(), time);
             if time >= end && !(may_last && self.cues.has_long_job(self.worker)) {
-                // After a failure the claim expires.
-                return drop(guard.release().await);
+                return;
             }
-            sleep(BETWEEN_WRITES).await;
+            sleep(if time < end { BETWEEN_WRITES.min(end - time) } else { BETWEEN_WRITES }).await;
         }
     }
 }

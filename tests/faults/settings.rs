@@ -45,9 +45,9 @@ impl Settings {
         })
     }
 
-    /// In milliseconds. Grants should take about as long to add up as faults do.
-    pub fn library_rest(&self) -> u64 {
-        (10_000 * self.faults / self.grants.max(1)).clamp(20, 1000) as u64
+    /// Of a library's job, in milliseconds. Grants should take about as long to add up as faults do.
+    pub fn job_length(&self) -> u64 {
+        (12_000 * self.faults / self.grants.max(1)).clamp(20, 250) as u64
     }
 
     pub fn is_thorough(&self) -> bool {

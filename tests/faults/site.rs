@@ -12,6 +12,7 @@ use itertools::Itertools;
 use serde_json::json;
 
 use crate::backends::{self, Servers};
+use crate::bell::Bell;
 use crate::holders::Holder;
 use crate::locks::{COMMON, ELECTED, ELECTED_PAIR, LEADER, LEASE, Way, lease_text};
 use crate::network::Network;
@@ -59,11 +60,12 @@ pub struct Operators {
 pub struct Users {
     pub holders: Vec<Holder>,
     pub operator: Operator,
+    pub bell: Bell,
     /// The name of the LockBackend.
     pub backend: Option<&'static str>,
 }
 
-pub async fn build(store: Store, directory: &Path, library_rest: u64) -> (Machines, Users) {
+pub async fn build(store: Store, directory: &Path, job_length: u64) -> (Machines, Users) {
     let clock = Clock::new();
     let (servers, mut cluster) = if store == Store::Kubernetes {
         let etcd = backends::start(store, &clock).await;
@@ -117,7 +119,7 @@ pub async fn build(store: Store, directory: &Path, library_rest: u64) -> (Machin
             network,
             is_direct,
             namespace: namespace.name().into(),
-            library_rest,
+            job_length,
             variables,
             directory: directory.into(),
             process: RefCell::default(),
@@ -125,7 +127,7 @@ pub async fn build(store: Store, directory: &Path, library_rest: u64) -> (Machin
     }
     let machines =
         Machines { operators, cluster, backend: Backend { servers, clock, clock_lead: 0 } };
-    (machines, Users { holders, operator, backend })
+    (machines, Users { holders, operator, bell: Bell::default(), backend })
 }
 
 /// With the short limit from the start, since a lowered one keeps the long pause for a while.

@@ -12,8 +12,9 @@ use crate::journal::now;
 use crate::locks::{Claim, ELECTED, ELECTED_PAIR, LEASE, ROTA, Way, lease_text, permits};
 use crate::marks::{ASKED, WATCHED, Witness};
 use crate::programs::some_ms;
+use crate::site::Users;
 use crate::support::pods::{self, Report};
-use crate::support::{Namespace, unique};
+use crate::support::unique;
 
 pub const LABELS: &[(&str, &str)] = &[(WATCHED, "candidate")];
 pub const PIPELINES: [&str; 2] = ["pipeline-1", "pipeline-2"];
@@ -33,11 +34,12 @@ pub fn spec(lock: &str, backend: Option<&str>) -> Value {
 }
 
 /// Takes locks with one `holder` object after another.
-pub async fn pipeline(name: &str, namespace: &Namespace, witness: &Witness, backend: Option<&str>) {
+pub async fn pipeline(name: &str, users: &Users, witness: &Witness) {
+    let (namespace, mut bell) = (users.operator.namespace(), users.bell.listen());
     let objects = namespace.api::<DistributedLock>();
     for lock in ROTA.into_iter().cycle() {
         let claim = Claim::new(name, Way::HolderObject, lock);
-        let (name, mut spec) = (unique(&claim.worker), spec(lock, backend));
+        let (name, mut spec) = (unique(&claim.worker), spec(lock, users.backend));
         spec["holder"] = claim.worker.into();
         spec["holdFor"] = "forever".into();
         spec["mode"] = if claim.shared { "Shared" } else { "Exclusive" }.into();
@@ -51,12 +53,13 @@ pub async fn pipeline(name: &str, namespace: &Namespace, witness: &Witness, back
         drop(timeout(LONGEST_WAIT, acquired).await);
         sleep(some_ms(50..300)).await;
         insist(async || objects.delete(&name, &Default::default()).await).await;
-        sleep(some_ms(500..3000)).await;
+        bell.rest().await;
     }
 }
 
 /// Plays the kubelets of the candidates, and ends each elected pod's term in one way or another.
-pub async fn kubelets(namespace: &Namespace, witness: &Witness) -> ! {
+pub async fn kubelets(users: &Users, witness: &Witness) -> ! {
+    let (namespace, mut bell) = (users.operator.namespace(), users.bell.listen());
     let api = namespace.api::<Pod>();
     let report = async |name: &str, report| {
         insist(async || pods::report(namespace, name, report).await).await;
@@ -74,7 +77,7 @@ pub async fn kubelets(namespace: &Namespace, witness: &Witness) -> ! {
     }
     let mut marks = witness.marks.subscribe();
     loop {
-        sleep(some_ms(500..2000)).await;
+        bell.rest().await;
         let lock = if rand::random_bool(0.7) { ELECTED } else { ELECTED_PAIR };
         let marked = marks.wait_for(|marks| marks.keys().any(|mark| mark.1 == lock)).await;
         let name = marked.expect("a witness").keys().find(|mark| mark.1 == lock).unwrap().0.clone();

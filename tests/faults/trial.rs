@@ -64,7 +64,7 @@ impl From<Violation> for Failure {
 }
 
 pub async fn run(store: Store, settings: &Settings, directory: &Path) -> Record {
-    let (mut machines, users) = site::build(store, directory, settings.library_rest()).await;
+    let (mut machines, users) = site::build(store, directory, settings.job_length()).await;
     let trial = Trial {
         store,
         directory,
@@ -93,12 +93,13 @@ pub async fn run(store: Store, settings: &Settings, directory: &Path) -> Record 
 async fn keep_working(users: &Users, directory: &Path) -> String {
     let namespace = users.operator.namespace();
     let [pods, objects] = [(); 2].map(|()| Witness::new(Journal::open(directory)));
-    let pipeline = |name| tenants::pipeline(name, namespace, &objects, users.backend);
-    let holders = users.holders.iter().map(|holder| Box::pin(holder.keep_running()));
+    let pipeline = |name| tenants::pipeline(name, users, &objects);
+    let holders =
+        users.holders.iter().map(|holder| Box::pin(holder.keep_running(users.bell.listen())));
     tokio::select! {
         (failure, ..) = select_all(holders) => failure,
         _ = join_all(tenants::PIPELINES.map(pipeline)) => unreachable!(),
-        _ = tenants::kubelets(namespace, &pods) => unreachable!(),
+        _ = tenants::kubelets(users, &pods) => unreachable!(),
         _ = pods.follow(namespace.api::<Pod>()) => unreachable!(),
         _ = objects.follow(namespace.api::<DistributedLock>()) => unreachable!(),
     }
@@ -165,7 +166,9 @@ impl Trial<'_> {
         self.cues.set_tag(round);
         let victims = faults.iter().filter_map(|fault| Some((fault, self.victim(fault)?)));
         let victims = victims.collect_vec();
-        let held = join_all(victims.iter().map(|(_, victim)| self.give_long_job(victim))).await;
+        victims.iter().for_each(|(_, victim)| self.cues.start_long_job(&victim.name));
+        self.users.bell.ring();
+        let held = join_all(victims.iter().map(|(_, victim)| self.await_long_job(victim))).await;
 
         self.note(format_args!(
             "round {round}: {} of {} victims hold",
@@ -209,9 +212,8 @@ impl Trial<'_> {
         Some(fit[(fault.dice >> 8) as usize % fit.len()])
     }
 
-    /// Gives the grant that it then works under.
-    async fn give_long_job(&self, victim: &Holder) -> Option<Grant> {
-        self.cues.start_long_job(&victim.name);
+    /// Gives the grant that it works under.
+    async fn await_long_job(&self, victim: &Holder) -> Option<Grant> {
         let (lock, tag) = match victim.way {
             Way::Library | Way::ClaimApi => (MUTEX, Some(self.cues.tag())),
             Way::Sidecar => (LEADER, None),
@@ -249,6 +251,7 @@ impl Trial<'_> {
     async fn recovery(&self) -> Result<Duration, Violation> {
         let (healed, mut wanting) = (now(), wishes(&self.users.holders));
         let mut last = None;
+        self.users.bell.ring();
         self.within(LONGEST_RECOVERY, |grants| {
             last = wanting.first().cloned().or(last.take());
             for grant in recent(grants, healed) {

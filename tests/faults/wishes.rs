@@ -37,7 +37,7 @@ impl Wish {
             Self::Tagged { worker, lock } => {
                 claim.worker == *worker && claim.lock == *lock && claim.tag.is_some()
             }
-            Self::Election => claim.way == Way::ElectedPod && claim.lock == ELECTED,
+            Self::Election => claim.way == Way::ElectedPod,
         }
     }
 
