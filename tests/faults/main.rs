@@ -25,12 +25,16 @@ mod timeline;
 mod trial;
 mod wishes;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::{fs, thread};
 
+use futures::future::select_all;
 use itertools::Itertools;
+use parking_lot::Mutex;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
 
 use crate::settings::{Settings, name};
 use crate::support::Store;
@@ -62,14 +66,25 @@ fn run_side_by_side(settings: &Settings) -> ExitCode {
     let Settings { faults, grants, seed, .. } = settings;
     println!("At least {faults} faults and {grants} grants on each backend, with SEED={seed}");
     let began = journal::now();
-    let records = thread::scope(|scope| {
-        let start = |&store| (store, scope.spawn(move || run(store, settings)));
-        let runs = settings.stores.iter().map(start).collect_vec();
-        let finish = |(store, run): (_, thread::ScopedJoinHandle<_>)| {
-            (store, run.join().unwrap_or_else(|_| failed("it panicked, as shown above")))
-        };
-        runs.into_iter().map(finish).collect_vec()
+    let (waiting, records) = (Mutex::new(settings.stores.iter()), Mutex::new(Vec::new()));
+    let (next, stop) = (|| waiting.lock().next(), stop_signal());
+    thread::scope(|scope| {
+        for _ in 0..settings.at_once.min(settings.stores.len()) {
+            scope.spawn(|| {
+                while let Some(&store) = next() {
+                    let record = catch_unwind(AssertUnwindSafe(|| run(store, settings, &stop)));
+                    let record = record.unwrap_or_else(|_| failed("it panicked, as shown above"));
+                    records.lock().push((store, record));
+                }
+            });
+        }
     });
+    let mut records = records.into_inner();
+    records.sort_by_key(|(store, _)| *store as usize);
+    if stop.is_cancelled() {
+        eprintln!("Interrupted");
+        return ExitCode::from(130);
+    }
     table::print(&records);
     println!("It took {:.0?}. Timelines and logs: {}", journal::now() - began, output().display());
     let is_clean = records.iter().all(|(_, record)| record.failure.is_none());
@@ -78,17 +93,13 @@ fn run_side_by_side(settings: &Settings) -> ExitCode {
 
 /// However it ends, dropping the run stops its processes and deletes their data.
 #[tokio::main(flavor = "current_thread")]
-async fn run(store: Store, settings: &Settings) -> Record {
+async fn run(store: Store, settings: &Settings, stop: &CancellationToken) -> Record {
     let directory = output().join(name(store));
     let _ = fs::remove_dir_all(&directory);
     fs::create_dir_all(&directory).expect("create the run's directory");
-    let stops = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
-    let [mut interrupt, mut terminate, mut hangup] = stops.map(|kind| signal(kind).unwrap());
-    let record = tokio::select! {
-        record = trial::run(store, settings, &directory) => record,
-        _ = interrupt.recv() => return failed("interrupted"),
-        _ = terminate.recv() => return failed("terminated"),
-        _ = hangup.recv() => return failed("hung up"),
+    let Some(record) = stop.run_until_cancelled(trial::run(store, settings, &directory)).await
+    else {
+        return failed("it was interrupted");
     };
     let title = format!("dlock on {store:?}, with leases of {:?}", locks::LEASE);
     fs::write(directory.join("timeline.svg"), timeline::draw(&title, &record)).expect("draw");
@@ -96,6 +107,19 @@ async fn run(store: Store, settings: &Settings) -> Record {
         eprintln!("{store:?}, at {:.3?}: {}", failure.time, failure.message);
     }
     record
+}
+
+fn stop_signal() -> CancellationToken {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+    let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
+    let mut signals = runtime.block_on(async { kinds.map(|kind| signal(kind).unwrap()) });
+    let stop = CancellationToken::new();
+    let on_signal = stop.clone().drop_guard();
+    thread::spawn(move || {
+        runtime.block_on(select_all(signals.iter_mut().map(|signal| Box::pin(signal.recv()))));
+        drop(on_signal);
+    });
+    stop
 }
 
 fn output() -> PathBuf {

@@ -77,7 +77,7 @@ struct Library<'a> {
 
 impl Library<'_> {
     async fn contend(&self, locks: Vec<&str>, tagged: bool, rest: u64) {
-        for lock in locks.iter().cycle().skip(rand::random_range(..locks.len())) {
+        for &lock in locks.iter().cycle().skip(rand::random_range(..locks.len())) {
             let tag = tagged.then(|| if lock == MUTEX { self.cues.tag() } else { 0 });
             let claim = Claim { tag, ..Claim::new(self.worker, self.way, lock) };
             match self.acquire(&claim).await {

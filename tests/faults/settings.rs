@@ -1,6 +1,7 @@
 //! What to run, from the environment and the command line.
 
-use std::env;
+use std::num::NonZero;
+use std::{env, thread};
 
 use crate::support::Store;
 
@@ -13,6 +14,8 @@ pub struct Settings {
     pub faults: usize,
     pub grants: usize,
     pub seed: u64,
+    /// How many backends run side by side.
+    pub at_once: usize,
 }
 
 pub fn name(store: Store) -> String {
@@ -41,6 +44,7 @@ impl Settings {
             stores,
             faults: number("DLOCK_FAULTS")?.unwrap_or(10).max(1) as usize,
             grants: number("DLOCK_GRANTS")?.unwrap_or(200) as usize,
+            at_once: number("DLOCK_FAULTS_AT_ONCE")?.map_or_else(what_fits, |n| n.max(1) as usize),
             seed: number("DLOCK_SEED")?.unwrap_or_else(|| rand::random::<u32>().into()),
         })
     }
@@ -53,6 +57,12 @@ impl Settings {
     pub fn is_thorough(&self) -> bool {
         self.faults >= THOROUGH
     }
+}
+
+/// A machine that is short of processor time keeps no short lease, and so makes no progress.
+fn what_fits() -> usize {
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    if cfg!(debug_assertions) { cores + 1 } else { cores * 5 / 2 }
 }
 
 fn variable(name: &str) -> Option<String> {

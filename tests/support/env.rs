@@ -54,10 +54,11 @@ pub fn repository_path(relative: impl AsRef<Path>) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(relative)
 }
 
-/// The `dlock` that was built beside this test or benchmark.
+/// The `dlock` in `DLOCK_TEST_BINARY`, or else the one built beside this test or benchmark.
 pub fn dlock_binary() -> PathBuf {
     let beside_this = || std::env::current_exe().unwrap().with_file_name("dlock");
-    option_env!("CARGO_BIN_EXE_dlock").map_or_else(beside_this, PathBuf::from)
+    let built = || option_env!("CARGO_BIN_EXE_dlock").map_or_else(beside_this, PathBuf::from);
+    std::env::var_os("DLOCK_TEST_BINARY").map_or_else(built, PathBuf::from)
 }
 
 fn required(variable: &str) -> String {
