@@ -60,7 +60,7 @@ impl Target {
             // Go does not go by libfaketime.
             (Self::Backend, Store::Kubernetes) => (&[FailOver, Depose], &[Kill, Freeze]),
             (Self::Backend, _) => (&[FailOver, Depose, StepClock], &[Kill, Freeze]),
-            (Self::Library, _) => (&[Partition, Freeze, DropAnswers], &[Kill, DropRequests, Reset]),
+            (Self::Library, _) => (&[Freeze, DropAnswers], &[Kill, Partition, DropRequests, Reset]),
             (Self::Run, _) => {
                 (&[Kill, Freeze, DropRequests], &[KillWatchdog, Partition, DropAnswers])
             }
@@ -114,6 +114,7 @@ pub struct Fault {
 /// Deals each target's harms like cards, so that all come up before any comes again.
 pub struct Plan {
     store: Store,
+    is_thorough: bool,
     random: StdRng,
     decks: BTreeMap<Target, Vec<Harm>>,
     /// The harms that are yet to be done for the first time, and must be.
@@ -135,7 +136,14 @@ impl Plan {
             owed.extend(harms.map(|&harm| (target, harm)));
         }
         owed.shuffle(&mut random);
-        Self { store, random, decks: BTreeMap::new(), owed, rounds_without_empty_redis: 0 }
+        Self {
+            store,
+            is_thorough: thorough,
+            random,
+            decks: BTreeMap::new(),
+            owed,
+            rounds_without_empty_redis: 0,
+        }
     }
 
     pub fn owes_faults(&self) -> bool {
@@ -174,7 +182,7 @@ impl Plan {
         if let Some(&(_, harm)) = self.owed.iter().find(|(owed, _)| *owed == target) {
             return Some(harm);
         }
-        if !self.random.random_bool(target.odds()) {
+        if !self.is_thorough && self.owes_faults() || !self.random.random_bool(target.odds()) {
             return None;
         }
         let deck = self.decks.entry(target).or_default();

@@ -111,7 +111,11 @@ impl Library<'_> {
     /// Dropping the guard releases it.
     async fn work(&self, claim: &Claim, guard: Guard) {
         let end = self.beat.mul_f64((now().div_duration_f64(self.beat) + 0.2).ceil());
-        let may_last = claim.lock == MUTEX && claim.tag.is_some();
+        let lasts = || {
+            claim.lock == MUTEX
+                && self.cues.has_long_job(self.worker)
+                && claim.tag == Some(self.cues.tag())
+        };
         loop {
             // Read before the check: the library cannot stop a write once the check has passed.
             let time = now();
@@ -119,7 +123,7 @@ impl Library<'_> {
                 return;
             }
             self.journal.write(claim, guard.token(), time);
-            if time >= end && !(may_last && self.cues.has_long_job(self.worker)) {
+            if time >= end && !lasts() {
                 return;
             }
             sleep(if time < end { BETWEEN_WRITES.min(end - time) } else { BETWEEN_WRITES }).await;

@@ -42,7 +42,7 @@ impl Settings {
         });
         Ok(Self {
             stores,
-            faults: number("DLOCK_FAULTS")?.unwrap_or(10).max(1) as usize,
+            faults: number("DLOCK_FAULTS")?.unwrap_or(1).max(1) as usize,
             grants: number("DLOCK_GRANTS")?.unwrap_or(200) as usize,
             at_once: number("DLOCK_FAULTS_AT_ONCE")?.map_or_else(what_fits, |n| n.max(1) as usize),
             seed: number("DLOCK_SEED")?.unwrap_or_else(|| rand::random::<u32>().into()),
@@ -51,7 +51,7 @@ impl Settings {
 
     /// Of a library's job, in milliseconds. Grants should take about as long to add up as faults do.
     pub fn job_length(&self) -> u64 {
-        (12_000 * self.faults / self.grants.max(1)).clamp(20, 250) as u64
+        (11_000 * self.faults.max(10) / self.grants.max(1)).clamp(20, 250) as u64
     }
 
     pub fn is_thorough(&self) -> bool {

@@ -84,7 +84,7 @@ impl Pair {
                 "SET GLOBAL rpl_semi_sync_replica_enabled = ON; CHANGE REPLICATION SOURCE TO \
                  SOURCE_HOST = '127.0.0.1', SOURCE_PORT = {port}, SOURCE_USER = 'dlock', \
                  SOURCE_PASSWORD = 'dlock', SOURCE_AUTO_POSITION = 1, GET_SOURCE_PUBLIC_KEY = 1, \
-                 SOURCE_CONNECT_RETRY = 1"
+                 SOURCE_CONNECT_RETRY = 1, SOURCE_RETRY_COUNT = 3600"
             ),
             _ => format!(
                 "SET GLOBAL rpl_semi_sync_slave_enabled = ON; CHANGE MASTER TO \
