@@ -24,6 +24,19 @@ impl Cues {
         self.long_job(worker).exists()
     }
 
+    /// Has the libraries take their tagged keys without a rest.
+    pub fn set_hurry(&self, hurry: bool) {
+        match (hurry, self.must_hurry()) {
+            (true, false) => fs::write(self.0.join("hurry"), "").expect("write a cue"),
+            (false, true) => fs::remove_file(self.0.join("hurry")).expect("remove a cue"),
+            _ => {}
+        }
+    }
+
+    pub fn must_hurry(&self) -> bool {
+        self.0.join("hurry").exists()
+    }
+
     /// Moves the tagged mutex to a new key, of which a lagging replica knows nothing.
     pub fn set_tag(&self, tag: u32) {
         fs::write(self.0.join("next-tag"), tag.to_string()).expect("write a cue");

@@ -32,7 +32,6 @@ pub struct Holder {
     pub network: Network,
     pub is_direct: bool,
     pub namespace: String,
-    pub job_length: u64,
     pub variables: Vec<(&'static str, String)>,
     pub directory: PathBuf,
     pub process: RefCell<Option<Rc<Process>>>,
@@ -89,12 +88,7 @@ impl Holder {
 
     fn library(&self) -> Command {
         let mut command = self.program(&this_executable());
-        command.args([
-            programs::LIBRARY,
-            &self.name,
-            &self.namespace,
-            &self.job_length.to_string(),
-        ]);
+        command.args([programs::LIBRARY, &self.name, &self.namespace]);
         command
     }
 

@@ -44,8 +44,8 @@ fn main() -> ExitCode {
     let arguments = std::env::args().skip(1).collect_vec();
     match &arguments[..] {
         [role, claim] if role == programs::COMMAND => programs::command(claim),
-        [role, worker, namespace, job_length] if role == programs::LIBRARY => {
-            programs::library(worker, namespace, job_length.parse().expect("a number"));
+        [role, worker, namespace] if role == programs::LIBRARY => {
+            programs::library(worker, namespace);
         }
         _ => match Settings::read(&arguments) {
             Ok(settings) if arguments.iter().any(|word| word == "--list") => {
@@ -65,6 +65,7 @@ fn main() -> ExitCode {
 fn run_side_by_side(settings: &Settings) -> ExitCode {
     let Settings { faults, grants, seed, .. } = settings;
     println!("At least {faults} faults and {grants} grants on each backend, with SEED={seed}");
+    dlock::store::install_crypto();
     let began = journal::now();
     let (waiting, records) = (Mutex::new(settings.stores.iter()), Mutex::new(Vec::new()));
     let (next, stop) = (|| waiting.lock().next(), stop_signal());

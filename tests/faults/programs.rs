@@ -19,6 +19,8 @@ use crate::locks::{
 pub const COMMAND: &str = "--as-command";
 pub const LIBRARY: &str = "--as-library";
 const BETWEEN_WRITES: Duration = Duration::from_millis(40);
+/// Jobs end on it, so that their releases and the next claims share writes.
+const BEAT: Duration = Duration::from_millis(80);
 /// Enough to keep a queue on each tagged key.
 const TASKS: [&str; 6] = [MUTEX, SEMAPHORE, SEMAPHORE, READ_WRITE, READ_WRITE, READ_WRITE];
 
@@ -43,40 +45,36 @@ pub fn command(claim: &str) {
 }
 
 /// A long-lived program that takes several locks over and over through one client.
-/// Its jobs last about `job_length` milliseconds.
 #[tokio::main(flavor = "current_thread")]
-pub async fn library(worker: &str, namespace: &str, job_length: u64) {
+pub async fn library(worker: &str, namespace: &str) {
     let way = if env::var_os("DLOCK_BACKEND").is_some() { Way::Library } else { Way::ClaimApi };
     let library = Library {
         worker,
         way,
-        beat: Duration::from_millis(job_length),
         client: Client::from_env().await.expect("a client").in_namespace(namespace),
         journal: Journal::open(Path::new(".")),
         cues: Cues::new(Path::new(".")),
     };
     // A claim through the API costs several times more, and cannot be for a lock that elects pods.
-    let (tasks, rest, elected) = match way {
-        Way::Library => (&TASKS[..], 0, Some(ELECTED)),
-        _ => (&COMMON[..], 3000, None),
+    let (tasks, elected) = match way {
+        Way::Library => (&TASKS[..], Some(ELECTED)),
+        _ => (&COMMON[..], None),
     };
-    let untagged = library.contend(ROTA.into_iter().chain(elected).collect(), false, 5000);
-    let tagged = tasks.iter().map(|&lock| library.contend(vec![lock], true, rest));
+    let untagged = library.contend(ROTA.into_iter().chain(elected).collect(), false);
+    let tagged = tasks.iter().map(|&lock| library.contend(vec![lock], true));
     tokio::join!(untagged, join_all(tagged));
 }
 
 struct Library<'a> {
     worker: &'a str,
     way: Way,
-    /// Jobs end on it, so that their releases and the next claims share writes.
-    beat: Duration,
     client: Client,
     journal: Journal,
     cues: Cues,
 }
 
 impl Library<'_> {
-    async fn contend(&self, locks: Vec<&str>, tagged: bool, rest: u64) {
+    async fn contend(&self, locks: Vec<&str>, tagged: bool) {
         for &lock in locks.iter().cycle().skip(rand::random_range(..locks.len())) {
             let tag = tagged.then(|| if lock == MUTEX { self.cues.tag() } else { 0 });
             let claim = Claim { tag, ..Claim::new(self.worker, self.way, lock) };
@@ -85,9 +83,14 @@ impl Library<'_> {
                 Err(dlock::Error::NotAcquired(_) | dlock::Error::Unreachable(_)) => {}
                 Err(error) => panic!("{claim}: {error:?}"),
             }
-            if rest > 0 {
-                sleep(some_ms(0..rest)).await;
-            }
+            let longest_rest = match (tagged, lock) {
+                (true, _) if self.way == Way::Library && self.cues.must_hurry() => continue,
+                // Here a victim needs a successor.
+                (true, MUTEX) => 2000,
+                (true, _) => 4000,
+                (false, _) => 6000,
+            };
+            sleep(some_ms(0..longest_rest)).await;
         }
     }
 
@@ -110,7 +113,7 @@ impl Library<'_> {
 
     /// Dropping the guard releases it.
     async fn work(&self, claim: &Claim, guard: Guard) {
-        let end = self.beat.mul_f64((now().div_duration_f64(self.beat) + 0.2).ceil());
+        let end = BEAT.mul_f64((now().div_duration_f64(BEAT) + 0.2).ceil());
         let lasts = || {
             claim.lock == MUTEX
                 && self.cues.has_long_job(self.worker)

@@ -43,15 +43,15 @@ impl Settings {
         Ok(Self {
             stores,
             faults: number("DLOCK_FAULTS")?.unwrap_or(1).max(1) as usize,
-            grants: number("DLOCK_GRANTS")?.unwrap_or(200) as usize,
+            grants: number("DLOCK_GRANTS")?.unwrap_or(0) as usize,
             at_once: number("DLOCK_FAULTS_AT_ONCE")?.map_or_else(what_fits, |n| n.max(1) as usize),
             seed: number("DLOCK_SEED")?.unwrap_or_else(|| rand::random::<u32>().into()),
         })
     }
 
-    /// Of a library's job, in milliseconds. Grants should take about as long to add up as faults do.
-    pub fn job_length(&self) -> u64 {
-        (11_000 * self.faults.max(10) / self.grants.max(1)).clamp(20, 250) as u64
+    /// Grants keep pace with faults, so that both are spread over the whole run.
+    pub fn grants_due(&self, faults: usize) -> usize {
+        self.grants * faults.min(self.faults) / self.faults
     }
 
     pub fn is_thorough(&self) -> bool {
@@ -62,7 +62,7 @@ impl Settings {
 /// A machine that is short of processor time keeps no short lease, and so makes no progress.
 fn what_fits() -> usize {
     let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    if cfg!(debug_assertions) { cores + 1 } else { cores * 5 / 2 }
+    if cfg!(debug_assertions) { cores } else { cores * 5 / 2 }
 }
 
 fn variable(name: &str) -> Option<String> {

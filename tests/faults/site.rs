@@ -65,7 +65,7 @@ pub struct Users {
     pub backend: Option<&'static str>,
 }
 
-pub async fn build(store: Store, directory: &Path, job_length: u64) -> (Machines, Users) {
+pub async fn build(store: Store, directory: &Path) -> (Machines, Users) {
     let clock = Clock::new();
     let (servers, mut cluster) = if store == Store::Kubernetes {
         let etcd = backends::start(store, &clock).await;
@@ -119,7 +119,6 @@ pub async fn build(store: Store, directory: &Path, job_length: u64) -> (Machines
             network,
             is_direct,
             namespace: namespace.name().into(),
-            job_length,
             variables,
             directory: directory.into(),
             process: RefCell::default(),

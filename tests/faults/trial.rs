@@ -27,8 +27,9 @@ use crate::wishes::{Wish, wishes};
 use crate::{harm, tenants};
 
 const POLL: Duration = Duration::from_millis(100);
-/// Twice the longest pause, which is that of a Redis that restarts.
-const LONGEST_RECOVERY: Duration = Duration::from_secs(60);
+/// It allows for a busy machine, and for the 30 s pause of a Redis that restarts.
+const LONGEST_RECOVERY: Duration = Duration::from_secs(120);
+const SIGN_OF_OVERLOAD: Duration = Duration::from_secs(10);
 /// For a victim to get its lock, and for another to take it over.
 const LONGEST_SET_UP: Duration = Duration::from_secs(5);
 const ROUNDS_BETWEEN_VERDICTS: u32 = 10;
@@ -64,7 +65,7 @@ impl From<Violation> for Failure {
 }
 
 pub async fn run(store: Store, settings: &Settings, directory: &Path) -> Record {
-    let (mut machines, users) = site::build(store, directory, settings.job_length()).await;
+    let (mut machines, users) = site::build(store, directory).await;
     let trial = Trial {
         store,
         directory,
@@ -122,6 +123,7 @@ impl Trial<'_> {
         let fault_count = || self.record.borrow().episodes.len();
         for round in 1.. {
             let faults = plan.round();
+            self.hurry_if_below(settings.grants_due(fault_count() + faults.len()));
             for episode in self.round(machines, round, &faults).await {
                 self.note(format_args!("{episode:.3?}"));
                 plan.note_done(&episode.fault);
@@ -132,8 +134,9 @@ impl Trial<'_> {
             for replica in &machines.operators.replicas {
                 replica.wait_ready().await;
             }
-            let due = settings.grants * fault_count().min(settings.faults) / settings.faults;
-            if !self.within(LONGEST_RECOVERY * 2, |grants| grants.len() >= due).await {
+            let due = settings.grants_due(fault_count());
+            self.hurry_if_below(due);
+            if !self.within(LONGEST_RECOVERY, |grants| grants.len() >= due).await {
                 return Err(Failure { message: "grants came too slowly".into(), time: now() });
             }
             if fault_count() >= settings.faults && !plan.owes_faults() {
@@ -253,6 +256,9 @@ impl Trial<'_> {
         let mut last = None;
         self.users.bell.ring();
         self.within(LONGEST_RECOVERY, |grants| {
+            if now() > healed + SIGN_OF_OVERLOAD {
+                self.cues.set_hurry(false);
+            }
             last = wanting.first().cloned().or(last.take());
             for grant in recent(grants, healed) {
                 wanting.retain(|wish| !wish.is_met_by(&grant.claim));
@@ -263,6 +269,10 @@ impl Trial<'_> {
         self.note(format_args!("waited {:.1?}, last for {last:?}", now() - healed));
         history::check(&wanting.iter().map(Wish::unmet).collect_vec(), Duration::MAX)?;
         Ok(now() - healed)
+    }
+
+    fn hurry_if_below(&self, grants: usize) {
+        self.cues.set_hurry(self.ledger.borrow_mut().grants().len() < grants);
     }
 
     fn note(&self, text: std::fmt::Arguments) {

@@ -63,7 +63,7 @@ pub fn url(store: Store, addresses: &[SocketAddr]) -> String {
     match store {
         Store::Kubernetes => "kubernetes".into(),
         Store::Postgres => format!("postgres://dlock:dlock@{hosts}/dlock"),
-        Store::MySql => format!("mysql://dlock:dlock@{hosts}/dlock"),
+        Store::MySql => format!("mysql://dlock:dlock@{hosts}/dlock?ssl-mode=DISABLED"),
         Store::Redis => format!("redis://{hosts}"),
         Store::ZooKeeper => format!("zk://{hosts}/dlock"),
     }
