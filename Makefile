@@ -34,7 +34,7 @@ GRANTS ?= 20000
 faults: ## Break real processes on every backend (BACKENDS="redis mysql" FAULTS=200 GRANTS=20000 SEED=1)
 	scripts/tools test
 	DLOCK_FAULTS_ON="$(BACKENDS)" DLOCK_FAULTS="$(FAULTS)" DLOCK_GRANTS="$(GRANTS)" DLOCK_SEED="$(SEED)" \
-		SERVICES=redis scripts/with-services cargo test --locked --release --test faults
+		SERVICES=postgres scripts/with-services cargo test --locked --release --test faults
 
 bench: ## Measure dlock beside its peers (only some sections: ONLY="cycles-redis idle")
 	scripts/tools test
