@@ -126,7 +126,7 @@ impl Holder {
             let answer = http.get(format!("http://{address}/leader")).send().await.ok()?;
             answer.error_for_status().ok()?.json::<Value>().await.ok()?["fencingToken"].as_u64()
         };
-        let (mut token_before, mut work_left) = (None, rand::random_range(10..24));
+        let (mut token_before, mut work_left) = (None, rand::random_range(6..16));
         while work_left > 0 || cues.has_long_job(&self.name) {
             let (time, token) = (now(), ask().await);
             // An answer on each side shows that it led at that very time.

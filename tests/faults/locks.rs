@@ -25,7 +25,11 @@ pub const COMMON: [&str; 3] = [MUTEX, READ_WRITE, SEMAPHORE];
 pub const ROTA: [&str; 4] = [MUTEX, READ_WRITE, MUTEX, SEMAPHORE];
 
 pub fn permits(lock: &str) -> u32 {
-    if matches!(lock, SEMAPHORE | ELECTED_PAIR) { 2 } else { 1 }
+    match lock {
+        SEMAPHORE => 3,
+        ELECTED_PAIR => 2,
+        _ => 1,
+    }
 }
 
 pub fn lease_text() -> String {
@@ -82,7 +86,7 @@ pub struct Claim {
 
 impl Claim {
     pub fn new(worker: &str, way: Way, lock: &str) -> Self {
-        let shared = lock == READ_WRITE && rand::random_bool(0.75);
+        let shared = lock == READ_WRITE && rand::random_bool(0.8);
         Self { worker: worker.into(), way, lock: lock.into(), tag: None, shared, asked: now() }
     }
 

@@ -59,14 +59,14 @@ impl Target {
         match (self, store) {
             // Go does not go by libfaketime.
             (Self::Backend, Store::Kubernetes) => (&[FailOver, Depose], &[Kill, Freeze]),
-            (Self::Backend, _) => (&[FailOver, Depose, StepClock], &[Kill, Freeze]),
-            (Self::Library, _) => (&[Freeze, DropAnswers], &[Kill, Partition, DropRequests, Reset]),
+            (Self::Backend, _) => (&[FailOver, Depose], &[Kill, Freeze, StepClock]),
+            (Self::Library, _) => (&[Freeze], &[Kill, Partition, DropRequests, DropAnswers, Reset]),
             (Self::Run, _) => {
-                (&[Kill, Freeze, DropRequests], &[KillWatchdog, Partition, DropAnswers])
+                (&[Kill, Freeze], &[KillWatchdog, Partition, DropRequests, DropAnswers])
             }
-            (Self::Sidecar, _) => (&[Freeze], &[Kill, Partition]),
+            (Self::Sidecar, _) => (&[DropAnswers], &[Kill, Freeze, Partition]),
             (Self::Operator, _) => {
-                (&[Kill, Freeze, StepClock], &[Partition, PartitionFromApi, DropAnswers])
+                (&[Kill, Freeze], &[StepClock, Partition, PartitionFromApi, DropAnswers])
             }
             (Self::ApiServer, _) => (&[Freeze], &[Kill]),
         }
@@ -75,8 +75,8 @@ impl Target {
     /// Its chance of a fault in a round.
     fn odds(self) -> f64 {
         match self {
-            Self::Backend | Self::Library | Self::Run => 0.9,
-            Self::Sidecar | Self::Operator => 0.75,
+            Self::Library | Self::Run | Self::Sidecar => 1.0,
+            Self::Backend | Self::Operator => 0.8,
             Self::ApiServer => 0.2,
         }
     }

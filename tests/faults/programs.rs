@@ -12,17 +12,15 @@ use tokio::time::sleep;
 
 use crate::cues::Cues;
 use crate::journal::{Journal, now};
-use crate::locks::{
-    COMMON, Claim, ELECTED, LEASE, MUTEX, READ_WRITE, ROTA, SEMAPHORE, Way, permits,
-};
+use crate::locks::{Claim, ELECTED, LEASE, MUTEX, READ_WRITE, ROTA, SEMAPHORE, Way, permits};
 
 pub const COMMAND: &str = "--as-command";
 pub const LIBRARY: &str = "--as-library";
 const BETWEEN_WRITES: Duration = Duration::from_millis(40);
 /// Jobs end on it, so that their releases and the next claims share writes.
-const BEAT: Duration = Duration::from_millis(80);
+const BEAT: Duration = Duration::from_millis(100);
 /// Enough to keep a queue on each tagged key.
-const TASKS: [&str; 6] = [MUTEX, SEMAPHORE, SEMAPHORE, READ_WRITE, READ_WRITE, READ_WRITE];
+const TASKS: [(&str, usize); 3] = [(MUTEX, 1), (SEMAPHORE, 3), (READ_WRITE, 5)];
 
 pub fn some_ms(range: Range<u64>) -> Duration {
     Duration::from_millis(rand::random_range(range))
@@ -56,12 +54,13 @@ pub async fn library(worker: &str, namespace: &str) {
         cues: Cues::new(Path::new(".")),
     };
     // A claim through the API costs several times more, and cannot be for a lock that elects pods.
-    let (tasks, elected) = match way {
-        Way::Library => (&TASKS[..], Some(ELECTED)),
-        _ => (&COMMON[..], None),
-    };
-    let untagged = library.contend(ROTA.into_iter().chain(elected).collect(), false);
-    let tagged = tasks.iter().map(|&lock| library.contend(vec![lock], true));
+    let is_direct = way == Way::Library;
+    let rota = ROTA.into_iter().chain(is_direct.then_some(ELECTED)).collect();
+    let untagged = library.contend(rota, false, false);
+    let tasks = TASKS.into_iter().flat_map(|(lock, count)| {
+        (0..if is_direct { count } else { 1 }).map(move |index| (lock, index > 0))
+    });
+    let tagged = tasks.map(|(lock, is_extra)| library.contend(vec![lock], true, is_extra));
     tokio::join!(untagged, join_all(tagged));
 }
 
@@ -74,8 +73,12 @@ struct Library<'a> {
 }
 
 impl Library<'_> {
-    async fn contend(&self, locks: Vec<&str>, tagged: bool) {
+    /// An extra task works only in a hurry.
+    async fn contend(&self, locks: Vec<&str>, tagged: bool, is_extra: bool) {
         for &lock in locks.iter().cycle().skip(rand::random_range(..locks.len())) {
+            while is_extra && !self.cues.must_hurry() {
+                sleep(BEAT * 5).await;
+            }
             let tag = tagged.then(|| if lock == MUTEX { self.cues.tag() } else { 0 });
             let claim = Claim { tag, ..Claim::new(self.worker, self.way, lock) };
             match self.acquire(&claim).await {

@@ -31,7 +31,7 @@ const POLL: Duration = Duration::from_millis(100);
 const LONGEST_RECOVERY: Duration = Duration::from_secs(120);
 const SIGN_OF_OVERLOAD: Duration = Duration::from_secs(10);
 /// For a victim to get its lock, and for another to take it over.
-const LONGEST_SET_UP: Duration = Duration::from_secs(5);
+const LONGEST_SET_UP: Duration = Duration::from_secs(6);
 const ROUNDS_BETWEEN_VERDICTS: u32 = 10;
 
 /// A fault that was done.

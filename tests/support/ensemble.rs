@@ -60,6 +60,8 @@ fn etcd_options() -> [Vec<String>; 3] {
             format!("--initial-cluster={cluster}"),
             "--heartbeat-interval=100".into(),
             "--election-timeout=700".into(),
+            // Only processes crash here, and the machine keeps what they wrote.
+            "--unsafe-no-fsync".into(),
         ]
     })
 }
