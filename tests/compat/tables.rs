@@ -10,9 +10,9 @@ use jiff::tz::Offset;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::database::{Database, is_postgres, try_sql};
+use crate::database::{Database, is_postgres};
 use crate::site::{LEASE, Program, ROUNDS, Site, increment};
-use crate::support::{Kind, unique};
+use crate::support::{Kind, try_sql, unique};
 
 /// Repeats a statement that lost a race: these databases default to serializable transactions.
 async fn sql(url: &str, script: &str) -> usize {

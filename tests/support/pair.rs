@@ -49,7 +49,8 @@ impl Pair {
         self.link.heal();
         if self.kind == Kind::Mysql {
             let data = self.replica.directory().join("data");
-            let clone = format!("CLONE LOCAL DATA DIRECTORY = '{}'", data.display());
+            let clone =
+                format!("RESET REPLICA ALL; CLONE LOCAL DATA DIRECTORY = '{}'", data.display());
             sql(&self.primary.url(), &clone).await;
             self.primary.set_options(options(self.kind));
             self.replica.set_options(&[options(self.kind), &["--read-only"]].concat());
