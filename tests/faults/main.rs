@@ -38,7 +38,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::settings::{Settings, name};
 use crate::support::Store;
-use crate::trial::{Failure, Record};
+use crate::trial::Record;
 
 fn main() -> ExitCode {
     let arguments = std::env::args().skip(1).collect_vec();
@@ -74,7 +74,8 @@ fn run_side_by_side(settings: &Settings) -> ExitCode {
             scope.spawn(|| {
                 while let Some(&store) = next() {
                     let record = catch_unwind(AssertUnwindSafe(|| run(store, settings, &stop)));
-                    let record = record.unwrap_or_else(|_| failed("it panicked, as shown above"));
+                    let record =
+                        record.unwrap_or_else(|_| Record::failed("it panicked, as shown above"));
                     records.lock().push((store, record));
                 }
             });
@@ -82,10 +83,6 @@ fn run_side_by_side(settings: &Settings) -> ExitCode {
     });
     let mut records = records.into_inner();
     records.sort_by_key(|(store, _)| *store as usize);
-    if stop.is_cancelled() {
-        eprintln!("Interrupted");
-        return ExitCode::from(130);
-    }
     table::print(&records);
     println!("It took {:.0?}. Timelines and logs: {}", journal::now() - began, output().display());
     let is_clean = records.iter().all(|(_, record)| record.failure.is_none());
@@ -98,14 +95,17 @@ async fn run(store: Store, settings: &Settings, stop: &CancellationToken) -> Rec
     let directory = output().join(name(store));
     let _ = fs::remove_dir_all(&directory);
     fs::create_dir_all(&directory).expect("create the run's directory");
-    let Some(record) = stop.run_until_cancelled(trial::run(store, settings, &directory)).await
-    else {
-        return failed("it was interrupted");
-    };
+    let record = trial::run(store, settings, &directory, stop).await;
     let title = format!("dlock on {store:?}, with leases of {:?}", locks::LEASE);
     fs::write(directory.join("timeline.svg"), timeline::draw(&title, &record)).expect("draw");
     if let Some(failure) = &record.failure {
         eprintln!("{store:?}, at {:.3?}: {}", failure.time, failure.message);
+    } else {
+        println!(
+            "{store:?}: passed {} faults, {} grants",
+            record.episodes.len(),
+            record.grants.len()
+        );
     }
     record
 }
@@ -125,9 +125,4 @@ fn stop_signal() -> CancellationToken {
 
 fn output() -> PathBuf {
     Path::new(env!("CARGO_TARGET_TMPDIR")).join("faults")
-}
-
-fn failed(message: &str) -> Record {
-    let failure = Failure { message: message.into(), time: journal::now() };
-    Record { failure: Some(failure), ..Record::default() }
 }

@@ -76,8 +76,9 @@ impl Target {
     fn odds(self) -> f64 {
         match self {
             Self::Library | Self::Run | Self::Sidecar => 1.0,
-            Self::Backend | Self::Operator => 0.8,
-            Self::ApiServer => 0.2,
+            Self::Operator => 0.9,
+            Self::Backend => 0.65,
+            Self::ApiServer => 0.15,
         }
     }
 }

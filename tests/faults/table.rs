@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::locks::{Way, permits};
 use crate::settings::name;
 use crate::support::Store;
-use crate::trial::Record;
+use crate::trial::{INTERRUPTED, Record};
 
 pub fn print(records: &[(Store, Record)]) {
     let line = |title: &str, cells: Vec<String>| {
@@ -39,6 +39,10 @@ pub fn print(records: &[(Store, Record)]) {
     let slowest =
         |record: &Record| record.recoveries.iter().max().copied().unwrap_or(Duration::ZERO);
     line("slowest recovery", records.iter().map(|(_, r)| format!("{:.1?}", slowest(r))).collect());
-    let verdict = |record: &Record| if record.failure.is_some() { "FAILED" } else { "kept" };
-    line("promises", records.iter().map(|(_, record)| verdict(record).into()).collect());
+    let verdict = |record: &Record| match &record.failure {
+        None => "passed",
+        Some(failure) if failure.message == INTERRUPTED => INTERRUPTED,
+        Some(_) => "FAILED",
+    };
+    line("result", records.iter().map(|(_, record)| verdict(record).into()).collect());
 }

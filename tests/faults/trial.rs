@@ -11,6 +11,7 @@ use futures::future::{join_all, select_all};
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
 use crate::cues::Cues;
 use crate::history::{self, Attempt, Violation};
@@ -34,6 +35,8 @@ const SIGN_OF_OVERLOAD: Duration = Duration::from_secs(10);
 const LONGEST_SET_UP: Duration = Duration::from_secs(6);
 const ROUNDS_BETWEEN_VERDICTS: u32 = 10;
 
+pub const INTERRUPTED: &str = "interrupted";
+
 /// A fault that was done.
 #[derive(Clone, Copy, Debug)]
 pub struct Episode {
@@ -51,6 +54,12 @@ pub struct Record {
     pub failure: Option<Failure>,
 }
 
+impl Record {
+    pub fn failed(message: &str) -> Self {
+        Self { failure: Some(Failure { message: message.into(), time: now() }), ..Self::default() }
+    }
+}
+
 pub struct Failure {
     pub message: String,
     pub time: Duration,
@@ -64,8 +73,16 @@ impl From<Violation> for Failure {
     }
 }
 
-pub async fn run(store: Store, settings: &Settings, directory: &Path) -> Record {
-    let (mut machines, users) = site::build(store, directory).await;
+pub async fn run(
+    store: Store,
+    settings: &Settings,
+    directory: &Path,
+    stop: &CancellationToken,
+) -> Record {
+    let Some((mut machines, users)) = stop.run_until_cancelled(site::build(store, directory)).await
+    else {
+        return Record::failed(INTERRUPTED);
+    };
     let trial = Trial {
         store,
         directory,
@@ -79,6 +96,7 @@ pub async fn run(store: Store, settings: &Settings, directory: &Path) -> Record 
     let failure = tokio::select! {
         biased;
         message = keep_working(&users, directory) => Some(Failure { message, time: now() }),
+        () = stop.cancelled() => Some(Failure { message: INTERRUPTED.into(), time: now() }),
         outcome = trial.rounds(&mut machines, settings) => outcome.err(),
     };
     for (index, replica) in machines.operators.replicas.iter().enumerate() {

@@ -49,8 +49,9 @@ impl Pair {
         self.link.heal();
         if self.kind == Kind::Mysql {
             let data = self.replica.directory().join("data");
-            let clone =
-                format!("RESET REPLICA ALL; CLONE LOCAL DATA DIRECTORY = '{}'", data.display());
+            // A clone would try to resume the replication that its donor once did.
+            sql(&self.primary.url(), "RESET REPLICA ALL").await;
+            let clone = format!("CLONE LOCAL DATA DIRECTORY = '{}'", data.display());
             sql(&self.primary.url(), &clone).await;
             self.primary.set_options(options(self.kind));
             self.replica.set_options(&[options(self.kind), &["--read-only"]].concat());
