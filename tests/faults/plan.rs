@@ -54,21 +54,17 @@ impl Target {
     }
 
     /// The harms that even the shortest run does to it, and those that a longer one adds.
-    fn harms(self, store: Store) -> (&'static [Harm], &'static [Harm]) {
+    fn harms(self) -> (&'static [Harm], &'static [Harm]) {
         use Harm::*;
-        match (self, store) {
-            // Go does not go by libfaketime.
-            (Self::Backend, Store::Kubernetes) => (&[FailOver, Depose], &[Kill, Freeze]),
-            (Self::Backend, _) => (&[FailOver, Depose], &[Kill, Freeze, StepClock]),
-            (Self::Library, _) => (&[Freeze], &[Kill, Partition, DropRequests, DropAnswers, Reset]),
-            (Self::Run, _) => {
-                (&[Kill, Freeze], &[KillWatchdog, Partition, DropRequests, DropAnswers])
-            }
-            (Self::Sidecar, _) => (&[DropAnswers], &[Kill, Freeze, Partition]),
-            (Self::Operator, _) => {
+        match self {
+            Self::Backend => (&[FailOver, Depose], &[Kill, Freeze, StepClock]),
+            Self::Library => (&[Freeze], &[Kill, Partition, DropRequests, DropAnswers, Reset]),
+            Self::Run => (&[Kill, Freeze], &[KillWatchdog, Partition, DropRequests, DropAnswers]),
+            Self::Sidecar => (&[DropAnswers], &[Kill, Freeze, Partition]),
+            Self::Operator => {
                 (&[Kill, Freeze], &[StepClock, Partition, PartitionFromApi, DropAnswers])
             }
-            (Self::ApiServer, _) => (&[Freeze], &[Kill]),
+            Self::ApiServer => (&[Freeze], &[Kill]),
         }
     }
 
@@ -116,6 +112,8 @@ pub struct Fault {
 pub struct Plan {
     store: Store,
     is_thorough: bool,
+    /// The harms that cannot be done here.
+    impossible: Vec<(Target, Harm)>,
     random: StdRng,
     decks: BTreeMap<Target, Vec<Harm>>,
     /// The harms that are yet to be done for the first time, and must be.
@@ -128,18 +126,20 @@ const ROUNDS_BETWEEN_EMPTY_REDIS: u32 = 15;
 
 impl Plan {
     /// A `thorough` plan owes every harm.
-    pub fn new(store: Store, seed: u64, thorough: bool) -> Self {
+    pub fn new(store: Store, seed: u64, thorough: bool, impossible: Vec<(Target, Harm)>) -> Self {
         let mut random = StdRng::seed_from_u64(seed ^ store as u64);
         let mut owed = Vec::new();
         for target in Target::ALL {
-            let (basic, further) = target.harms(store);
+            let (basic, further) = target.harms();
             let harms = basic.iter().chain(further.iter().filter(|_| thorough));
             owed.extend(harms.map(|&harm| (target, harm)));
         }
+        owed.retain(|kind| !impossible.contains(kind));
         owed.shuffle(&mut random);
         Self {
             store,
             is_thorough: thorough,
+            impossible,
             random,
             decks: BTreeMap::new(),
             owed,
@@ -188,8 +188,9 @@ impl Plan {
         }
         let deck = self.decks.entry(target).or_default();
         if deck.is_empty() {
-            let (basic, further) = target.harms(self.store);
+            let (basic, further) = target.harms();
             *deck = [basic, further].concat();
+            deck.retain(|&harm| !self.impossible.contains(&(target, harm)));
             deck.shuffle(&mut self.random);
         }
         let harm = deck.pop()?;

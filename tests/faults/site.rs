@@ -16,7 +16,8 @@ use crate::bell::Bell;
 use crate::holders::Holder;
 use crate::locks::{COMMON, ELECTED, ELECTED_PAIR, LEADER, LEASE, Way, lease_text};
 use crate::network::Network;
-use crate::support::{Clock, Cluster, Operator, Replica, Store, eventually};
+use crate::plan::{Harm, Target};
+use crate::support::{Clock, Cluster, Operator, Process, Replica, Store, eventually};
 use crate::tenants;
 
 const PATIENCE: Duration = Duration::from_secs(90);
@@ -38,6 +39,18 @@ pub struct Machines {
     pub operators: Operators,
     pub cluster: Cluster,
     pub backend: Backend,
+}
+
+impl Machines {
+    /// libfaketime reaches neither etcd nor a static `dlock`, and a step that does nothing is no fault.
+    pub fn impossible_faults(&self) -> Vec<(Target, Harm)> {
+        let processes: [(Target, &Process); 2] = [
+            (Target::Backend, self.backend.servers.all()[0].process()),
+            (Target::Operator, &self.operators.replicas[0]),
+        ];
+        let on_true_time = processes.into_iter().filter(|(_, process)| !Clock::reaches(process));
+        on_true_time.map(|(target, _)| (target, Harm::StepClock)).collect()
+    }
 }
 
 pub struct Backend {

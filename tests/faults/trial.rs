@@ -136,7 +136,12 @@ struct Trial<'a> {
 
 impl Trial<'_> {
     async fn rounds(&self, machines: &mut Machines, settings: &Settings) -> Result<(), Failure> {
-        let mut plan = Plan::new(self.store, settings.seed, settings.is_thorough());
+        let mut plan = Plan::new(
+            self.store,
+            settings.seed,
+            settings.is_thorough(),
+            machines.impossible_faults(),
+        );
         self.recovery().await?;
         let fault_count = || self.record.borrow().episodes.len();
         for round in 1.. {
@@ -256,7 +261,8 @@ impl Trial<'_> {
     /// Some faults end about when the lease does. The others last until a successor works.
     async fn outlast(&self, fault: &Fault, held: &Grant) {
         sleep(fault.length).await;
-        if fault.coin(2) || (fault.target, fault.harm) == (Target::Run, Harm::Freeze) {
+        let is_frozen_run = (fault.target, fault.harm) == (Target::Run, Harm::Freeze);
+        if fault.coin(2) || is_frozen_run {
             let key = held.claim.key();
             let has_successor = |grants: &[Grant]| {
                 let mut later = recent(grants, held.work.first_write);
@@ -264,7 +270,9 @@ impl Trial<'_> {
                     g.work.token > held.work.token && !g.is_advice() && g.claim.key() == key
                 })
             };
-            self.within(LONGEST_SET_UP, has_successor).await;
+            // Only a successor can show that a frozen `dlock` left its command running.
+            let patience = if is_frozen_run { LONGEST_SET_UP * 3 } else { LONGEST_SET_UP };
+            self.within(patience, has_successor).await;
             sleep(POLL).await;
         }
     }

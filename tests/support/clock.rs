@@ -8,7 +8,7 @@ use std::time::Duration;
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
-use super::env;
+use super::{Process, env};
 
 pub struct Clock {
     directory: TempDir,
@@ -29,6 +29,11 @@ impl Clock {
         let path = |name| self.directory.path().join(name);
         fs::write(path("next"), format!("{seconds:+}\n")).expect("write the offset");
         fs::rename(path("next"), path("offset")).expect("replace the offset");
+    }
+
+    pub fn reaches(process: &Process) -> bool {
+        let maps = fs::read_to_string(format!("/proc/{}/maps", process.pid()));
+        maps.expect("read a process's mappings").contains("libfaketime")
     }
 
     /// The environment of a process that goes by this clock.
