@@ -1,6 +1,6 @@
 //! The processes that take locks, each started again when it ends.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
@@ -20,10 +20,10 @@ use crate::locks::{Claim, LEADER, MUTEX, ROTA, Way, lease_text, permits};
 use crate::network::Network;
 use crate::programs;
 use crate::support::{Process, env, free_port};
+use crate::trial::Failure;
 
 const POLL: Duration = Duration::from_millis(150);
-/// `dlock run`'s exit statuses when it lost the lock, and when its watchdog was killed.
-const STOPPED: [i32; 2] = [76, 137];
+const LOCK_LOST: i32 = 76;
 
 pub struct Holder {
     pub name: String,
@@ -35,6 +35,8 @@ pub struct Holder {
     pub variables: Vec<(&'static str, String)>,
     pub directory: PathBuf,
     pub process: RefCell<Option<Rc<Process>>>,
+    /// The first ending that no fault explains. It fails the run, which still goes on.
+    pub surprise: OnceCell<Failure>,
 }
 
 impl Holder {
@@ -43,8 +45,7 @@ impl Holder {
         self.process.borrow().clone().expect("it has been started")
     }
 
-    /// Returns only if a process ends in a way that no fault explains.
-    pub async fn keep_running(&self, mut bell: Listener) -> String {
+    pub async fn keep_running(&self, mut bell: Listener) {
         let sidecar_address = format!("127.0.0.1:{}", free_port());
         loop {
             let command = match self.way {
@@ -70,9 +71,12 @@ impl Holder {
             };
             keep_output(&self.directory, &self.name, &process);
             let was_killed = status.signal() == Some(Signal::SIGKILL as i32);
-            let was_stopped = status.code().is_some_and(|code| STOPPED.contains(&code));
+            let was_stopped =
+                status.code() == Some(LOCK_LOST) || process.stderr().contains("the watchdog died");
             if !(status.success() || was_killed || was_stopped) {
-                return format!("{} ended with {status}: {}", self.name, process.stderr());
+                let message = format!("{} ended with {status}: {}", self.name, process.stderr());
+                self.surprise.get_or_init(|| Failure { message, time: now() });
+                bell.rest().await;
             }
             if matches!(self.way, Way::RunOnBackend | Way::RunThroughOperator) {
                 bell.rest().await;

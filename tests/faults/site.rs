@@ -1,6 +1,6 @@
 //! Everything that one backend's run takes place on.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::fs;
 use std::net::SocketAddr;
 use std::path::Path;
@@ -46,7 +46,7 @@ impl Machines {
     pub fn impossible_faults(&self) -> Vec<(Target, Harm)> {
         let processes: [(Target, &Process); 2] = [
             (Target::Backend, self.backend.servers.all()[0].process()),
-            (Target::Operator, &self.operators.replicas[0]),
+            (Target::Operator, &*self.operators.replicas[0]),
         ];
         let on_true_time = processes.into_iter().filter(|(_, process)| !Clock::reaches(process));
         on_true_time.map(|(target, _)| (target, Harm::StepClock)).collect()
@@ -135,6 +135,7 @@ pub async fn build(store: Store, directory: &Path) -> (Machines, Users) {
             variables,
             directory: directory.into(),
             process: RefCell::default(),
+            surprise: OnceCell::new(),
         });
     }
     let machines =

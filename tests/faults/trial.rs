@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use dlock::api::DistributedLock;
-use futures::future::{join_all, select_all};
+use futures::future::join_all;
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::time::sleep;
@@ -60,6 +60,7 @@ impl Record {
     }
 }
 
+#[derive(Clone)]
 pub struct Failure {
     pub message: String,
     pub time: Duration,
@@ -95,7 +96,7 @@ pub async fn run(
     trial.cues.set_tag(0);
     let failure = tokio::select! {
         biased;
-        message = keep_working(&users, directory) => Some(Failure { message, time: now() }),
+        () = keep_working(&users, directory) => unreachable!("the workers never stop"),
         () = stop.cancelled() => Some(Failure { message: INTERRUPTED.into(), time: now() }),
         outcome = trial.rounds(&mut machines, settings) => outcome.err(),
     };
@@ -104,23 +105,22 @@ pub async fn run(
     }
     users.holders.iter().for_each(|holder| keep_output(directory, &holder.name, &holder.process()));
     let grants = trial.ledger.borrow_mut().grants().to_vec();
-    let failure = judge(&grants).err().map(Failure::from).or(failure);
+    let surprise = users.holders.iter().find_map(|holder| holder.surprise.get().cloned());
+    let failure = judge(&grants).err().map(Failure::from).or(surprise).or(failure);
     Record { grants, failure, ..trial.record.take() }
 }
 
-/// Returns only when a holder fails.
-async fn keep_working(users: &Users, directory: &Path) -> String {
+async fn keep_working(users: &Users, directory: &Path) {
     let namespace = users.operator.namespace();
     let [pods, objects] = [(); 2].map(|()| Witness::new(Journal::open(directory)));
     let pipeline = |name| tenants::pipeline(name, users, &objects);
-    let holders =
-        users.holders.iter().map(|holder| Box::pin(holder.keep_running(users.bell.listen())));
+    let holders = users.holders.iter().map(|holder| holder.keep_running(users.bell.listen()));
     tokio::select! {
-        (failure, ..) = select_all(holders) => failure,
-        _ = join_all(tenants::PIPELINES.map(pipeline)) => unreachable!(),
-        _ = tenants::kubelets(users, &pods) => unreachable!(),
-        _ = pods.follow(namespace.api::<Pod>()) => unreachable!(),
-        _ = objects.follow(namespace.api::<DistributedLock>()) => unreachable!(),
+        _ = join_all(holders) => {}
+        _ = join_all(tenants::PIPELINES.map(pipeline)) => {}
+        _ = tenants::kubelets(users, &pods) => {}
+        _ = pods.follow(namespace.api::<Pod>()) => {}
+        _ = objects.follow(namespace.api::<DistributedLock>()) => {}
     }
 }
 
