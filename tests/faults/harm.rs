@@ -27,14 +27,17 @@ impl Fault {
     }
 }
 
-/// The fault lasts until `end`.
-pub async fn holder(holder: &Holder, fault: &Fault, end: impl Future<Output = ()>) {
+/// The fault lasts until `end`. False if there was no process left to harm.
+pub async fn holder(holder: &Holder, fault: &Fault, end: impl Future<Output = ()>) -> bool {
     let process = holder.process();
+    if process.exit_status().is_some() {
+        return false;
+    }
     match fault.harm {
         Harm::Kill => process.kill(),
-        // It may just have ended by itself.
         Harm::KillWatchdog => {
-            process.children().into_iter().for_each(|pid| _ = kill(pid, Signal::SIGKILL));
+            let watchdog = process.children().pop();
+            return watchdog.is_some_and(|pid| kill(pid, Signal::SIGKILL).is_ok());
         }
         Harm::Freeze => {
             process.freeze();
@@ -47,6 +50,7 @@ pub async fn holder(holder: &Holder, fault: &Fault, end: impl Future<Output = ()
             holder.network.heal(fault.loses_held_bytes());
         }
     }
+    true
 }
 
 pub async fn operator(operators: &mut Operators, fault: &Fault, store: Store, directory: &Path) {

@@ -61,8 +61,7 @@ impl Settings {
 
 /// A machine that is short of processor time keeps no short lease, and so makes no progress.
 fn what_fits() -> usize {
-    let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    if cfg!(debug_assertions) { cores + 1 } else { cores * 5 / 2 }
+    thread::available_parallelism().map_or(1, NonZero::get) + 1
 }
 
 fn variable(name: &str) -> Option<String> {

@@ -202,10 +202,12 @@ impl Trial<'_> {
             held.len()
         ));
         let on_holders = victims.iter().zip(held).map(async |(&(fault, victim), held)| {
+            let mut was_done = false;
             let episode = timed(held.as_ref().map(|_| fault), async |fault| {
-                harm::holder(victim, fault, self.outlast(fault, held.as_ref().unwrap())).await;
+                let end = self.outlast(fault, held.as_ref().unwrap());
+                was_done = harm::holder(victim, fault, end).await;
             });
-            let episode = episode.await;
+            let episode = episode.await.filter(|_| was_done);
             if fault.target == Target::Run && matches!(fault.harm, Harm::Kill | Harm::KillWatchdog)
             {
                 // A command that had survived would still be writing when its successor starts.
