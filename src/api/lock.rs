@@ -307,8 +307,13 @@ mod tests {
     #[test]
     fn a_fuzzed_hold_for_is_refused_or_read_back() {
         fuzz::texts(&["1h30m", "1.5s", "250ms", "2540400h", "Forever"], |typed| {
-            if let Ok(hold_for) = HoldFor::try_from(typed.to_owned()) {
-                assert_eq!(HoldFor::try_from(String::from(hold_for)), Ok(hold_for));
+            let Ok(hold_for) = HoldFor::try_from(typed.to_owned()) else { return };
+            match (hold_for, HoldFor::try_from(String::from(hold_for))) {
+                // Seconds are written as a float, which cannot hold years to the nanosecond.
+                (HoldFor::Duration(typed), Ok(HoldFor::Duration(read))) => {
+                    assert!(typed.abs_diff(read) < Duration::from_millis(1));
+                }
+                (_, read) => assert_eq!(read, Ok(hold_for)),
             }
         });
     }

@@ -14,6 +14,8 @@ use crate::lock::Instant;
 
 const FORMAT: &str = "1";
 const REPLICA_PREFIX: &str = "replica-";
+/// Far above any lease, and far below what would overflow a sum of times.
+const ENDLESS: Duration = Duration::from_secs(1 << 40);
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What stands in the way of a wish.
@@ -154,9 +156,10 @@ fn decode(data: BTreeMap<String, String>) -> anyhow::Result<Binding> {
         let id = key.strip_prefix(REPLICA_PREFIX)?.to_owned();
         Some(from_str(replica).map(|replica| (id, replica)))
     });
+    let longest_lease = from_str(value("longestLease")?).ok().filter(|lease| *lease < ENDLESS);
     Ok(Binding {
         place: from_str(value("place")?).context("its place is damaged")?,
-        longest_lease: from_str(value("longestLease")?).context("its longestLease is damaged")?,
+        longest_lease: longest_lease.context("its longestLease is damaged")?,
         replicas: replicas.collect::<Result<_, _>>().context("one of its replicas is damaged")?,
     })
 }
@@ -175,7 +178,10 @@ mod tests {
             "longestLease": {"secs": 30, "nanos": 0},
             "replica-a": {"id": "a", "pod": "b", "pid": 1},
         });
-        fuzz::documents(&[sample], |json| {
+        let endless = serde_json::json!({
+            "format": 1, "place": sample["place"], "longestLease": Duration::MAX,
+        });
+        fuzz::documents(&[sample, endless], |json| {
             let data =
                 json.as_object().into_iter().flatten().map(|(k, v)| (k.clone(), v.to_string()));
             let Ok(binding) = decode(data.collect()) else { return };

@@ -113,7 +113,11 @@ impl Node {
         let written = origin.token(stamp.zxid)?;
         let place = match place {
             Place::Last => Some(written),
-            Place::At(place) => Some(place),
+            Place::At(place) if place < 1 << 53 => Some(place),
+            Place::At(_) => {
+                let path = printable(path);
+                return Err(Error::Corrupt(format!("the node {path} has an impossible token")));
+            }
             Place::Aside => None,
         };
         let claim = Record::decode(&record, written)?.claims.swap_remove(0);
@@ -232,8 +236,8 @@ mod tests {
         };
         let claim = Node::foreign("/a/lock-1", b"", &stat, origin).unwrap().claim;
         let first = first_data(claim.clone(), Some(Key::from_stored("a")));
-        let later = decode(&first).unwrap().data(claim, Place::At(7));
-        fuzz::checksummed(&[first, later], |data| {
+        let at = |place| decode(&first).unwrap().data(claim.clone(), Place::At(place));
+        fuzz::checksummed(&[at(7), at(1 << 53), first.clone()], |data| {
             match decode(data) {
                 Ok(node) => {
                     assert!(node.place < Some(1 << 53));
