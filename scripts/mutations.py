@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
 """Shows that the history checker can fail: takes one safeguard at a time out of a copy of the
-source, and expects a broken promise.
+source, and expects holders to overlap.
 
   mutations.py [NAME...]   builds and runs each mutation, or those named
   mutations.py --check     only checks that each still applies
@@ -131,7 +131,7 @@ def is_caught(mutation: Mutation) -> bool:
             command, cwd=COPY, stdout=output, stderr=output, check=False
         )
     # A crash or a failed assertion is not the checker's verdict.
-    verdict = re.search(r"(DLOCK_SEEDS=\S+ )?\w+ was broken", log.read_text())
+    verdict = re.search(r"(DLOCK_SEEDS=\S+ )?Exclusion was broken", log.read_text())
     caught = verdict if run.returncode != 0 else None
     outcome = f"caught by {test}: {caught[0]}" if caught else f"NOT CAUGHT by {test}"
     print(

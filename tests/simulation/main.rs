@@ -70,8 +70,11 @@ fn log(filter: &str, world: &Arc<World>) -> DefaultGuard {
 
 fn seeds() -> Range<u64> {
     let chosen = std::env::var("DLOCK_SEEDS").unwrap_or_else(|_| "0..1000".into());
-    let (from, to) = chosen.split_once("..").expect("DLOCK_SEEDS is FROM..TO");
-    from.parse().unwrap()..to.parse().unwrap()
+    let range = |(from, to): (&str, &str)| Some(from.trim().parse().ok()?..to.trim().parse().ok()?);
+    let seeds = chosen.split_once("..").and_then(range).filter(|seeds| !seeds.is_empty());
+    seeds.unwrap_or_else(|| {
+        panic!("DLOCK_SEEDS must be FROM..TO, with FROM below TO, not {chosen:?}")
+    })
 }
 
 /// What some seeds came to.

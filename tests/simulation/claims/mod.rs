@@ -25,6 +25,8 @@ use crate::workers::{Log, Worker};
 
 /// The locks, and their permits.
 const LOCKS: [(&str, u32); 3] = [("mutex", 1), ("mutex", 1), ("pool", 2)];
+/// What comes of meddling with a lock that nobody holds.
+const NOTHING: &str = "nothing happens";
 const WORKERS: usize = 4;
 const STORM_LEASES: u32 = 4;
 /// A lock that nobody can get for this long after the storm is stuck.
@@ -74,7 +76,7 @@ impl Scenario {
             sleep(self.world.part_of(self.lease, 0..100)).await;
             let fault = self.strike();
             self.world.tell(&fault);
-            faults += 1;
+            faults += usize::from(fault != NOTHING);
         }
         *self.world.stormy.lock() = false;
         let mut longest_idle = self.lease + Duration::from_millis(250);
@@ -174,7 +176,7 @@ impl Scenario {
         let key = Key::new(None, self.world.one_of(&LOCKS).0, None).unwrap();
         let record = self.database.record(&key);
         let Some(victim) = record.holders().first().map(|claim| claim.request.clone()) else {
-            return "nothing happens".into();
+            return NOTHING.into();
         };
         let Replica { machine, backend } = self.world.one_of(&self.replicas.lock()).clone();
         let revokes = self.world.percent(50);
