@@ -26,6 +26,8 @@ impl Alarm {
         work: impl Future<Output = T>,
     ) -> Option<T> {
         let mut work = pin!(work);
+        // Timers do not count suspend, so one that is overdue may not ring for long.
+        self.set_for.take_if(|set_for| *set_for <= host.now());
         loop {
             if self.set_for.is_none_or(|set_for| time < set_for) {
                 self.sleep.set(host.sleep_until(time));

@@ -33,9 +33,10 @@ impl Slot {
         waiters.chain(own_work).chain([kept_until]).min()
     }
 
-    /// When it may take its next step.
+    /// When it may take its next step. Nothing holds up a renewal.
     pub(super) fn free_at(&self) -> Instant {
-        let break_ends = self.streak.break_ends().unwrap_or_default();
+        let break_ends = self.streak.break_ends().filter(|_| !self.has_renewal());
+        let break_ends = break_ends.unwrap_or_default();
         if self.has_calls() { break_ends } else { break_ends.max(self.resting_until) }
     }
 
