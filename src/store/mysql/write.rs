@@ -34,7 +34,8 @@ pub fn script(unchanged: &str, writes: &[&Write]) -> String {
     let lock = if write.expected.is_none() { lock(writes) } else { String::new() };
     format!(
         "{BEGIN}{lock}{DRAW} SELECT {check} FROM dlock_records WHERE {is_expected} FOR UPDATE;\
-         UPDATE dlock_records SET version = {VERSION_DRAWN}, record = {} WHERE {is_expected};\
+         UPDATE dlock_records SET version = {VERSION_DRAWN}, record = {} \
+           WHERE {is_expected} AND ROW_COUNT() = 1;\
          {FORGET_DRAWN}{COMMIT}",
         bytes(value),
     )
