@@ -6,14 +6,12 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use dlock::Client;
 use dlock::store::Config;
-use sqlx::pool::PoolOptions;
-use sqlx::{MySql, Pool, Postgres};
+use parking_lot::Mutex;
+use sqlx::{Connection, MySql, Postgres};
 use zookeeper_client::{Acls, CreateMode, LockOptions, LockPrefix};
 
 /// The shortest sleep that Tokio has, which gives a polling peer its shortest waits.
 const POLL: Duration = Duration::from_millis(1);
-/// A connection for every client, so that the peer's commits are grouped as well as they can be.
-const CONNECTIONS: u32 = 64;
 
 #[async_trait]
 pub trait Recipe: Send + Sync {
@@ -41,8 +39,8 @@ pub async fn connect(recipe: &str, url: &str) -> Arc<dyn Recipe> {
         "set-nx" => Arc::new(SetNx::connect(url).await),
         "postgres-table" => Arc::new(LockTable::<Postgres>::connect(url).await),
         "mysql-table" => Arc::new(LockTable::<MySql>::connect(url).await),
-        "postgres-advisory" => Arc::new(Advisory::<Postgres>(pool(url).await)),
-        "mysql-advisory" => Arc::new(Advisory::<MySql>(pool(url).await)),
+        "postgres-advisory" => Arc::new(Advisory::<Postgres>(Pool::new(url))),
+        "mysql-advisory" => Arc::new(Advisory::<MySql>(Pool::new(url))),
         "zookeeper-client" => {
             let (hosts, _) = url.trim_start_matches("zk://").split_once('/').unwrap();
             let connector =
@@ -120,14 +118,29 @@ impl Recipe for SetNx {
     }
 }
 
-async fn pool<Db: sqlx::Database>(url: &str) -> Pool<Db> {
-    PoolOptions::new()
-        .max_connections(CONNECTIONS)
-        .test_before_acquire(false)
-        .idle_timeout(Duration::from_secs(4))
-        .connect(url)
-        .await
-        .unwrap()
+/// A connection for every client, so that the peer's commits are grouped as well as they can be.
+/// sqlx's own pool would cost it a third round trip, to ping each connection that it gets back.
+struct Pool<Db: sqlx::Database> {
+    url: String,
+    idle: Mutex<Vec<Db::Connection>>,
+}
+
+impl<Db: sqlx::Database> Pool<Db> {
+    fn new(url: &str) -> Self {
+        Self { url: url.to_owned(), idle: Mutex::default() }
+    }
+
+    async fn take(&self) -> Db::Connection {
+        let idle = self.idle.lock().pop();
+        match idle {
+            Some(connection) => connection,
+            None => Db::Connection::connect(&self.url).await.unwrap(),
+        }
+    }
+
+    fn give_back(&self, connection: Db::Connection) {
+        self.idle.lock().push(connection);
+    }
 }
 
 struct LockTable<Db: sqlx::Database>(Pool<Db>);
@@ -137,9 +150,9 @@ macro_rules! sql_recipes {
     ($db:ty, insert: $insert:literal, delete: $delete:literal, lock: $lock:literal, unlock: $unlock:literal) => {
         impl LockTable<$db> {
             async fn connect(url: &str) -> Self {
-                let pool = pool(url).await;
+                let pool = Pool::<$db>::new(url);
                 let create = "CREATE TABLE IF NOT EXISTS bench_lock (tag VARCHAR(200) PRIMARY KEY, expire_at TIMESTAMP)";
-                sqlx::query::<$db>(create).execute(&pool).await.unwrap();
+                sqlx::query::<$db>(create).execute(&mut pool.take().await).await.unwrap();
                 Self(pool)
             }
         }
@@ -147,17 +160,17 @@ macro_rules! sql_recipes {
         #[async_trait]
         impl Recipe for LockTable<$db> {
             async fn cycle(&self, key: &str) -> Instant {
-                // One connection serves the whole cycle, since the pool pings each one it gets back.
-                let mut connection = self.0.acquire().await.unwrap();
+                let mut connection = self.0.take().await;
                 let taken = |result: sqlx::Result<<$db as sqlx::Database>::QueryResult>| {
                     // Racing inserts can deadlock in MySQL, which counts as busy.
                     result.is_ok_and(|result| result.rows_affected() == 1)
                 };
-                while !taken(sqlx::query($insert).bind(key).execute(&mut *connection).await) {
+                while !taken(sqlx::query($insert).bind(key).execute(&mut connection).await) {
                     tokio::time::sleep(POLL).await;
                 }
                 let granted = Instant::now();
-                while !taken(sqlx::query($delete).bind(key).execute(&mut *connection).await) {}
+                while !taken(sqlx::query($delete).bind(key).execute(&mut connection).await) {}
+                self.0.give_back(connection);
                 granted
             }
         }
@@ -165,10 +178,11 @@ macro_rules! sql_recipes {
         #[async_trait]
         impl Recipe for Advisory<$db> {
             async fn cycle(&self, key: &str) -> Instant {
-                let mut connection = self.0.acquire().await.unwrap();
-                sqlx::query($lock).bind(key).execute(&mut *connection).await.unwrap();
+                let mut connection = self.0.take().await;
+                sqlx::query($lock).bind(key).execute(&mut connection).await.unwrap();
                 let granted = Instant::now();
-                sqlx::query($unlock).bind(key).execute(&mut *connection).await.unwrap();
+                sqlx::query($unlock).bind(key).execute(&mut connection).await.unwrap();
+                self.0.give_back(connection);
                 granted
             }
         }
