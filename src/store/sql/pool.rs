@@ -15,7 +15,7 @@ use super::{Answer, Fault, Primary};
 use crate::lock::{Error, Result};
 
 /// One for each lane, and two for notifications, listings and health.
-const MOST_IDLE: usize = super::store::LANES + 2;
+pub(super) const MOST_IDLE: usize = super::store::LANES + 2;
 /// A server that is slow to accept connections must not be buried in them.
 const MOST_CONNECTING: usize = 16;
 const PATIENCE: Duration = Duration::from_secs(15);

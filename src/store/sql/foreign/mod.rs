@@ -10,12 +10,14 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::{SignedDuration, Timestamp};
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, Semaphore};
+use tokio::time::timeout;
 
 pub use self::flavor::Flavor;
 use self::layout::Layout;
 use self::setting::Setting;
 use self::statements::Statements;
+use super::pool::MOST_IDLE;
 use super::{Answer, Dialect, Pool, Primary, Row};
 use crate::lock::{Error, Result, WallTime, printable};
 use crate::store::{Attempt, Compatibility, Config, ForeignLocks, Occupant};
@@ -24,12 +26,16 @@ use crate::store::{Attempt, Compatibility, Config, ForeignLocks, Occupant};
 const ANOTHER_ZONE: SignedDuration = SignedDuration::from_mins(14);
 /// Every mark in a `LockTable` sorts before this, and every real time after it.
 const END_OF_MARKS: &str = "2001";
+/// After this, the statements ahead are taken to be stuck, and must not hold up a renewal.
+const LONGEST_TURN_WAIT: Duration = Duration::from_millis(100);
 
 pub struct Table {
     kind: Compatibility,
     setting: Setting,
     flavor: Flavor,
     pool: Arc<Pool>,
+    /// One for each connection that the pool keeps. Any further caller would connect anew.
+    turns: Semaphore,
     layout: OnceCell<Layout>,
 }
 
@@ -42,11 +48,19 @@ impl Table {
     ) -> Result<Self> {
         let setting = Setting::parse(kind, config.table.as_deref())?;
         let pool = Pool::new(Primary::new(servers, config.max_lease));
-        Ok(Self { kind, setting, flavor, pool, layout: OnceCell::new() })
+        Ok(Self {
+            kind,
+            setting,
+            flavor,
+            pool,
+            turns: Semaphore::new(MOST_IDLE),
+            layout: OnceCell::new(),
+        })
     }
 
     /// The answers, ending with that to the last of `statements`.
     async fn run(&self, statements: &str) -> Result<Vec<Answer>> {
+        let _turn = timeout(LONGEST_TURN_WAIT, self.turns.acquire()).await;
         let mut answers = self.pool.run(&self.flavor.script(statements)).await?;
         answers.pop();
         Ok(answers)
