@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::host::Host;
 use crate::lock::{Error, Result};
-use crate::store::{self, Backend, BackendKind, Compatibility, Config, ForeignLocks, RecordStore};
+use crate::store::{self, Backend, Compatibility, Config, ForeignLocks, RecordStore};
 
 /// The backend that `config` names. It checks the URL and reads local files, but does not connect.
 pub async fn connect(config: &Config) -> Result<Arc<dyn Backend>> {
@@ -12,23 +12,23 @@ pub async fn connect(config: &Config) -> Result<Arc<dyn Backend>> {
     config.check_compatibility()?;
     match config.url.kind() {
         #[cfg(feature = "kubernetes")]
-        BackendKind::Kubernetes => {
+        store::BackendKind::Kubernetes => {
             connect_to_cluster(config, store::kubernetes::infer_cluster().await?)
         }
         #[cfg(feature = "postgres")]
-        BackendKind::Postgres => start(config, store::postgres::open(config)?, |kind| {
+        store::BackendKind::Postgres => start(config, store::postgres::open(config)?, |kind| {
             store::postgres::foreign(kind, config)
         }),
         #[cfg(feature = "mysql")]
-        BackendKind::MySql => {
+        store::BackendKind::MySql => {
             start(config, store::mysql::open(config)?, |kind| store::mysql::foreign(kind, config))
         }
         #[cfg(feature = "redis")]
-        BackendKind::Redis => {
+        store::BackendKind::Redis => {
             start(config, store::redis::open(config)?, |_| store::redis::foreign(config))
         }
         #[cfg(feature = "zookeeper")]
-        BackendKind::ZooKeeper => store::zookeeper::open(config),
+        store::BackendKind::ZooKeeper => store::zookeeper::open(config),
         #[allow(unreachable_patterns, reason = "reachable when a feature is off")]
         kind => Err(Error::Invalid(format!("this build of dlock has no {kind:?} support"))),
     }
