@@ -74,6 +74,14 @@ impl Connection {
         })
     }
 
+    /// Anybody may ask, unless the credentials themselves are wrong.
+    pub async fn is_unready(&self) -> bool {
+        let Ok(client) = self.client() else { return false };
+        let request = http::Request::get("/readyz").body(Vec::new()).expect("a valid request");
+        let answer = client.request_text(request).await;
+        answer.is_err_and(|error| !is_status(&error, 401) && !is_status(&error, 404))
+    }
+
     pub fn discard(&self) {
         self.client.lock().take();
     }

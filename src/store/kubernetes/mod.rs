@@ -133,7 +133,19 @@ impl Store {
         watchers.entry(namespace.map(str::to_owned)).or_insert_with_key(start).clone()
     }
 
+    /// An API server that is starting refuses everybody, until it has loaded its RBAC rules.
     async fn step(&self, step: &Step) -> Result<Outcome> {
+        match self.try_step(step).await {
+            Err(Error::Refused(why)) if self.shared.connection.is_unready().await => {
+                Err(Error::Unreachable(format!("{why}; it does not report itself ready")))
+            }
+            // It may have become ready since it refused.
+            Err(Error::Refused(_)) => Box::pin(self.try_step(step)).await,
+            outcome => outcome,
+        }
+    }
+
+    async fn try_step(&self, step: &Step) -> Result<Outcome> {
         let (key, place) = (step.key(), self.shared.place(step.key()));
         let contents = match (step, self.cache_of(Some(&place.namespace))) {
             (Step::Write(write), _) => return self.write(write, &place).await,
