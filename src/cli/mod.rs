@@ -32,7 +32,7 @@ use crate::lock::Error;
 #[derive(Parser)]
 #[command(name = "dlock", version, max_term_width = 100, defer = true)]
 enum Command {
-    /// Run the operator
+    #[command(about = operator::ABOUT)]
     Operator(Box<operator::Args>),
     /// Run a command only while it holds a lock
     Run(run::Args),

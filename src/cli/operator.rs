@@ -16,8 +16,11 @@ use crate::server::{self, webhook};
 /// Each thread costs memory, and a large node has many cores that the pod will never get.
 const MAX_THREADS: usize = 4;
 const START_UP: Duration = Duration::from_secs(2);
+pub const ABOUT: &str = "Run the operator";
 
+// Named here, or the description of a flattened group would take its place.
 #[derive(clap::Args)]
+#[command(about = ABOUT)]
 pub struct Args {
     /// The operator's own namespace, where it reads Secrets [default: the pod's or the kubeconfig's]
     #[arg(long, env = "DLOCK_NAMESPACE", value_parser = namespace)]
