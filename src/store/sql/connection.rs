@@ -29,6 +29,7 @@ pub struct Answer {
     pub rows: Vec<Row>,
     pub rows_affected: u64,
     /// The `AUTO_INCREMENT` value that it drew, or 0.
+    #[cfg_attr(not(feature = "mysql"), expect(dead_code, reason = "only MySQL has such ids"))]
     pub insert_id: u64,
 }
 

@@ -22,6 +22,8 @@ pub use dialect::{Dialect, Swap};
 pub use foreign::{Flavor, Table};
 pub use pool::Pool;
 pub use primary::Primary;
-pub use store::{SqlStore, shape};
+pub use store::SqlStore;
+#[cfg(feature = "postgres")]
+pub use store::shape;
 pub use survey::{Marker, Survey};
 pub use tls::{TlsMode, TlsSettings};
