@@ -43,6 +43,11 @@ pub fn is_acquired(status: &DistributedLockStatus) -> bool {
     acquired(status).is_some_and(|condition| condition.status == "True")
 }
 
+/// Since when it is, rounded down to a second.
+pub fn acquired_at(status: &DistributedLockStatus) -> Option<WallTime> {
+    acquired(status).filter(|_| is_acquired(status)).map(|c| c.last_transition_time.0.into())
+}
+
 pub fn shown(status: &DistributedLockStatus) -> Shown {
     let reason = acquired(status).map(|condition| condition.reason.as_str());
     match [Cause::Lost, Cause::Expired].into_iter().find(|end| Some(end.name()) == reason) {
@@ -117,6 +122,12 @@ impl Report<'_> {
                 let (pod, why) = (printable(pod), why.unwrap_or_default());
                 let until = "until its containers stop, or its lease and any grace period end";
                 ("HandingOver", format!("pod {pod} is leaving{why}: the lock waits {until}"))
+            }
+            Verdict::Behind(rival) => {
+                let (rival, advice) =
+                    (printable(rival), "if this lasts, see its status and Events");
+                let what = "has this key, and its last holder is yet to be told or to stop";
+                ("HandingOver", format!("DistributedLock {rival} {what}: {advice}"))
             }
             Verdict::NoCandidates => {
                 let advice = "check the pods' labels and readiness";

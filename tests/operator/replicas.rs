@@ -1,5 +1,9 @@
 //! Replicas that are killed, frozen, stopped and restarted.
 
+use std::time::Instant;
+
+use serde_json::{Value, json};
+
 use crate::site::{SHORT_LEASE, Site, election, holder, leader, slow_election, with};
 use crate::support::pods;
 use crate::witness::Witness;
@@ -84,4 +88,31 @@ async fn what_a_lock_left_while_no_operator_ran_is_removed() {
     let _replica = site.operator.start().await;
     site.wait_acquired("next").await;
     assert!(site.marked("web").await.is_empty());
+}
+
+#[tokio::test]
+async fn objects_that_share_a_key_wait_for_a_pod_whose_claim_ran_out() {
+    let twin = with(election(SHORT_LEASE), "podSelector", json!({"matchLabels": {"app": "twin"}}));
+    let rival = async |spec: Value| {
+        let site = Site::new().await;
+        site.start_pods(&["a"]).await;
+        pods::start(site.namespace(), "b", &[("app", "twin")]).await;
+        let replica = site.operator.start().await;
+        site.create("web", election(SHORT_LEASE)).await;
+        site.wait_marked("web", &["a"]).await;
+
+        replica.kill();
+        pods::set_not_ready(site.namespace(), "a").await;
+        site.create("next", with(spec, "key", "web")).await;
+        let others = dlock::Client::new(site.leases.clone()).in_namespace(site.namespace().name());
+        others.lock("web").acquire().await.unwrap().release().await.unwrap();
+        assert_eq!(site.marked("web").await.len(), 1);
+
+        let (began, _replica) = (Instant::now(), site.operator.start().await);
+        let web = format!("DistributedLock {}/web", site.namespace().name());
+        assert!(site.wait_reason("next", "HandingOver", &web).await.holders.is_empty());
+        site.wait_acquired("next").await;
+        assert!(began.elapsed() >= SHORT_LEASE && site.marked("web").await.is_empty());
+    };
+    tokio::join!(rival(twin), rival(holder("ci")));
 }

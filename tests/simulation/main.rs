@@ -50,7 +50,7 @@ fn run(seed: u64) -> Run {
         let world = World::new(seed);
         let _log = std::env::var("RUST_LOG").ok().map(|filter| log(&filter, &world));
         match is_election(seed) {
-            true => election::run(world).await,
+            true => election::run(world, seed % (ELECTION_EVERY * 4) == ELECTION_EVERY).await,
             false => claims::run(world).await,
         }
     })

@@ -187,6 +187,7 @@ fn conclude(
         ([token], _) => Verdict::Acquired(*token),
         ([_, ..], _) => Verdict::Acquired(None),
         (_, Some((pod, cause))) => Verdict::HandingOver(pod, cause),
+        _ if let Some(rival) = &plan.rival => Verdict::Behind(rival.clone()),
         _ if has_candidates => Verdict::Waiting,
         _ => Verdict::NoCandidates,
     };

@@ -34,6 +34,7 @@ pub fn track(facts: &Facts, record: &Record, memory: &mut Memory, plan: &mut Pla
             first_seen: (now, wall.min(claim.renewed_at)),
             granted_at: None,
             age_at_sight: Duration::ZERO,
+            was_behind: false,
             foreign_since: None,
             vetting: Vetting::Pending,
             cause: None,
@@ -45,7 +46,8 @@ pub fn track(facts: &Facts, record: &Record, memory: &mut Memory, plan: &mut Pla
         seat.vetting = answer.map_or(seat.vetting, |(_, outcome)| *outcome);
         if let Some(holding) = claim.holding.as_ref().filter(|_| seat.granted_at.is_none()) {
             // Only a grant from before our time has to be dated by the wall clock.
-            let age = if is_news { Duration::ZERO } else { wall - holding.since };
+            let since = holding.since.max(facts.acquired_at.unwrap_or_default());
+            let age = if is_news { Duration::ZERO } else { wall - since };
             seat.granted_at = Some(now);
             seat.age_at_sight = age;
             granted.extend(is_news.then(|| Note::Granted {

@@ -13,6 +13,8 @@ mod strays;
 mod successors;
 
 #[cfg(test)]
+mod story;
+#[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
@@ -33,12 +35,12 @@ use crate::lock::{Claim, HeartbeatRef, Instant, Record, Request, Ticket, Token, 
 pub const LOCK_DETAIL: &str = "lock";
 /// The detail that holds the id of the cluster, whose name may change and need not be unique.
 pub const CLUSTER_ID_DETAIL: &str = "clusterId";
-/// About the time that it takes to write a status.
-const RIVAL_CHECK: Duration = Duration::from_millis(50);
 
 pub struct Facts<'a> {
     pub spec: &'a Spec,
     pub shown: &'a Shown,
+    /// Since when `Acquired` is true.
+    pub acquired_at: Option<WallTime>,
     /// None until it has been read.
     pub record: Option<&'a Record>,
     pub liveness: Liveness,
@@ -50,8 +52,8 @@ pub struct Facts<'a> {
     pub may_join: bool,
     /// Whether the backend can lose writes, and so bring back a grant that had ended.
     pub may_forget: bool,
-    /// Whether another object with this key still says `Acquired` for a grant that is gone.
-    pub has_untold_rival: &'a dyn Fn() -> bool,
+    /// Names another object with this key, whose holder may be at work though its grant is gone.
+    pub rival: &'a dyn Fn() -> Option<CompactString>,
     pub pods: &'a Pods,
     pub cluster: &'a Cluster,
     pub now: Instant,
@@ -114,6 +116,8 @@ pub enum Verdict {
     Waiting,
     /// The former holder, which may still be at work.
     HandingOver(CompactString, Option<Cause>),
+    /// It has the grant, and waits for the former holder of this other object.
+    Behind(CompactString),
     NoCandidates,
     Free,
     /// Nobody can tell who holds it.
@@ -128,6 +132,8 @@ pub struct Plan {
     /// Claims that status leaves out: those of pods that are unmarked, or only next in line.
     pub hidden: Vec<CompactString>,
     pub notes: Vec<Note>,
+    /// The rival for which a grant is held back.
+    rival: Option<CompactString>,
     /// When to plan again if nothing changes.
     pub wake_at: Option<Instant>,
 }
@@ -155,6 +161,8 @@ struct Seat {
     /// When its grant was first seen, and how old that was then.
     granted_at: Option<Instant>,
     age_at_sight: Duration,
+    /// Whether the last plan held its grant back for a rival.
+    was_behind: bool,
     /// Since when it has referred to another heartbeat than ours.
     foreign_since: Option<Instant>,
     vetting: Vetting,
@@ -195,6 +203,15 @@ impl Memory {
 
     pub fn has_claims(&self) -> bool {
         !self.seats.is_empty() || !self.joining.is_empty()
+    }
+
+    /// Whether one of an election's pods may be at work, with no grant in `record` to cover it.
+    pub fn may_outlast(&self, record: &Record) -> bool {
+        let is_gone = |seat: &Seat| {
+            seat.holds()
+                && record.find(seat.claim.id()).and_then(Claim::token) != seat.claim.token()
+        };
+        !self.strays.are_ruled_out() || self.seats.iter().any(is_gone)
     }
 }
 
@@ -293,11 +310,8 @@ impl Seat {
         let Some(token) = self.claim.token().filter(|_| self.is_safe(facts)) else { return false };
         let is_unsure = facts.may_forget && self.vetting != Vetting::Passed;
         plan.calls.extend(is_unsure.then(|| Call::Vet(self.claim.request.clone(), token)));
-        let must_wait = (facts.has_untold_rival)();
-        if must_wait {
-            plan.wake_by(facts.now + RIVAL_CHECK);
-        }
-        !is_unsure && !must_wait
+        plan.rival = (facts.rival)();
+        !is_unsure && plan.rival.is_none()
     }
 
     fn is_safe(&self, facts: &Facts) -> bool {

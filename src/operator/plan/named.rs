@@ -4,6 +4,7 @@
 //! released, and once it says `Lost` or `Expired` the object never claims again.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Call, Drain, Facts, Liveness, Memory, Plan, Seat, Shown, Verdict};
 use crate::operator::cause::Cause;
@@ -46,6 +47,11 @@ fn hold(facts: &Facts, holder: &NamedHolder, seat: &mut Seat, plan: &mut Plan) -
     let lapse = seat.keep_alive(facts, plan);
     let token = seat.claim.token();
     let was_told = matches!(facts.shown, Shown::Acquired(_));
+    let is_behind = seat.holds() && !was_told && (facts.rival)().is_some();
+    // The wait for a rival does not use up `holdFor`.
+    if std::mem::replace(&mut seat.was_behind, is_behind) || is_behind {
+        (seat.granted_at, seat.age_at_sight) = (Some(facts.now), Duration::ZERO);
+    }
     let held_for = seat.held_for(facts);
     let is_used_up = seat.holds()
         && holder.hold_for.is_some_and(|limit| {
@@ -63,7 +69,10 @@ fn hold(facts: &Facts, holder: &NamedHolder, seat: &mut Seat, plan: &mut Plan) -
         None if was_told && seat.is_safe(facts) || seat.may_be_shown(facts, plan) => {
             Verdict::Acquired(token)
         }
-        None => Verdict::Unchanged,
+        None => {
+            plan.hidden.extend(plan.rival.is_some().then(|| seat.claim.id().into()));
+            plan.rival.clone().map_or(Verdict::Unchanged, Verdict::Behind)
+        }
     }
 }
 

@@ -28,6 +28,11 @@ impl Strays {
         self.pods.iter().map(|stray| &stray.pod)
     }
 
+    /// Whether it is known that there are none.
+    pub fn are_ruled_out(&self) -> bool {
+        self.has_looked_back && self.pods.is_empty()
+    }
+
     /// Whether the pod lost its claim through no fault of its own.
     pub fn was_holder(&self, pod: &PodRef) -> bool {
         self.pods.iter().any(|stray| stray.was_holder && stray.pod == *pod)
@@ -86,12 +91,13 @@ impl Stray {
         let (name, presence) = (&facts.spec.name, facts.pods.find(&self.pod));
         if let Presence::Here(pod) = presence {
             let fence = pod.mark(name).and_then(|mark| mark.ended_claim.as_ref());
-            if pod.is_marked(name) {
-                // Removing the marks changes the pod, which is all that a fence would do.
-                (self.unfenced, self.drain) = (None, None);
+            // Removing the marks changes the pod, which is all that a fence would do.
+            self.unfenced.take_if(|claim| pod.is_marked(name) || fence == Some(claim));
+            // An object that has taken the lock's name may keep the pod marked for good.
+            if pod.is_marked(name) && facts.owns_name {
+                self.drain = None;
                 return false;
             }
-            self.unfenced.take_if(|claim| fence == Some(claim));
             if self.unfenced.is_some() {
                 let clear = Marking::Clear { claim: self.unfenced.clone(), cause: Cause::Lost };
                 plan.calls.push(Call::Mark(pod.clone(), clear));

@@ -1,191 +1,7 @@
-//! Plans carried out on a record and pods in memory, with time moved by hand.
-
-use std::cell::Cell;
-
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
-
+use super::story::{LEASE, Story, among, heartbeat, pod_ref};
 use super::*;
-use crate::lock::{Beat, Context, Key, Op, decide};
-use crate::operator::pods::{Container, Mark, Presence};
-use crate::operator::spec::{Election, Handover, NamedHolder};
-
-const LEASE: Duration = Duration::from_secs(15);
-
-struct Story {
-    spec: Spec,
-    shown: Shown,
-    record: Record,
-    liveness: Liveness,
-    pods: Pods,
-    memory: Memory,
-    now: Instant,
-    /// Lower tokens date from before the last failover.
-    epoch_start: Token,
-    has_untold_rival: bool,
-    counter: Cell<u64>,
-}
-
-fn heartbeat(id: &str) -> Liveness {
-    let key = Key::heartbeat("ns", "cluster", LEASE);
-    Liveness::Alive(Some(HeartbeatRef { key, id: id.into(), lease: LEASE }))
-}
-
-fn among(app: &str) -> Way {
-    let match_labels = Some([("app".to_owned(), app.to_owned())].into());
-    let selector = LabelSelector { match_labels, ..Default::default() }.try_into().unwrap();
-    Way::Elected(Election { selector, handover: None })
-}
-
-fn pod_ref(name: &str) -> PodRef {
-    PodRef { namespace: "ns".into(), name: name.into(), uid: format_compact!("uid-{name}") }
-}
-
-impl Story {
-    fn new(way: Way) -> Self {
-        let (namespace, name, uid) = ("ns".into(), "web".into(), "uid".into());
-        Self {
-            spec: Spec { namespace, name, uid, lease: LEASE, permits: 1, way },
-            shown: Shown::Nothing,
-            record: Record::default(),
-            liveness: heartbeat("first"),
-            pods: Pods::default(),
-            memory: Memory::default(),
-            now: Instant(Duration::from_secs(1000)),
-            epoch_start: 0,
-            has_untold_rival: false,
-            counter: Cell::new(0),
-        }
-    }
-
-    /// An election among these pods, of which the last is the newest.
-    fn election(pods: &[&str]) -> Self {
-        let mut story = Self::new(among("web"));
-        pods.iter().for_each(|name| story.edit(name, |_| {}));
-        story.settle();
-        story
-    }
-
-    fn next(&self) -> u64 {
-        self.counter.replace(self.counter.get() + 1) + 1
-    }
-
-    fn wall(&self) -> WallTime {
-        WallTime(0) + self.now.0
-    }
-
-    fn edit(&mut self, name: &str, change: impl FnOnce(&mut Pod)) {
-        let mut pod = match self.pods.find(&pod_ref(name)) {
-            Presence::Here(pod) => Pod::clone(pod),
-            _ => Pod {
-                id: pod_ref(name),
-                created: WallTime(self.next()),
-                labels: [("app".into(), "web".into())].into(),
-                ready: true,
-                containers: [Container::default()].into(),
-                ..Pod::default()
-            },
-        };
-        change(&mut pod);
-        (pod.version, pod.marks_seen) = (self.next(), self.now);
-        self.pods.apply(pod, self.now);
-    }
-
-    fn crash(&mut self, name: &str) {
-        let exited = Container { stopped: true, exits: 1, last_exit: Some(self.wall()) };
-        self.edit(name, |pod| (pod.ready, pod.containers[0]) = (false, exited));
-    }
-
-    fn plan(&mut self) -> Plan {
-        let ids = Cell::new(self.next() * 100);
-        let facts = Facts {
-            spec: &self.spec,
-            shown: &self.shown,
-            record: Some(&self.record),
-            liveness: self.liveness.clone(),
-            closing: None,
-            owns_name: true,
-            may_join: true,
-            may_forget: true,
-            has_untold_rival: &|| self.has_untold_rival,
-            pods: &self.pods,
-            cluster: &Cluster { id: "cluster".into(), name: "east".into() },
-            now: self.now,
-            wall: self.wall(),
-            new_id: &|| ids.replace(ids.get() + 1).to_string().into(),
-        };
-        plan(&facts, &mut self.memory)
-    }
-
-    fn write(&mut self, op: Option<Op>) {
-        let (now, beat) = (self.wall(), Beat::default());
-        let context =
-            Context { now, beat, expired: &[], vanished: None, paused: false, room: 1 << 20 };
-        self.record = decide(&self.record, &op, &context).record;
-        let version = self.next();
-        self.record.number_grants(version);
-        if self.record.can_grant() {
-            self.write(None);
-        }
-    }
-
-    fn make(&mut self, call: Call) {
-        match call {
-            Call::Join(request) => self.write(Some(Op::Join { request, give_up: false })),
-            Call::Vet(_, token) => {
-                let outcome =
-                    if token < self.epoch_start { Vetting::Failed } else { Vetting::Passed };
-                self.memory.note_vetting(token, outcome);
-            }
-            Call::Release(ticket) => self.write(Some(Op::Leave { ticket, keep_for: None })),
-            Call::Adopt(ticket, heartbeat) => self.write(Some(Op::Adopt { ticket, heartbeat })),
-            Call::Revoke(_) | Call::Find(_) => panic!("unexpected {call:?}"),
-            Call::Mark(seen, marking) => {
-                let lock = self.spec.name.clone();
-                let mark = match marking {
-                    Marking::Set(token) => Mark {
-                        label: Some(true),
-                        token: Some(token),
-                        condition: true,
-                        ..Mark::default()
-                    },
-                    Marking::Clear { claim, .. } => Mark { ended_claim: claim, ..Mark::default() },
-                };
-                if matches!(self.pods.find(&seen.id), Presence::Here(now) if now.version == seen.version)
-                {
-                    self.edit(&seen.id.name, |pod| pod.marks = [Mark { lock, ..mark }].into());
-                }
-            }
-        }
-    }
-
-    /// Carries out plans until there is nothing to do, and never with too many pods marked.
-    fn settle(&mut self) -> Verdict {
-        for _ in 0..20 {
-            let (plan, before) = (self.plan(), self.marked().len());
-            if plan.calls.is_empty() {
-                return plan.verdict;
-            }
-            for call in plan.calls {
-                self.make(call);
-                assert!(self.marked().len() <= before.max(self.spec.permits as usize));
-            }
-        }
-        panic!("the plans do not settle: {:?}", self.plan());
-    }
-
-    fn after(&mut self, time: Duration) -> Vec<String> {
-        self.now = self.now + time;
-        self.settle();
-        self.marked()
-    }
-
-    fn marked(&self) -> Vec<String> {
-        let marked = self.pods.all().filter(|pod| pod.is_marked("web"));
-        let mut names: Vec<_> = marked.map(|pod| pod.id.name.to_string()).collect();
-        names.sort();
-        names
-    }
-}
+use crate::operator::pods::Container;
+use crate::operator::spec::{Handover, NamedHolder};
 
 const NOW: Duration = Duration::ZERO;
 const MOMENT: Duration = Duration::from_millis(1);
@@ -411,11 +227,41 @@ fn a_new_reconciler_waits_for_an_unmarked_holder_whose_claim_is_lost() {
 }
 
 #[test]
-fn a_grant_is_not_shown_until_the_last_holder_was_told_of_its_loss() {
-    let mut story = Story::new(Way::Named(NamedHolder { name: "a".into(), ..Default::default() }));
-    story.has_untold_rival = true;
-    assert_eq!(story.settle(), Verdict::Unchanged);
-    assert!(story.plan().wake_at.is_some());
-    story.has_untold_rival = false;
-    assert!(matches!(story.settle(), Verdict::Acquired(_)));
+fn a_grant_waits_for_a_rival_and_then_lasts_its_whole_time() {
+    let holder = NamedHolder { name: "ci".into(), hold_for: Some(LEASE), ..Default::default() };
+    let mut story = Story::new(Way::Named(holder));
+    story.rival = Some("ns/other".into());
+    assert_eq!(story.settle(), Verdict::Behind("ns/other".into()));
+    (story.now, story.rival) = (story.now + LEASE * 2, None);
+    let Verdict::Acquired(token) = story.settle() else { panic!("not acquired") };
+    (story.shown, story.acquired_at) = (Shown::Acquired(token), Some(story.wall()));
+    (story.now, story.memory) = (story.now + (LEASE - MOMENT), Memory::default());
+    assert_eq!(story.settle(), Verdict::Acquired(token));
+    story.now = story.now + MOMENT;
+    assert_eq!(story.settle(), Verdict::Ended(Cause::Expired));
+}
+
+#[test]
+fn a_pod_whose_claim_is_lost_holds_up_other_objects_until_it_has_stopped() {
+    let mut story = Story::election(&["a"]);
+    assert!(Memory::default().may_outlast(&story.record));
+    assert!(!story.memory.may_outlast(&story.record));
+    story.record = Record::default();
+    story.edit("a", |pod| pod.ready = false);
+    for (time, outlasts) in [(NOW, true), (LEASE - MOMENT, true), (MOMENT, false)] {
+        assert!(story.memory.may_outlast(&story.record));
+        story.after(time);
+        assert_eq!(story.memory.may_outlast(&story.record), outlasts);
+    }
+}
+
+#[test]
+fn marks_that_a_namesake_keeps_hold_up_others_for_a_lease_only() {
+    let mut story = Story::election(&["a"]);
+    story.edit("a", |pod| pod.ready = false);
+    (story.record, story.owns_name) = (Record::default(), false);
+    for (time, outlasts) in [(NOW, true), (LEASE, false)] {
+        assert_eq!(story.after(time), ["a"]);
+        assert_eq!(story.memory.may_outlast(&story.record), outlasts);
+    }
 }

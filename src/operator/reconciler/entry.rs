@@ -9,7 +9,7 @@ use super::attempts::Attempts;
 use super::heartbeats::Beating;
 use super::reporting::Reporting;
 use crate::catalog::{Catalog, LockObject, NotReady, Reason};
-use crate::lock::{Error, Instant, Key, Record};
+use crate::lock::{Error, Instant, Key, Record, Token};
 use crate::operator::cause::Cause;
 use crate::operator::plan::{Liveness, Memory, benefit_of_doubt};
 use crate::operator::spec::{Spec, Way};
@@ -79,6 +79,8 @@ pub struct Work {
     pub memory: Memory,
     pub attempts: Attempts,
     pub reporting: Reporting,
+    /// The last token sent in a status, and the object's version on which that can still land.
+    pub offer: Option<(u64, Token)>,
     pub topics: Vec<Topic>,
     pub wake_at: Option<Instant>,
 }
@@ -209,6 +211,7 @@ impl Work {
             memory: Memory::default(),
             attempts: Attempts::default(),
             reporting: Reporting::new(entry.object().map(|object| &object.status)),
+            offer: None,
             topics: Vec::new(),
             wake_at: None,
         }

@@ -9,6 +9,7 @@ mod entry;
 mod gates;
 mod heartbeats;
 mod reporting;
+mod rivals;
 mod step;
 mod sweep;
 mod term;
@@ -40,7 +41,7 @@ use crate::lock::{Instant, Result};
 /// How many inputs are taken before the locks that they concern are planned.
 const BATCH: usize = 512;
 const POD_PAGE: u32 = 250;
-/// A watch on a dead connection is noticed only when it should have ended.
+/// A watch whose server hangs is noticed only when it should have ended.
 const WATCH_SECONDS: u32 = 60;
 const WATCH_RETRY: Duration = Duration::from_millis(500);
 const HOUSEKEEPING: Duration = Duration::from_secs(10);
@@ -81,8 +82,11 @@ pub async fn run(catalog: Arc<Catalog>, shutdown: CancellationToken) -> anyhow::
     let host = catalog.host().clone();
     let (inbox, mut received) = mpsc::unbounded_channel();
     let reports = stream::poll_fn(move |context| received.poll_recv(context));
-    let watches = stream::select(catalog.changes().map(Input::Lock), watch_pods(&catalog));
-    let mut inputs = pin!(stream::select(reports, watches).ready_chunks(BATCH));
+    let (locks, others) =
+        (catalog.changes().map(Input::Lock), stream::select(reports, watch_pods(&catalog)));
+    // Locks come first, so that all which share a key are known before one hears of its grant.
+    let inputs = stream::select_with_strategy(locks, others, |(): &mut ()| stream::PollNext::Left);
+    let mut inputs = pin!(inputs.ready_chunks(BATCH));
     let world = World::new(catalog.clone(), Inbox(inbox));
     let mut reconciler = Reconciler { world, leading: None, terms: 0, has_listed_pods: false };
     let leadership = Leadership::follow(&catalog)?;

@@ -1,20 +1,23 @@
 //! Reconciling one lock: gather the facts, plan, start the calls, report.
 
+use std::cell::OnceCell;
 use std::time::Duration;
+
+use compact_str::format_compact;
 
 use super::attempts::Subject;
 use super::calls::{self, Outcome};
-use super::entry::{Entry, Role, Work};
+use super::entry::{Entry, Role, Work, version};
 use super::gates::Gate;
 use super::reporting::Due;
 use super::term::{News, Term};
 use super::world::World;
 use super::{Id, Input};
 use crate::catalog::LockName;
-use crate::lock::{Instant, Record, WallTime, detail};
+use crate::lock::{Instant, WallTime, detail};
 use crate::operator::plan::{self, Call, Facts, Liveness, Plan, Shown, Verdict};
 use crate::operator::pods::Marking;
-use crate::operator::spec::Way;
+use crate::operator::spec::{Spec, Way};
 use crate::operator::status::{self, Report};
 use crate::operator::topics::Topic;
 
@@ -51,10 +54,12 @@ impl Term {
         for call in std::mem::take(&mut plan.calls) {
             self.call(&mut step, call);
         }
+        // While a deleted lock's pod has time to stop, others with its key wait for its entry.
+        let is_waiting = plan.wake_at.is_some();
         self.report(&mut step, &liveness, plan);
         let wanted = |subject: &Subject| step.wanted.contains(subject);
         step.wake_at.extend(step.work.attempts.tidy(wanted, now));
-        let is_finished = step.is_finished(&liveness);
+        let is_finished = step.is_finished(&liveness) && !is_waiting;
         self.subscribe(&mut step);
         self.work.insert(id, step.work);
         if is_finished {
@@ -62,15 +67,22 @@ impl Term {
         }
     }
 
-    fn plan(&self, step: &mut Step, liveness: &Liveness) -> Plan {
+    fn plan(&mut self, step: &mut Step, liveness: &Liveness) -> Plan {
         let Step { id, entry, world, now, wall, .. } = *step;
         let shown = entry.object().map(|object| status::shown(&object.status)).unwrap_or_default();
         let may_join = entry.accepts_claims && self.has_turn(step);
         let open = world.open.get(&LockName::new(&entry.spec.namespace, &entry.spec.name));
+        let (record, rival) = (step.work.record.as_deref(), OnceCell::new());
+        let name_rival = || {
+            let rival = (*rival.get_or_init(|| self.find_rival(id, record?, world)))?;
+            let Spec { namespace, name, .. } = &world.entries[&rival].spec;
+            Some(format_compact!("{namespace}/{name}"))
+        };
         let facts = Facts {
             spec: &entry.spec,
             shown: &shown,
-            record: step.work.record.as_deref(),
+            acquired_at: entry.object().and_then(|object| status::acquired_at(&object.status)),
+            record,
             liveness: liveness.clone(),
             closing: match entry.role {
                 Role::Open(_) => None,
@@ -79,7 +91,7 @@ impl Term {
             owns_name: open.is_none_or(|open| *open == id),
             may_join,
             may_forget: entry.binding.as_ref().is_some_and(|at| !at.is_built_in(&world.catalog)),
-            has_untold_rival: &|| self.has_untold_rival(entry, step.work.record.as_deref(), world),
+            rival: &name_rival,
             pods: &world.pods,
             cluster: world.catalog.cluster(),
             now,
@@ -88,20 +100,9 @@ impl Term {
         };
         let plan = plan::plan(&facts, &mut step.work.memory);
         step.wake_at.extend(plan.wake_at);
+        self.held_up.remove(&id);
+        self.held_up.extend(rival.into_inner().flatten().map(|rival| (id, rival)));
         plan
-    }
-
-    /// When claims run out or are lost, no release orders one object's status after another's.
-    fn has_untold_rival(&self, entry: &Entry, record: Option<&Record>, world: &World) -> bool {
-        let (Some(binding), Some(record)) = (&entry.binding, record) else { return false };
-        let is_untold = |other: &Entry| match other.object().map(|o| status::shown(&o.status)) {
-            Some(Shown::Acquired(token)) if matches!(other.spec.way, Way::Named(_)) => {
-                record.find(&other.spec.uid).is_none_or(|claim| claim.token() != token)
-            }
-            _ => false,
-        };
-        let mut others = self.interested.get(Topic::key(&binding.key)).map(|id| &world.entries[id]);
-        others.any(|other| other.binding == entry.binding && is_untold(other))
     }
 
     /// Objects with one key join in the order in which they were created.
@@ -201,9 +202,11 @@ impl Term {
         let status = report.status();
         match reporting.status_due((&object.status, &status), (report.way, &plan.verdict), now) {
             Some(Due::Now(gate)) => {
+                let offer = status.fencing_token.map(|token| (version(object), token));
                 let (object, client) = (object.clone(), step.world.catalog.client());
                 let write = async move { calls::write_status(&object, status, client).await };
                 if self.start(step, Subject::Status, Some(gate), write) {
+                    step.work.offer = offer.or(step.work.offer);
                     step.work.reporting.wrote_status(&entry.spec.way, now);
                 }
             }

@@ -36,6 +36,8 @@ pub struct Term {
     pub(super) work: BTreeMap<Id, Work>,
     pub(super) interested: Index<Id>,
     pub(super) timers: BTreeSet<(Instant, Id)>,
+    /// The locks whose grant is not shown yet, each with the rival that it waits for.
+    pub(super) held_up: BTreeMap<Id, Id>,
     pub(super) gates: Gates,
     pub(super) tasks: JoinSet<()>,
     stale: BTreeSet<Id>,
@@ -93,6 +95,7 @@ impl Term {
 
     pub(super) fn finish(&mut self, id: Id, world: &mut World) {
         world.entries.remove(&id);
+        self.held_up.remove(&id);
         if let Some(work) = self.work.remove(&id) {
             self.interested.remove(work.topics, &id);
             self.timers.remove(&(work.wake_at.unwrap_or_default(), id));
@@ -275,6 +278,9 @@ impl Term {
         let due = self.timers.iter().take_while(|(at, _)| *at <= now);
         self.stale.extend(due.map(|(_, id)| *id));
         for id in std::mem::take(&mut self.stale) {
+            self.step(id, None, world, now);
+        }
+        for id in self.freed_by_rivals(world) {
             self.step(id, None, world, now);
         }
         for gate in Gates::ALL {

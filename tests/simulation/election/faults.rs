@@ -81,7 +81,8 @@ pub async fn administer(cluster: &Cluster) {
             world.tell(&format!("{} is asked to hand over", holder.name));
             api.witness.note_cause(Some(&holder.name), world.now()..world.now());
             let annotations = json!({"dlock.dev/handover": holder.token.to_string()});
-            api.patch(Kind::Lock, "web", json!({"metadata": {"annotations": annotations}}));
+            let (election, _) = holder.name.split_once('-').expect("a pod's name");
+            api.patch(Kind::Lock, election, json!({"metadata": {"annotations": annotations}}));
         }
         (2, _) => {
             let lease = *world.one_of(&[cluster.lease, cluster.longest_lease()]);
@@ -94,7 +95,7 @@ pub async fn administer(cluster: &Cluster) {
             api.witness.note_cause(None, while_it_acts);
             api.delete(Kind::Lock, "web");
             sleep(world.part_of(cluster.lease, 0..50)).await;
-            cluster.create_election();
+            cluster.create_election("web");
         }
         _ => {
             let key = Key::from_stored(if world.percent(50) { WEB } else { DEPLOY });

@@ -34,7 +34,11 @@ use crate::workers::{Log, Worker};
 /// The keys of the election and of the `holder` locks.
 const WEB: &str = "team/web";
 const DEPLOY: &str = "team/deploy";
+/// Under this key, a pod counts as holding until it has stopped.
+const WEB_AT_WORK: &str = "team/web, at work";
 
+/// The names of the elections, which are also their pods' `app` labels.
+const ELECTIONS: [&str; 2] = ["web", "twin"];
 const PODS: usize = 3;
 const PIPELINES: usize = 2;
 const STORM: Duration = Duration::from_secs(20);
@@ -59,6 +63,8 @@ struct Cluster {
     weather: Weather,
     lease: Duration,
     permits: u32,
+    /// Whether a second election and a pipeline want the election's key too.
+    shares_key: bool,
     api: Arc<ApiServer>,
     /// The built-in backend, which elects the reconciler.
     leases: Arc<Database>,
@@ -68,8 +74,8 @@ struct Cluster {
     history: Mutex<Vec<Attempt>>,
 }
 
-pub async fn run(world: Arc<World>) -> Run {
-    let cluster = Cluster::new(world);
+pub async fn run(world: Arc<World>, shares_key: bool) -> Run {
+    let cluster = Cluster::new(world, shares_key);
     let (world, log) = (&cluster.world, Log::default());
     let mut replicas = [(); 2].map(|()| Replica::start(&cluster));
     let (users, programs) = (cluster.start_users(), cluster.start_programs(&log));
@@ -97,7 +103,7 @@ pub async fn run(world: Arc<World>) -> Run {
 }
 
 impl Cluster {
-    fn new(world: Arc<World>) -> Arc<Self> {
+    fn new(world: Arc<World>, shares_key: bool) -> Arc<Self> {
         use Weather::*;
         let weather = *world.one_of(&[OneReplica, Backend, Everything, Everything]);
         *world.lossy.lock() = match weather {
@@ -128,7 +134,18 @@ impl Cluster {
         }
         api.create(Kind::Namespace, "kube-system", json!({}));
         let (pods, history) = Default::default();
-        let cluster = Self { world, weather, lease, permits, api, leases, database, pods, history };
+        let cluster = Self {
+            world,
+            weather,
+            lease,
+            permits,
+            shares_key,
+            api,
+            leases,
+            database,
+            pods,
+            history,
+        };
         let feed = cluster.database.feed();
         cluster
             .world
@@ -152,20 +169,24 @@ impl Cluster {
         self.api.create(Kind::Lock, name, json!({"spec": spec}))
     }
 
-    fn create_election(&self) {
-        let selector = json!({"matchLabels": {"app": "web"}});
-        self.create_lock("web", json!({"podSelector": selector, "permits": self.permits}));
+    fn create_election(&self, name: &str) {
+        let selector = json!({"matchLabels": {"app": name}});
+        let spec = json!({"key": "web", "podSelector": selector, "permits": self.permits});
+        self.create_lock(name, spec);
     }
 
     /// Kubelets, pipelines and an administrator, who all stop after the storm.
     fn start_users(self: &Arc<Self>) -> TaskTracker {
         let (users, cluster) = (TaskTracker::new(), self.clone());
-        self.create_election();
-        for index in 0..PODS {
-            users.spawn(pods::keep(self.clone(), format!("web-{index}")));
+        for app in &ELECTIONS[..=usize::from(self.shares_key)] {
+            self.create_election(app);
+            for index in 0..PODS {
+                users.spawn(pods::keep(self.clone(), app, index));
+            }
         }
         for index in 0..PIPELINES {
-            users.spawn(pipelines::keep_deploying(self.clone(), index));
+            let key = if self.shares_key && index == 0 { WEB } else { DEPLOY };
+            users.spawn(pipelines::keep_deploying(self.clone(), index, key));
         }
         users.spawn(async move {
             while cluster.wait_in_the_storm(50..300).await {

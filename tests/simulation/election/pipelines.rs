@@ -8,31 +8,33 @@ use tokio::time::{sleep, timeout};
 
 use super::api_server::Kind;
 use super::witness::acquired;
-use super::{Cluster, DEPLOY};
+use super::{Cluster, STORM, WEB, WEB_AT_WORK};
 use crate::history::Attempt;
 
-pub async fn keep_deploying(cluster: Arc<Cluster>, pipeline: usize) {
+pub async fn keep_deploying(cluster: Arc<Cluster>, pipeline: usize, key: &str) {
     for turn in (0..).take_while(|_| cluster.world.is_stormy()) {
-        deploy(&cluster, &format!("deploy-{pipeline}-{turn}")).await;
+        deploy(&cluster, &format!("deploy-{pipeline}-{turn}"), key).await;
         sleep(cluster.world.part_of(cluster.lease, 1..100)).await;
     }
 }
 
-async fn deploy(cluster: &Cluster, name: &str) {
+async fn deploy(cluster: &Cluster, name: &str, key: &str) {
     let (world, api) = (&cluster.world, &cluster.api);
+    let permits = if key == WEB { cluster.permits } else { 1 };
     let (shared, patient, expires) = (world.percent(20), world.percent(80), world.percent(15));
     let spec = json!({
-        "key": "deploy",
+        "key": key.trim_start_matches("team/"),
+        "permits": permits,
         "holder": name,
         "holdFor": if expires { "1s" } else { "forever" },
         "mode": if shared { "Shared" } else { "Exclusive" },
     });
     let mut attempt = Attempt {
-        key: DEPLOY.into(),
+        key: key.into(),
         worker: name.into(),
-        permits: 1,
+        permits: permits as usize,
         asked: world.now(),
-        calm: cluster.owes_availability(),
+        calm: cluster.owes_availability() && key != WEB,
         shared,
         ..Attempt::default()
     };
@@ -45,7 +47,12 @@ async fn deploy(cluster: &Cluster, name: &str) {
             None
         }
     });
-    let limit = if patient { Duration::MAX } else { world.part_of(cluster.lease, 0..100) };
+    let limit = match patient {
+        // A healthy pod keeps the key for good.
+        true if key == WEB => STORM.saturating_sub(world.now()),
+        true => Duration::MAX,
+        false => world.part_of(cluster.lease, 0..100),
+    };
     if timeout(limit, answered).await.is_ok() {
         sleep(world.part_of(cluster.lease, if world.percent(40) { 30..250 } else { 1..30 })).await;
     }
@@ -59,5 +66,10 @@ async fn deploy(cluster: &Cluster, name: &str) {
         // An object takes the lock once, whatever the weather.
         history.push(Attempt { calm: true, lost: true, ..attempt.clone() });
     }
-    history.extend(spells.iter().map(|s| Attempt { work: Some(s.work()), ..attempt.clone() }));
+    for work in spells.iter().map(|spell| Some(spell.work())) {
+        history.push(Attempt { work, ..attempt.clone() });
+        if key == WEB {
+            history.push(Attempt { key: WEB_AT_WORK.into(), work, ..attempt.clone() });
+        }
+    }
 }

@@ -10,7 +10,7 @@ use tokio::time::sleep;
 
 use super::api_server::Kind;
 use super::witness::Spell;
-use super::{Cluster, WEB};
+use super::{Cluster, WEB, WEB_AT_WORK};
 use crate::history::{Attempt, Work};
 
 /// A part of a wait that surely ends before the operator's faster clock has counted all of it.
@@ -32,8 +32,9 @@ fn ready(ready: bool) -> Value {
 }
 
 /// Keeps a pod of this name, and has things happen to it while the storm lasts.
-pub async fn keep(cluster: Arc<Cluster>, name: String) {
-    let (world, mut pod) = (&cluster.world, Pod::create(&cluster, &name));
+pub async fn keep(cluster: Arc<Cluster>, app: &str, index: usize) {
+    let name = format!("{app}-{index}");
+    let (world, mut pod) = (&cluster.world, Pod::create(&cluster, app, &name));
     while cluster.wait_in_the_storm(10..300).await {
         match world.pick(0..5) {
             0 | 1 => pod.crash_and_restart().await,
@@ -49,17 +50,17 @@ pub async fn keep(cluster: Arc<Cluster>, name: String) {
                     pod.force_delete()
                 }
                 sleep(world.part_of(cluster.lease, 0..30)).await;
-                pod = Pod::create(&cluster, &name);
+                pod = Pod::create(&cluster, app, &name);
             }
         }
     }
 }
 
 impl Pod {
-    fn create(cluster: &Arc<Cluster>, name: &str) -> Arc<Self> {
+    fn create(cluster: &Arc<Cluster>, app: &str, name: &str) -> Arc<Self> {
         let priority = u8::from(cluster.world.percent(20)).to_string();
         let object = json!({
-            "metadata": {"labels": {"app": "web"}, "annotations": {"dlock.dev/priority": priority}},
+            "metadata": {"labels": {"app": app}, "annotations": {"dlock.dev/priority": priority}},
             "spec": {"containers": [{"name": "app"}]},
             "status": {
                 "conditions": ready(true),
@@ -169,7 +170,7 @@ impl Pod {
         }
     }
 
-    /// Its marks must exclude every holder of the key, and its work the other pods.
+    /// Its marks must exclude every holder of the key, and its work the other pods and the pipelines.
     pub fn history(&self) -> Vec<Attempt> {
         let (witness, mut history) = (&self.cluster.api.witness, Vec::new());
         let spells = witness.spells_of(&self.uid);
@@ -192,7 +193,7 @@ impl Pod {
             let end = last.to.map_or(Duration::MAX, |unmarked| self.stopped_work(unmarked));
             let last_write = grants.peek().map_or(end, |next| end.min(next[0].from));
             history.push(Attempt { work: Some(marked), ..attempt.clone() });
-            let (key, work) = (format!("{WEB}, at work"), Some(Work { last_write, ..marked }));
+            let (key, work) = (WEB_AT_WORK.into(), Some(Work { last_write, ..marked }));
             history.push(Attempt { key, work, ..attempt.clone() });
             attempt.asked = first.from;
         }

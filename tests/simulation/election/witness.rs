@@ -46,9 +46,12 @@ pub fn acquired(lock: &Value) -> &Value {
 
 fn token(kind: Kind, object: &Value) -> Option<u64> {
     match kind {
-        Kind::Pod if object["metadata"]["labels"]["held.dlock.dev/web"] == "true" => {
-            let token = object["metadata"]["annotations"]["token.dlock.dev/web"].as_str();
-            Some(token.expect("a label with no token").parse().unwrap())
+        Kind::Pod => {
+            let labels = &object["metadata"]["labels"];
+            let lock = labels["app"].as_str()?;
+            let token = &object["metadata"]["annotations"][format!("token.dlock.dev/{lock}")];
+            (labels[format!("held.dlock.dev/{lock}")] == "true")
+                .then(|| token.as_str().expect("a label with no token").parse().unwrap())
         }
         Kind::Lock
             if object["spec"]["holder"].is_string() && acquired(object)["status"] == "True" =>

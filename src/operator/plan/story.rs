@@ -1,0 +1,193 @@
+//! Plans carried out on a record and pods in memory, with time moved by hand.
+
+use std::cell::Cell;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+
+use super::*;
+use crate::lock::{Beat, Context, Key, Op, decide};
+use crate::operator::pods::{Container, Mark, Presence};
+use crate::operator::spec::Election;
+
+pub const LEASE: Duration = Duration::from_secs(15);
+
+pub struct Story {
+    pub spec: Spec,
+    pub shown: Shown,
+    pub acquired_at: Option<WallTime>,
+    pub owns_name: bool,
+    pub record: Record,
+    pub liveness: Liveness,
+    pub pods: Pods,
+    pub memory: Memory,
+    pub now: Instant,
+    /// Lower tokens date from before the last failover.
+    pub epoch_start: Token,
+    pub rival: Option<CompactString>,
+    counter: Cell<u64>,
+}
+
+pub fn heartbeat(id: &str) -> Liveness {
+    let key = Key::heartbeat("ns", "cluster", LEASE);
+    Liveness::Alive(Some(HeartbeatRef { key, id: id.into(), lease: LEASE }))
+}
+
+pub fn among(app: &str) -> Way {
+    let match_labels = Some([("app".to_owned(), app.to_owned())].into());
+    let selector = LabelSelector { match_labels, ..Default::default() }.try_into().unwrap();
+    Way::Elected(Election { selector, handover: None })
+}
+
+pub fn pod_ref(name: &str) -> PodRef {
+    PodRef { namespace: "ns".into(), name: name.into(), uid: format_compact!("uid-{name}") }
+}
+
+impl Story {
+    pub fn new(way: Way) -> Self {
+        let (namespace, name, uid) = ("ns".into(), "web".into(), "uid".into());
+        Self {
+            spec: Spec { namespace, name, uid, lease: LEASE, permits: 1, way },
+            shown: Shown::Nothing,
+            acquired_at: None,
+            owns_name: true,
+            record: Record::default(),
+            liveness: heartbeat("first"),
+            pods: Pods::default(),
+            memory: Memory::default(),
+            now: Instant(Duration::from_secs(1000)),
+            epoch_start: 0,
+            rival: None,
+            counter: Cell::new(0),
+        }
+    }
+
+    /// An election among these pods, of which the last is the newest.
+    pub fn election(pods: &[&str]) -> Self {
+        let mut story = Self::new(among("web"));
+        pods.iter().for_each(|name| story.edit(name, |_| {}));
+        story.settle();
+        story
+    }
+
+    pub fn next(&self) -> u64 {
+        self.counter.replace(self.counter.get() + 1) + 1
+    }
+
+    pub fn wall(&self) -> WallTime {
+        WallTime(0) + self.now.0
+    }
+
+    pub fn edit(&mut self, name: &str, change: impl FnOnce(&mut Pod)) {
+        let mut pod = match self.pods.find(&pod_ref(name)) {
+            Presence::Here(pod) => Pod::clone(pod),
+            _ => Pod {
+                id: pod_ref(name),
+                created: WallTime(self.next()),
+                labels: [("app".into(), "web".into())].into(),
+                ready: true,
+                containers: [Container::default()].into(),
+                ..Pod::default()
+            },
+        };
+        change(&mut pod);
+        (pod.version, pod.marks_seen) = (self.next(), self.now);
+        self.pods.apply(pod, self.now);
+    }
+
+    pub fn crash(&mut self, name: &str) {
+        let exited = Container { stopped: true, exits: 1, last_exit: Some(self.wall()) };
+        self.edit(name, |pod| (pod.ready, pod.containers[0]) = (false, exited));
+    }
+
+    pub fn plan(&mut self) -> Plan {
+        let ids = Cell::new(self.next() * 100);
+        let facts = Facts {
+            spec: &self.spec,
+            shown: &self.shown,
+            acquired_at: self.acquired_at,
+            record: Some(&self.record),
+            liveness: self.liveness.clone(),
+            closing: None,
+            owns_name: self.owns_name,
+            may_join: true,
+            may_forget: true,
+            rival: &|| self.rival.clone(),
+            pods: &self.pods,
+            cluster: &Cluster { id: "cluster".into(), name: "east".into() },
+            now: self.now,
+            wall: self.wall(),
+            new_id: &|| ids.replace(ids.get() + 1).to_string().into(),
+        };
+        plan(&facts, &mut self.memory)
+    }
+
+    fn write(&mut self, op: Option<Op>) {
+        let (now, beat) = (self.wall(), Beat::default());
+        let context =
+            Context { now, beat, expired: &[], vanished: None, paused: false, room: 1 << 20 };
+        self.record = decide(&self.record, &op, &context).record;
+        let version = self.next();
+        self.record.number_grants(version);
+        if self.record.can_grant() {
+            self.write(None);
+        }
+    }
+
+    pub fn make(&mut self, call: Call) {
+        match call {
+            Call::Join(request) => self.write(Some(Op::Join { request, give_up: false })),
+            Call::Vet(_, token) => {
+                let outcome =
+                    if token < self.epoch_start { Vetting::Failed } else { Vetting::Passed };
+                self.memory.note_vetting(token, outcome);
+            }
+            Call::Release(ticket) => self.write(Some(Op::Leave { ticket, keep_for: None })),
+            Call::Adopt(ticket, heartbeat) => self.write(Some(Op::Adopt { ticket, heartbeat })),
+            Call::Revoke(_) | Call::Find(_) => panic!("unexpected {call:?}"),
+            Call::Mark(seen, marking) => {
+                let lock = self.spec.name.clone();
+                let mark = match marking {
+                    Marking::Set(token) => Mark {
+                        label: Some(true),
+                        token: Some(token),
+                        condition: true,
+                        ..Mark::default()
+                    },
+                    Marking::Clear { claim, .. } => Mark { ended_claim: claim, ..Mark::default() },
+                };
+                if matches!(self.pods.find(&seen.id), Presence::Here(now) if now.version == seen.version)
+                {
+                    self.edit(&seen.id.name, |pod| pod.marks = [Mark { lock, ..mark }].into());
+                }
+            }
+        }
+    }
+
+    /// Carries out plans until there is nothing to do, and never with too many pods marked.
+    pub fn settle(&mut self) -> Verdict {
+        for _ in 0..20 {
+            let (plan, before) = (self.plan(), self.marked().len());
+            if plan.calls.is_empty() {
+                return plan.verdict;
+            }
+            for call in plan.calls {
+                self.make(call);
+                assert!(self.marked().len() <= before.max(self.spec.permits as usize));
+            }
+        }
+        panic!("the plans do not settle: {:?}", self.plan());
+    }
+
+    pub fn after(&mut self, time: Duration) -> Vec<String> {
+        self.now = self.now + time;
+        self.settle();
+        self.marked()
+    }
+
+    pub fn marked(&self) -> Vec<String> {
+        let marked = self.pods.all().filter(|pod| pod.is_marked("web"));
+        let mut names: Vec<_> = marked.map(|pod| pod.id.name.to_string()).collect();
+        names.sort();
+        names
+    }
+}
