@@ -1,6 +1,7 @@
 //! The client for the API server, and what its errors mean.
 
 use std::error::Error as _;
+use std::time::Duration;
 
 use hyper_timeout::TimeoutConnector;
 use hyper_util::client::legacy::Client as Pool;
@@ -16,10 +17,16 @@ use tower::{BoxError, ServiceBuilder};
 
 use crate::lock::{Error, Result};
 
+/// A watch only listens, so it takes TCP's probes to notice that its server has gone.
+const QUIET: Duration = Duration::from_secs(5);
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+const PROBES: u32 = 4;
+
 /// A client for `cluster`.
 ///
 /// kube's own leaves Nagle's algorithm on, which holds each connection's first request back for
-/// 40 ms. It has no setting for that, so this is its stack over another connector.
+/// 40 ms, and sends no probes. It has no settings for those, so this is its stack over another
+/// connector.
 pub fn client(cluster: kube::Config) -> kube::Result<Client> {
     if cluster.proxy_url.is_some() {
         return cluster.try_into();
@@ -27,6 +34,9 @@ pub fn client(cluster: kube::Config) -> kube::Result<Client> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
+    tcp.set_keepalive(Some(QUIET));
+    tcp.set_keepalive_interval(Some(PROBE_INTERVAL));
+    tcp.set_keepalive_retries(Some(PROBES));
     let mut connector = TimeoutConnector::new(cluster.rustls_https_connector_with_connector(tcp)?);
     connector.set_connect_timeout(cluster.connect_timeout);
     connector.set_read_timeout(cluster.read_timeout);
