@@ -34,14 +34,17 @@ pub trait Marked: Resource + Clone + Debug + DeserializeOwned + Send + 'static {
     }
 }
 
+fn asked(object: &impl Resource) -> Option<Duration> {
+    Some(Duration::from_micros(object.annotations().get(ASKED)?.parse().expect("a time")))
+}
+
 impl Marked for Pod {
     fn marks(&self) -> Vec<(Claim, u64)> {
         let mark = |lock| {
             self.labels().get(&format!("held.dlock.dev/{lock}"))?;
             let token = &self.annotations()[&format!("token.dlock.dev/{lock}")];
-            // Nothing shows when the operator asked for it.
-            let claim =
-                Claim { asked: Duration::ZERO, ..Claim::new("pods", Way::ElectedPod, lock) };
+            let asked = asked(self).expect("a time");
+            let claim = Claim { asked, ..Claim::new("pods", Way::ElectedPod, lock) };
             Some((Claim { worker: self.name_any(), ..claim }, token.parse().expect("a token")))
         };
         [ELECTED, ELECTED_PAIR].into_iter().filter_map(mark).collect()
@@ -56,11 +59,11 @@ impl Marked for Pod {
 impl Marked for DistributedLock {
     fn marks(&self) -> Vec<(Claim, u64)> {
         let mark = || {
-            let (asked, status) = (self.annotations().get(ASKED)?, self.status.as_ref()?);
+            let (asked, status) = (asked(self)?, self.status.as_ref()?);
             status.conditions.iter().find(|c| c.type_ == "Acquired" && c.status == "True")?;
             let claim = Claim {
                 shared: self.spec.mode == LockMode::Shared,
-                asked: Duration::from_micros(asked.parse().expect("a time")),
+                asked,
                 ..Claim::new(self.spec.holder.as_ref()?, Way::HolderObject, self.spec.key.as_ref()?)
             };
             Some((claim, status.fencing_token.expect("a token")))

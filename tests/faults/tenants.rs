@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use dlock::api::DistributedLock;
 use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
 use kube::api::DeleteParams;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
@@ -68,7 +69,8 @@ pub async fn kubelets(users: &Users, witness: &Witness) -> ! {
     let mut start_pod = async || {
         count += 1;
         let name = format!("pod-{count}");
-        let pod = pods::manifest(&name, LABELS);
+        let mut pod = pods::manifest(&name, LABELS);
+        pod.annotations_mut().insert(ASKED.into(), now().as_micros().to_string());
         insist(async || api.create(&Default::default(), &pod).await).await;
         report(&name, Report::Ready).await;
     };
