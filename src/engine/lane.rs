@@ -56,13 +56,13 @@ impl Lane {
     pub async fn run(mut self) {
         let core = self.core.clone();
         loop {
-            self.collect_arrivals();
+            collect(&mut self.inbox, &mut self.arrivals);
             let moment = self.moment(&core);
             self.accept_arrivals(&moment, |_| true);
             self.prepare_batch(&moment);
             if !self.steps.is_empty() {
                 let outcomes = self.exchange().await;
-                self.collect_arrivals();
+                collect(&mut self.inbox, &mut self.arrivals);
                 let moment = self.moment(&core);
                 // A slot must know that its record was deleted by hand before it finds it gone.
                 self.accept_arrivals(&moment, |c| {
@@ -85,14 +85,6 @@ impl Lane {
             Some(time) => self.alarm.before(&*self.core.host, time, arriving).await,
             None => Some(arriving.await),
         };
-    }
-
-    fn collect_arrivals(&mut self) {
-        while !self.inbox.is_empty()
-            && let Ok(command) = self.inbox.try_recv()
-        {
-            self.arrivals.push(command);
-        }
     }
 
     fn moment<'a>(&mut self, core: &'a Arc<Core>) -> Moment<'a> {
@@ -139,7 +131,7 @@ impl Lane {
                 break answer;
             }
             // Only a slow exchange pays for working out how long it may really take.
-            arrivals.extend(std::iter::from_fn(|| inbox.try_recv().ok()));
+            collect(inbox, arrivals);
             let held_up = arrivals.iter().filter_map(|command| match command {
                 Command::Key(key, KeyCommand::Call(_)) => Some(key),
                 _ => None,
@@ -194,6 +186,14 @@ impl Lane {
             Some(_) if slot.has_calls() => self.agenda.make_due(place),
             Some(time) => self.agenda.make_due_by(place, time),
         }
+    }
+}
+
+fn collect(inbox: &mut UnboundedReceiver<Command>, arrivals: &mut Vec<Command>) {
+    while !inbox.is_empty()
+        && let Ok(command) = inbox.try_recv()
+    {
+        arrivals.push(command);
     }
 }
 

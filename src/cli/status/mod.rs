@@ -100,7 +100,7 @@ impl Args {
         Ok(match (self.output, self.watch) {
             (None, false) => table::render(report, now),
             (None, true) => table::render(report, now) + "\n",
-            (Some(Format::Json), false) => harmless(&serde_json::to_string_pretty(report)?) + "\n",
+            (Some(Format::Json), false) => pretty_json(report)?,
             (Some(Format::Json), true) => harmless(&serde_json::to_string(report)?) + "\n",
             (Some(Format::Yaml), false) => yaml(report)?,
             (Some(Format::Yaml), true) => format!("---\n{}", yaml(report)?),
@@ -108,11 +108,15 @@ impl Args {
     }
 }
 
+fn pretty_json(report: &Report) -> anyhow::Result<String> {
+    Ok(harmless(&serde_json::to_string_pretty(report)?) + "\n")
+}
+
 /// The YAML encoder leaves controls of writing direction raw. JSON is YAML too, and can escape them.
 fn yaml(report: &Report) -> anyhow::Result<String> {
     let yaml = serde_saphyr::to_string(report)?;
     if yaml.chars().any(|c| c != '\n' && steers(c)) {
-        return Ok(harmless(&serde_json::to_string_pretty(report)?) + "\n");
+        return pretty_json(report);
     }
     Ok(yaml)
 }
