@@ -24,7 +24,7 @@ test: ## Run every test against real servers
 	scripts/with-services cargo test --locked --no-fail-fast
 
 .PHONY: mutations
-mutations: ## Remove five safeguards in turn, in a copy, and expect the history checker to notice
+mutations: ## Remove safeguards in turn, in a copy, and expect the history checker to notice
 	scripts/tools test
 	scripts/with-services scripts/mutations.py $(ONLY)
 

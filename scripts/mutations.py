@@ -72,6 +72,13 @@ MUTATIONS = [
             }""",
     ),
     Mutation(
+        "wait-for-rival",
+        "src/operator/reconciler/rivals.rs",
+        "work.memory.may_outlast(record)",
+        "false",
+        ("simulation", "no_seed_of_the_operator"),
+    ),
+    Mutation(
         "kill-timer",
         "src/agent/tree/watchdog.rs",
         "timer.set(expiry, TimerSetTimeFlags::TFD_TIMER_ABSTIME)?;",
