@@ -33,6 +33,9 @@ impl Settings {
             };
             let wanted = wanted.split([' ', ',']).filter(|word| !word.is_empty()).map(find);
             let wanted = wanted.collect::<Result<Vec<_>, _>>()?;
+            if wanted.is_empty() {
+                return Err(format!("name a backend; there are {:?}", Store::ALL.map(name)));
+            }
             stores.retain(|store| wanted.contains(store));
         }
         let filters: Vec<_> = arguments.iter().filter(|word| !word.starts_with('-')).collect();
