@@ -19,6 +19,8 @@ ROOT = Path(__file__).resolve().parent.parent
 # A target directory of its own, so that no mutated build is ever taken for the real one.
 WORK = ROOT / "target" / "mutations"
 COPY = WORK / "source"
+# Some faults show in one seed of a thousand. The simulation stops once it has found a few.
+SEEDS = {"DLOCK_SEEDS": "0..8000"}
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,12 @@ def is_caught(mutation: Mutation) -> bool:
     log, began = WORK / f"{mutation.name}.log", time.monotonic()
     with log.open("w") as output:
         run = subprocess.run(
-            command, cwd=COPY, stdout=output, stderr=output, check=False
+            command,
+            cwd=COPY,
+            env=os.environ | SEEDS,
+            stdout=output,
+            stderr=output,
+            check=False,
         )
     # A crash or a failed assertion is not the checker's verdict.
     verdict = re.search(r"(DLOCK_SEEDS=\S+ )?Exclusion was broken", log.read_text())

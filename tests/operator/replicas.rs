@@ -5,7 +5,7 @@ use std::time::Instant;
 use serde_json::{Value, json};
 
 use crate::site::{SHORT_LEASE, Site, election, holder, leader, slow_election, with};
-use crate::support::pods;
+use crate::support::{pods, unique};
 use crate::witness::Witness;
 
 #[tokio::test]
@@ -93,8 +93,8 @@ async fn what_a_lock_left_while_no_operator_ran_is_removed() {
 #[tokio::test]
 async fn objects_that_share_a_key_wait_for_a_pod_whose_claim_ran_out() {
     let twin = with(election(SHORT_LEASE), "podSelector", json!({"matchLabels": {"app": "twin"}}));
-    let rival = async |spec: Value| {
-        let site = Site::new().await;
+    let rival = async |spec: Value, alias: Option<String>| {
+        let mut site = Site::new().await;
         site.start_pods(&["a"]).await;
         pods::start(site.namespace(), "b", &[("app", "twin")]).await;
         let replica = site.operator.start().await;
@@ -103,6 +103,10 @@ async fn objects_that_share_a_key_wait_for_a_pod_whose_claim_ran_out() {
 
         replica.kill();
         pods::set_not_ready(site.namespace(), "a").await;
+        if let Some(alias) = &alias {
+            site.operator.apply_backend(alias, json!({"url": "kubernetes"})).await;
+        }
+        site.backend = alias;
         site.create("next", with(spec, "key", "web")).await;
         let others = dlock::Client::new(site.leases.clone()).in_namespace(site.namespace().name());
         others.lock("web").acquire().await.unwrap().release().await.unwrap();
@@ -114,5 +118,9 @@ async fn objects_that_share_a_key_wait_for_a_pod_whose_claim_ran_out() {
         site.wait_acquired("next").await;
         assert!(began.elapsed() >= SHORT_LEASE && site.marked("web").await.is_empty());
     };
-    tokio::join!(rival(twin), rival(holder("ci")));
+    tokio::join!(
+        rival(twin, None),
+        rival(holder("ci"), None),
+        rival(holder("ci"), Some(unique("alias")))
+    );
 }

@@ -181,7 +181,8 @@ fn conclude(
         Fate::Leaves(cause) if place.seat.holds() => Some((place.id.name.clone(), cause)),
         _ => None,
     });
-    let stray = || strays.pods().next().map(|pod| (pod.name.clone(), Some(Cause::Lost)));
+    let cause = |pod| strays.was_holder(pod).then_some(Cause::Lost);
+    let stray = || strays.pods().next().map(|pod| (pod.name.clone(), cause(pod)));
     plan.verdict = match (&tokens[..], leaving.or_else(stray)) {
         _ if facts.liveness == Liveness::Lapsed => Verdict::Unavailable,
         ([token], _) => Verdict::Acquired(*token),

@@ -48,9 +48,12 @@ fn hold(facts: &Facts, holder: &NamedHolder, seat: &mut Seat, plan: &mut Plan) -
     let token = seat.claim.token();
     let was_told = matches!(facts.shown, Shown::Acquired(_));
     let is_behind = seat.holds() && !was_told && (facts.rival)().is_some();
-    // The wait for a rival does not use up `holdFor`.
+    // Neither the wait for a rival nor that for a reconciler uses up `holdFor`.
     if std::mem::replace(&mut seat.was_behind, is_behind) || is_behind {
-        (seat.granted_at, seat.age_at_sight) = (Some(facts.now), Duration::ZERO);
+        seat.granted_at = Some(facts.now);
+    }
+    if !was_told {
+        seat.age_at_sight = Duration::ZERO;
     }
     let held_for = seat.held_for(facts);
     let is_used_up = seat.holds()

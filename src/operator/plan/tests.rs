@@ -242,6 +242,15 @@ fn a_grant_waits_for_a_rival_and_then_lasts_its_whole_time() {
 }
 
 #[test]
+fn a_grant_that_no_reconciler_has_shown_is_not_used_up() {
+    let holder = NamedHolder { name: "ci".into(), hold_for: Some(LEASE), ..Default::default() };
+    let mut story = Story::new(Way::Named(holder));
+    let verdict = story.settle();
+    (story.now, story.memory) = (story.now + LEASE * 2, Memory::default());
+    assert_eq!(story.settle(), verdict);
+}
+
+#[test]
 fn a_pod_whose_claim_is_lost_holds_up_other_objects_until_it_has_stopped() {
     let mut story = Story::election(&["a"]);
     assert!(Memory::default().may_outlast(&story.record));

@@ -4,7 +4,7 @@
 //! ran out, or that the backend lost, frees the key with no such wait.
 
 use super::Id;
-use super::entry::version;
+use super::entry::{Entry, version};
 use super::term::Term;
 use super::world::World;
 use crate::lock::{Claim, Record};
@@ -16,7 +16,7 @@ impl Term {
     pub(super) fn find_rival(&self, id: Id, record: &Record, world: &World) -> Option<Id> {
         let binding = world.entries[&id].binding.as_ref()?;
         let mut sharers = self.interested.get(Topic::key(&binding.key)).copied();
-        sharers.find(|other| self.holds_up(*other, id, record, world))
+        sharers.find(|other| *other != id && self.holds_up(*other, id, record, world))
     }
 
     /// The locks that waited for a rival, and need do so no longer.
@@ -29,11 +29,17 @@ impl Term {
     }
 
     fn holds_up(&self, rival: Id, id: Id, record: &Record, world: &World) -> bool {
-        let Some(other) = world.entries.get(&rival) else { return false };
-        if rival == id || other.binding != world.entries[&id].binding {
+        let (Some(other), Some(work)) = (world.entries.get(&rival), self.work.get(&rival)) else {
             return false;
-        }
-        let work = &self.work[&rival];
+        };
+        let (own, unread) = (&world.entries[&id], Record::default());
+        let record = if other.binding == own.binding {
+            record
+        } else if may_share_storage(own, other) {
+            work.record.as_deref().unwrap_or(&unread)
+        } else {
+            return false;
+        };
         match (&other.spec.way, other.object()) {
             (Way::Named(_), Some(object)) => {
                 let offered = work.offer.filter(|(on, _)| *on == version(object));
@@ -44,4 +50,10 @@ impl Term {
             _ => false,
         }
     }
+}
+
+/// Two backends can name one storage. That guess must not let one namespace delay another.
+fn may_share_storage(a: &Entry, b: &Entry) -> bool {
+    let [key_a, key_b] = [a, b].map(|entry| entry.binding.as_ref().map(|binding| &binding.key));
+    key_a == key_b && a.spec.namespace == b.spec.namespace
 }

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use dlock::Client;
 use dlock::lock::Key;
 use serde_json::json;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::api_server::Kind;
 use super::operator::Replica;
@@ -30,6 +31,7 @@ pub async fn strike(cluster: &Cluster, replicas: &mut [Replica; 2]) {
             tell(&upset(cluster, &mut replicas[index], span));
             return sleep(span + COMEBACK).await;
         }
+        (Weather::Everything, 0 | 2 | 3) if cluster.shares_key => outage(cluster, replicas).await,
         (Weather::Everything, 0 | 1) => {
             for (index, replica) in replicas.iter_mut().enumerate() {
                 world.tell(&format!("replica {index} {}", upset(cluster, replica, span)));
@@ -44,6 +46,20 @@ pub async fn strike(cluster: &Cluster, replicas: &mut [Replica; 2]) {
         _ => world.tell(&database.stall(span)),
     }
     sleep(world.part_of(cluster.lease, 0..200)).await;
+}
+
+/// Claims run out only when somebody else wants the key, so a program passes through meanwhile.
+async fn outage(cluster: &Cluster, replicas: &mut [Replica; 2]) {
+    cluster.world.tell("both replicas are down until their claims have run out");
+    replicas.iter().for_each(|replica| replica.machine.kill());
+    let machine = Machine::new(&cluster.world);
+    let program = Client::on_host(cluster.database.engine(&machine, false), machine.host());
+    let taking = program.lock(WEB).lease(cluster.lease).holder("a passer-by").acquire();
+    if let Ok(Ok(guard)) = timeout(LONGEST_OUTAGE * 2, taking).await {
+        let _ = timeout(cluster.lease, guard.release()).await;
+    }
+    machine.kill();
+    *replicas = [(); 2].map(|()| Replica::start(cluster));
 }
 
 fn upset(cluster: &Cluster, replica: &mut Replica, span: Duration) -> String {
@@ -94,7 +110,10 @@ pub async fn administer(cluster: &Cluster) {
             world.tell("the election is deleted and made again");
             api.witness.note_cause(None, while_it_acts);
             api.delete(Kind::Lock, "web");
-            sleep(world.part_of(cluster.lease, 0..50)).await;
+            // Nothing ties a pod to a key once both its lock and its claim are gone.
+            if !(cluster.shares_key && cluster.weather == Weather::Everything) {
+                sleep(world.part_of(cluster.lease, 0..50)).await;
+            }
             cluster.create_election("web");
         }
         _ => {
