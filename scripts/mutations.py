@@ -19,8 +19,6 @@ ROOT = Path(__file__).resolve().parent.parent
 # A target directory of its own, so that no mutated build is ever taken for the real one.
 WORK = ROOT / "target" / "mutations"
 COPY = WORK / "source"
-# Some faults show in one seed of a thousand. The simulation stops once it has found a few.
-SEEDS = {"DLOCK_SEEDS": "0..8000"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,7 @@ class Mutation:
     new: str
     # The test binary that must catch it, and its filter.
     test: tuple[str, str] = ("simulation", "no_seed_of_programs")
+    seeds: str = "0..1000"
 
     def applied(self) -> str:
         source = (ROOT / self.file).read_text()
@@ -79,6 +78,8 @@ MUTATIONS = [
         "work.memory.may_outlast(record)",
         "false",
         ("simulation", "no_seed_of_the_operator"),
+        # About one seed in a thousand needs this wait.
+        "0..8000",
     ),
     Mutation(
         "kill-timer",
@@ -139,7 +140,7 @@ def is_caught(mutation: Mutation) -> bool:
         run = subprocess.run(
             command,
             cwd=COPY,
-            env=os.environ | SEEDS,
+            env=os.environ | {"DLOCK_SEEDS": mutation.seeds},
             stdout=output,
             stderr=output,
             check=False,
