@@ -20,6 +20,7 @@ use crate::lock::{Error, Mode, Queue};
 
 /// How long a release may hold up an exit that was asked for. The claim expires anyway.
 pub(super) const PARTING_TIME: Duration = Duration::from_secs(2);
+const INTERRUPTED: u8 = 128 + Signal::SIGINT as u8;
 
 /// What `dlock run` does besides holding the lock.
 pub struct Options {
@@ -48,7 +49,7 @@ pub async fn run(tree: Tree, target: Target, options: Options) -> anyhow::Result
     let result = session.run(identity).await;
     let _ = tokio::time::timeout(PARTING_TIME, session.target.client.flush()).await;
     session.tree.dismiss();
-    if session.interrupted && matches!(result, Ok(130)) {
+    if session.interrupted && matches!(result, Ok(INTERRUPTED)) {
         // A shell abandons its script or loop only for a program that Ctrl-C killed. `$?` is the same.
         let _ = raise(Signal::SIGINT).and_then(|()| SigSet::from(Signal::SIGINT).thread_unblock());
     }
@@ -153,7 +154,11 @@ impl Session {
             }
         };
         match report {
-            Some(Ended::Exited(status)) => return Ok(status.max(failed_to_start.get().into())),
+            Some(Ended::Exited(status)) => {
+                // The terminal signals the command too, whose end may be heard of first.
+                *interrupted |= status == INTERRUPTED && signals.pending().any(Received::is_ctrl_c);
+                return Ok(status.max(failed_to_start.get().into()));
+            }
             Some(Ended::Stopped) => {}
             None => {
                 tree.kill().await;

@@ -98,11 +98,19 @@ pub struct Signals(AsyncFd<SignalFd>);
 
 impl Signals {
     pub async fn next(&self) -> Received {
-        let read = |fd: &SignalFd| fd.read_signal()?.ok_or(io::ErrorKind::WouldBlock.into());
-        let info = self.0.async_io(Interest::READABLE, read).await.expect("a signalfd can be read");
-        let number = info.ssi_signo.cast_signed();
-        // A hang-up goes to the session's leader alone.
-        let is_for_group = matches!(number, libc::SIGINT | libc::SIGQUIT | libc::SIGWINCH);
-        Received { number, from_terminal: is_for_group && info.ssi_code == libc::SI_KERNEL }
+        self.0.async_io(Interest::READABLE, read).await.expect("a signalfd can be read")
     }
+
+    /// Takes those that have come, whether or not the runtime has noticed them.
+    pub fn pending(&self) -> impl Iterator<Item = Received> {
+        std::iter::from_fn(|| read(self.0.get_ref()).ok())
+    }
+}
+
+fn read(fd: &SignalFd) -> io::Result<Received> {
+    let info = fd.read_signal()?.ok_or(io::ErrorKind::WouldBlock)?;
+    let number = info.ssi_signo.cast_signed();
+    // A hang-up goes to the session's leader alone.
+    let is_for_group = matches!(number, libc::SIGINT | libc::SIGQUIT | libc::SIGWINCH);
+    Ok(Received { number, from_terminal: is_for_group && info.ssi_code == libc::SI_KERNEL })
 }

@@ -95,6 +95,22 @@ async fn ctrl_c_releases_and_ends_a_loop() {
 }
 
 #[tokio::test]
+async fn ctrl_c_ends_a_script_though_the_command_dies_before_dlock_hears_it() {
+    let scene = Scene::new();
+    scene.write("command", "echo $$ >started; exec sleep 600");
+    scene.write("script", "sh -c 'echo $$ >dlock; exec $DLOCK run $LOCK sh command'; exit 0");
+    let mut terminal = Terminal::open(&scene);
+    terminal.press("bash script\n");
+    let (command, dlock) = (scene.pid_in("started").await, scene.pid_in("dlock").await);
+    kill(dlock, Signal::SIGSTOP).unwrap();
+    terminal.press(CTRL_C);
+    eventually("the command to die", PATIENCE, async || is_gone(command)).await;
+    kill(dlock, Signal::SIGCONT).unwrap();
+    terminal.press("echo $? >status\n");
+    assert_eq!(scene.await_file("status").await, "130");
+}
+
+#[tokio::test]
 async fn a_job_that_stays_stopped_is_dead_before_its_successor_starts() {
     let scene = Scene::new();
     scene.write("script", STUBBORN);
