@@ -17,6 +17,12 @@ pub const MIN_LEASE: Duration = Duration::from_secs(1);
 pub const MAX_ID_BYTES: usize = 128;
 /// The longest holder name.
 pub const MAX_HOLDER_BYTES: usize = 253;
+/// The most that a claim's details and its owner may hold together.
+pub const MAX_DETAILS_BYTES: usize = 16 * 1024;
+/// The most claims, holders and waiters together, on one key.
+pub const MAX_CLAIMS: usize = 4096;
+/// The lease shown for another program's lock, which dlock never counts as expired.
+const FOREIGN_LEASE: Duration = Duration::from_secs(u32::MAX as u64);
 
 /// A fencing token: below 2^53, and for an exclusive holder above every earlier one of its key.
 pub type Token = u64;
@@ -52,7 +58,7 @@ pub struct Ticket {
     pub owner: CompactString,
 }
 
-/// What a claim asks for. It is fixed when the claim joins.
+/// What a claim asks for. Only its heartbeat and `hold_for` can change once the claim has joined.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
     /// The claim's id and owner.
@@ -69,6 +75,8 @@ pub struct Request {
     pub lease: Duration,
     /// With this, the claim is not renewed itself: it lives as long as the heartbeat.
     pub heartbeat: Option<HeartbeatRef>,
+    /// Once granted, the claim outlasts its heartbeat by this long. [`Duration::MAX`] is for ever.
+    pub hold_for: Option<Duration>,
     /// Whether the holder serves from the moment of its grant, or says so in a later renewal.
     pub ready: bool,
     /// Where the claim comes from; see [`detail`].
@@ -86,6 +94,7 @@ impl Request {
             priority: 0,
             lease,
             heartbeat: None,
+            hold_for: None,
             ready: true,
             details: BTreeMap::new(),
         }
@@ -96,7 +105,10 @@ impl Request {
         text::check("claim id", &self.ticket.id, MAX_ID_BYTES)?;
         text::check("holder name", &self.holder, MAX_HOLDER_BYTES)?;
         let lease = self.lease;
-        let fault = if self.permits == 0 {
+        let details = self.details.iter().map(|(name, value)| name.len() + value.len());
+        let fault = if details.sum::<usize>() + self.ticket.owner.len() > MAX_DETAILS_BYTES {
+            format!("the claim's details are above the limit of {MAX_DETAILS_BYTES} bytes")
+        } else if self.permits == 0 {
             "permits must be at least 1".to_owned()
         } else if lease < MIN_LEASE {
             format!("the lease of {lease:?} is below the minimum of {MIN_LEASE:?}")
@@ -125,36 +137,22 @@ pub struct HeartbeatRef {
     pub lease: Duration,
 }
 
-/// Identifies one renewal. A claim whose beat stays the same for a lease has expired.
-///
-/// A plain counter would repeat when a claim joins again or a backend forgets, and an observer
-/// that missed the time between would take a fresh claim for an old one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Beat {
-    /// Drawn at random by whoever wrote the renewal.
-    pub writer: u64,
-    /// Counts that writer's renewals.
-    pub count: u64,
-}
-
 /// A request in a queue.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {
     /// What it asks for.
     pub request: Arc<Request>,
-    /// Its last renewal.
-    pub beat: Beat,
-    /// When that was, by the writer's clock.
+    /// When it was last renewed, by the writer's clock. Each renewal changes this.
     pub renewed_at: WallTime,
     /// Its grant; none while it waits.
     pub holding: Option<Box<Holding>>,
 }
 
-/// A grant, as the record has it.
+/// A grant, as others see it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holding {
-    /// None only in the write that grants: that write's version is the token.
-    pub token: Option<Token>,
+    /// The fencing token; 0 for a program that locks another way.
+    pub token: Token,
     /// When it was granted.
     pub since: WallTime,
     /// Whether the holder serves yet.
@@ -173,6 +171,23 @@ pub enum Ending {
 }
 
 impl Claim {
+    /// The claim that stands for a program that locks another way. It does not hold yet.
+    pub fn foreign(holder: &str, since: WallTime) -> Self {
+        // No claim of dlock's has an empty id.
+        let request = Arc::new(Request::new("", holder, FOREIGN_LEASE));
+        Self { request, renewed_at: since, holding: None }
+    }
+
+    /// Whether it stands for a program that locks another way.
+    pub fn is_foreign(&self) -> bool {
+        self.id().is_empty()
+    }
+
+    /// How long its grant stays once its heartbeat has ended, if it does stay.
+    pub fn outlasts_heartbeat_by(&self) -> Option<Duration> {
+        self.request.hold_for.filter(|_| self.holding.is_some() && self.ending().is_none())
+    }
+
     /// The claim's id.
     pub fn id(&self) -> &str {
         &self.request.ticket.id
@@ -180,7 +195,7 @@ impl Claim {
 
     /// Its fencing token, once it holds.
     pub fn token(&self) -> Option<Token> {
-        self.holding.as_ref()?.token
+        Some(self.holding.as_ref()?.token)
     }
 
     /// Why its grant is ending, if it is.
@@ -201,6 +216,7 @@ impl Claim {
     pub fn looks_dead(&self, now: WallTime) -> bool {
         match self.ending() {
             Some(Ending::KeptUntil(until)) => now >= *until,
+            _ if self.outlasts_heartbeat_by().is_some() => false,
             _ => now > self.renewed_at + self.request.lease,
         }
     }

@@ -1,134 +1,98 @@
-//! A record as bytes: a format version, the claims in postcard, and a CRC-32 of both.
+//! A claim as bytes: a format version, the claim in postcard, and a CRC-32 of both.
 
-use std::ops::Range;
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Beat, Claim, Error, Holding, Record, Request, Result, Version, WallTime};
+use serde::{Deserialize, Serialize};
 
-const FORMAT: u8 = 1;
-/// The same claims with their requests compressed, so that a long queue fits in a Lease.
-const PACKED_FORMAT: u8 = FORMAT | 0x80;
-const SIZES_TO_PACK: Range<usize> = 96 << 10..16 << 20;
+use super::{Claim, Error, Result, Token, Version};
+
+const FORMAT: u8 = 2;
 /// Far above any backend's limit, and far below what would overflow a sum of times.
 const LONGEST_LEASE: Duration = Duration::from_secs(1 << 40);
 const TYPICAL_CLAIM_BYTES: usize = 96;
 
-impl Request {
-    /// About how much a claim adds to its record.
-    pub(super) fn stored_bytes(&self) -> usize {
-        const BEAT_AND_TIME: usize = 24;
-        let size = postcard::serialize_with_flavor(self, postcard::ser_flavors::Size::default());
-        size.unwrap_or(TYPICAL_CLAIM_BYTES) + BEAT_AND_TIME
+/// What one entry holds.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StoredClaim {
+    /// The claim. A grant needs no write, so a holder has no `holding` here until its next one.
+    pub claim: Claim,
+    /// The position that the entry had when it joined, once it has been sent to the back.
+    pub arrival: Option<Token>,
+    /// The version that its owner last wrote, if others have since rewritten the entry to move it.
+    pub owners_version: Option<Version>,
+}
+
+impl From<Claim> for StoredClaim {
+    fn from(claim: Claim) -> Self {
+        Self { claim, arrival: None, owners_version: None }
     }
 }
 
-impl Record {
-    /// How much the record may grow when its waiters are granted.
-    pub fn bytes_to_reserve(&self) -> usize {
-        const HOLDING_BYTES: usize = 16;
-        self.waiters().len() * HOLDING_BYTES
-    }
-
+impl StoredClaim {
     /// The bytes that a store keeps.
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(TYPICAL_CLAIM_BYTES * self.claims.len());
-        bytes.push(FORMAT);
-        let mut bytes = postcard::to_extend(&self.claims, bytes).expect("a vector takes any claim");
-        if SIZES_TO_PACK.contains(&bytes.len()) {
-            bytes = pack(&self.claims);
-        }
-        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
-        bytes
+        seal(FORMAT, self)
     }
 
-    /// Reads what the write `version` stored.
-    pub fn decode(bytes: &[u8], version: Version) -> Result<Self> {
-        let damaged = |how: &str| Error::Corrupt(format!("the stored record is damaged: {how}"));
-        let (checked, sum) = bytes.split_last_chunk().ok_or_else(|| damaged("it is too short"))?;
-        let (&format, body) = checked.split_first().ok_or_else(|| damaged("it is too short"))?;
-        if format != FORMAT && format != PACKED_FORMAT {
-            return Err(Error::Corrupt(format!(
-                "the stored record has format {format}, and this release reads format {FORMAT}: \
-                 it is from a newer dlock, or damaged"
-            )));
+    /// Reads what [`StoredClaim::encode`] gave.
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        match unseal(bytes)? {
+            (FORMAT, body) => {
+                let stored: Self = parse(body)?;
+                check(&stored.claim).map(|()| stored)
+            }
+            (format, _) => Err(unknown_format(format)),
         }
-        if crc32fast::hash(checked) != u32::from_le_bytes(*sum) {
-            return Err(damaged("its checksum is wrong"));
-        }
-        let (claims, rest): (Vec<Claim>, _) = match format {
-            PACKED_FORMAT => unpack(body).ok_or_else(|| damaged("it cannot be unpacked"))?,
-            _ => postcard::take_from_bytes(body).map_err(|error| damaged(&error.to_string()))?,
-        };
-        if claims.is_empty()
-            || !rest.is_empty()
-            || !claims.is_sorted_by_key(|c| c.holding.is_none())
-        {
-            return Err(damaged("it is not a queue"));
-        }
-        let is_endless = |request: &Request| {
-            let of_heartbeat = request.heartbeat.as_ref().map(|heartbeat| heartbeat.lease);
-            request.lease.max(of_heartbeat.unwrap_or_default()) > LONGEST_LEASE
-        };
-        if claims.iter().any(|claim| is_endless(&claim.request)) {
-            return Err(damaged("it has an impossible lease"));
-        }
-        let mut record = Self { claims };
-        record.number_grants(version);
-        Ok(record)
     }
 }
 
-/// What renewals and grants change stays uncompressed, so that they cannot swell a full record.
-fn pack(claims: &[Claim]) -> Vec<u8> {
-    let requests: Vec<_> = claims.iter().map(|claim| &claim.request).collect();
-    let requests = postcard::to_stdvec(&requests).expect("a vector takes any request");
-    let states: Vec<_> = claims.iter().map(|c| (c.beat, c.renewed_at, &c.holding)).collect();
-    let packed = (requests.len(), bytes::Bytes::from(lz4_flex::block::compress(&requests)), states);
-    postcard::to_extend(&packed, vec![PACKED_FORMAT]).expect("a vector takes any claim")
+/// A format version, the value in postcard, and a CRC-32 of both.
+pub fn seal(format: u8, value: &impl Serialize) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(TYPICAL_CLAIM_BYTES);
+    bytes.push(format);
+    let mut bytes = postcard::to_extend(value, bytes).expect("a vector takes any value");
+    bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+    bytes
 }
 
-fn unpack(body: &[u8]) -> Option<(Vec<Claim>, &[u8])> {
-    type State = (Beat, WallTime, Option<Box<Holding>>);
-    let ((size, requests, states), rest): ((usize, &[u8], Vec<State>), _) =
-        postcard::take_from_bytes(body).ok()?;
-    let requests = lz4_flex::block::decompress(requests, size.min(SIZES_TO_PACK.end)).ok()?;
-    let requests: Vec<Arc<Request>> = postcard::from_bytes(&requests).ok()?;
-    let claim =
-        |(request, (beat, renewed_at, holding))| Claim { request, beat, renewed_at, holding };
-    (requests.len() == states.len())
-        .then(|| (requests.into_iter().zip(states).map(claim).collect(), rest))
+/// The format version and the postcard that [`seal`] put together.
+pub fn unseal(bytes: &[u8]) -> Result<(u8, &[u8])> {
+    let (checked, sum) = bytes.split_last_chunk().ok_or_else(|| damaged("it is too short"))?;
+    let (&format, body) = checked.split_first().ok_or_else(|| damaged("it is too short"))?;
+    if crc32fast::hash(checked) != u32::from_le_bytes(*sum) {
+        return Err(damaged("its checksum is wrong, or it is from a newer dlock"));
+    }
+    Ok((format, body))
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_impossible_lease_is_damage() {
-        let request = Request::new("a", "a", Duration::MAX).into();
-        let claim =
-            Claim { request, beat: Beat::default(), renewed_at: WallTime(0), holding: None };
-        let bytes = Record { claims: vec![claim] }.encode();
-        assert!(matches!(Record::decode(&bytes, 1), Err(Error::Corrupt(_))));
+pub(super) fn parse<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Result<T> {
+    match postcard::take_from_bytes(body) {
+        Ok((value, [])) => Ok(value),
+        Ok(_) => Err(damaged("it is too long")),
+        Err(error) => Err(damaged(&error.to_string())),
     }
+}
 
-    #[test]
-    fn a_thousand_pods_fit_in_a_lease_and_read_back() {
-        let claim = |n: u64| {
-            let [id, uid] = [(); 2].map(|()| format!("{:036x}", rand::random::<u128>()));
-            let pod = format!("checkout-6d5f7c9b8d-{}", &uid[10..15]);
-            let mut request = Request::new(&id, &pod, Duration::from_secs(15));
-            request.ticket.owner = format!("checkout/{uid}").into();
-            let details =
-                [("pod", format!("shop/{pod}")), ("podUid", uid), ("lockUid", "7".repeat(36))];
-            request.details = details.map(|(name, value)| (name.into(), value.into())).into();
-            let (beat, renewed_at) = (Beat { writer: u64::MAX, count: n }, WallTime(1 << 41));
-            Claim { request: request.into(), beat, renewed_at, holding: None }
-        };
-        let record = Record { claims: (0..1000).map(claim).collect() };
-        let bytes = record.encode();
-        assert!(bytes.len() + record.bytes_to_reserve() < 160 << 10, "{}", bytes.len());
-        assert_eq!(Record::decode(&bytes, 1), Ok(record));
+/// Refuses numbers that dlock never writes.
+pub(super) fn check(claim: &Claim) -> Result<()> {
+    let request = &claim.request;
+    let of_heartbeat = request.heartbeat.as_ref().map(|heartbeat| heartbeat.lease);
+    if request.lease.max(of_heartbeat.unwrap_or_default()) > LONGEST_LEASE {
+        return Err(damaged("it has an impossible lease"));
     }
+    if claim.is_foreign() || claim.token() >= Some(1 << 53) {
+        return Err(damaged("it has an impossible id or token"));
+    }
+    Ok(())
+}
+
+pub(super) fn damaged(how: &str) -> Error {
+    Error::Corrupt(format!("a stored claim is damaged: {how}"))
+}
+
+pub(super) fn unknown_format(format: u8) -> Error {
+    Error::Corrupt(format!(
+        "a stored claim has format {format}, and this release uses format {FORMAT}: \
+         it is from a newer dlock, or damaged"
+    ))
 }

@@ -1,24 +1,64 @@
-//! The grant rule: who may hold beside whom.
+//! Who holds, and who is served next. Each rule takes a key's claims in order of position.
 
-use super::{Mode, Request};
+use std::cmp::Reverse;
 
-/// What the present holders leave for others.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Occupancy {
+use super::{Mode, Request, Token};
+
+/// How many claims at the front of the queue may hold together.
+///
+/// Claims join only at the back, so a claim that is admitted stays admitted until it leaves.
+pub fn admitted<'a>(queue: impl IntoIterator<Item = &'a Request>) -> usize {
+    let mut occupancy = Occupancy::default();
+    queue.into_iter().take_while(|request| occupancy.add(request)).count()
+}
+
+/// How many of the claims just ahead of `waiter` are enough to keep it waiting, so that one of them
+/// must leave before it can hold. `nearest_first` lists the claims ahead of it.
+pub fn in_the_way<'a>(
+    waiter: &'a Request,
+    nearest_first: impl IntoIterator<Item = &'a Request>,
+) -> usize {
+    let (mut occupancy, mut count) = (Occupancy::default(), 0);
+    occupancy.add(waiter);
+    for request in nearest_first {
+        count += 1;
+        if !occupancy.add(request) {
+            break;
+        }
+    }
+    count
+}
+
+/// A waiter's right to be served: the lower rank goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank {
+    /// The higher priority goes first.
+    pub priority: Reverse<i32>,
+    /// The position at which it joined.
+    pub arrival: Token,
+}
+
+/// The waiters that must go to the back, by their indices and in this order, for the queue to be in
+/// order of rank. The first `outdated` waiters must go there in any case.
+pub fn out_of_turn(waiters: &[Rank], outdated: usize) -> Vec<usize> {
+    let mut by_rank: Vec<usize> = (0..waiters.len()).collect();
+    by_rank.sort_by_key(|&index| waiters[index]);
+    let mut least = outdated;
+    let may_stay = |&index: &usize| index >= std::mem::replace(&mut least, index);
+    by_rank.into_iter().skip_while(may_stay).collect()
+}
+
+/// What some claims that hold together leave for others.
+#[derive(Default)]
+struct Occupancy {
     exclusive: usize,
     shared: usize,
     limit: Option<u32>,
 }
 
 impl Occupancy {
-    /// The occupancy of a lock with these holders.
-    pub fn of<'a>(holders: impl IntoIterator<Item = &'a Request>) -> Self {
-        holders.into_iter().fold(Self::default(), Self::with)
-    }
-
-    /// The occupancy once `request` holds too.
-    #[must_use]
-    pub fn with(mut self, request: &Request) -> Self {
+    /// Counts `request` too, and says whether all that were counted may hold together.
+    fn add(&mut self, request: &Request) -> bool {
         match request.mode {
             Mode::Exclusive => self.exclusive += 1,
             Mode::Shared => self.shared += 1,
@@ -27,12 +67,7 @@ impl Occupancy {
         if request.mode == Mode::Exclusive || request.permits > 1 {
             self.limit = Some(self.limit.map_or(request.permits, |l| l.min(request.permits)));
         }
-        self
-    }
-
-    /// Whether `request` may hold beside the present holders.
-    pub fn admits(&self, request: &Request) -> bool {
-        let Self { exclusive, shared, limit } = self.with(request);
+        let Self { exclusive, shared, limit } = *self;
         (exclusive == 0 || shared == 0) && limit.is_none_or(|l| exclusive + shared <= l as usize)
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Claim, Ending, Grant, Mode, Token, WallTime, detail, printable};
 
-/// A store's number for one write. For a given key it only rises, even across a delete.
+/// A store's number for one write to an entry.
 pub type Version = u64;
 
 /// Every claim on one key: the holders, then the waiters in the order in which they are served.
@@ -26,20 +26,13 @@ impl Record {
         &self.claims[self.holder_count()..]
     }
 
-    pub(super) fn holder_count(&self) -> usize {
+    fn holder_count(&self) -> usize {
         self.claims.partition_point(|claim| claim.holding.is_some())
     }
 
     /// The claim with this id.
     pub fn find(&self, id: &str) -> Option<&Claim> {
         self.claims.iter().find(|claim| claim.id() == id)
-    }
-
-    /// Gives the grants that were made in the write `version` their token.
-    pub fn number_grants(&mut self, version: Version) {
-        for holding in self.claims.iter_mut().map_while(|claim| claim.holding.as_mut()) {
-            holding.token.get_or_insert(version);
-        }
     }
 
     /// A number that changes when holders or waiters do, and not at a renewal. It is 0 when free.
@@ -60,7 +53,8 @@ impl Record {
         let ahead = waiters.iter().position(|claim| claim.id() == id).unwrap_or(waiters.len());
         let in_the_way = &self.claims[..self.holder_count() + ahead];
         let any_dead = self.holders().iter().any(|claim| claim.looks_dead(now));
-        let longest_lease = || in_the_way.iter().map(|claim| claim.request.lease).max();
+        let leases = in_the_way.iter().filter(|claim| !claim.is_foreign());
+        let longest_lease = || leases.map(|claim| claim.request.lease).max();
         Queue {
             position: ahead + 1,
             holders: self.holders().iter().map(Holder::from).collect(),

@@ -22,6 +22,9 @@ pub struct Config {
     /// For the operator: it tells other processes of every change of holders and waiters on
     /// untagged keys, sweeps often, and on Kubernetes watches every namespace.
     pub serves_cluster: bool,
+    /// Whether storage in an earlier format is upgraded, which shuts earlier releases out of it.
+    /// A program that only looks turns this off.
+    pub upgrades: bool,
     /// Also exclude programs that lock this other way.
     pub compatibility: Option<Compatibility>,
     /// Their table, for `LockTable` and `ShedLock`, as `[SCHEMA.]NAME[?zone=ZONE]`.
@@ -36,6 +39,7 @@ impl Config {
             tls: Tls::default(),
             max_lease: None,
             serves_cluster: false,
+            upgrades: true,
             compatibility: None,
             table: None,
         }
@@ -62,6 +66,15 @@ impl Config {
         }
         Ok(())
     }
+}
+
+/// What a store that may not upgrade its storage says of storage in format 1.
+pub fn needs_upgrade() -> Error {
+    Error::Refused(
+        "the locks are stored in format 1, which this command leaves as it is: read them with the \
+         earlier dlock, or upgrade every program that uses them"
+            .into(),
+    )
 }
 
 /// Certificates in PEM. Giving any of them turns TLS on.

@@ -1,14 +1,14 @@
 //! The traits that a backend's code implements, and one module for each backend.
 //!
-//! Most are a [`RecordStore`], which knows nothing of locks; the engine makes a [`Backend`] of it.
-//! ZooKeeper has a recipe of its own, and is a [`Backend`] directly.
+//! Each is a [`Store`], which knows nothing of locks. The engine makes a [`Backend`] of it.
 
 mod backend;
 mod compatibility;
 mod config;
+mod entry;
+mod exchange;
 mod foreign;
 mod pause;
-mod record;
 #[cfg(any(feature = "redis", feature = "zookeeper"))]
 mod tls;
 
@@ -33,9 +33,13 @@ pub mod zookeeper;
 pub(crate) use backend::kept_by;
 pub use backend::{Backend, Claims, Following, Health, Heartbeat, Listener, Pace, Pulse, Wait};
 pub use compatibility::Compatibility;
-pub use config::{BackendKind, BackendUrl, Config, DEFAULT_MAX_LEASE, Tls, install_crypto};
+pub use config::{
+    BackendKind, BackendUrl, Config, DEFAULT_MAX_LEASE, Tls, install_crypto, needs_upgrade,
+};
+pub use entry::{Content, Entry, EntryId, Lifetime, Value};
+pub use exchange::{
+    Action, Answer, Change, ChangeSink, Epoch, Feed, Interest, Notify, Outcome, Read, Shape, Step,
+    Store,
+};
 pub use foreign::{Attempt, ForeignLocks, Occupant};
 pub use pause::PauseTimer;
-pub use record::{
-    Change, ChangeSink, Feed, Outcome, RecordStore, Shape, Step, Stored, Write, Written,
-};

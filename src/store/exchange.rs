@@ -1,0 +1,229 @@
+//! What the engine asks of a store: ordered entries for each key, and news of their changes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+
+use super::{Entry, EntryId, Health, Value};
+use crate::lock::{Key, Result, Token, Version};
+
+/// Appends, updates, removes and reads entries in batches. It knows nothing of locks.
+///
+/// Positions are fencing tokens, and exclusion rests on their order:
+///
+/// - A new position is above every earlier one of its key, even after the key was empty, a request
+///   stalled, or data was lost.
+/// - A key's positions become visible in order. A read that shows one position also shows every
+///   lower one that is still there.
+#[async_trait]
+pub trait Store: Send + Sync + 'static {
+    /// How the engine should drive this store.
+    fn shape(&self) -> Shape;
+
+    /// Says where to report changes. It is called once, before anything else, and does no I/O.
+    fn report_to(&self, sink: ChangeSink);
+
+    /// Says which changes to `key` this process waits for from now on. It must not block.
+    ///
+    /// The store may report more than that. If it cannot tell what it missed before it began to
+    /// listen, it reports [`Change::Touched`] once it listens.
+    fn set_interest(&self, key: &Key, interest: Interest);
+
+    /// Says that the engine has dropped what it knew of `key`, so the store may do so too.
+    fn forget(&self, _key: &Key) {}
+
+    /// The longest lease allowed. The first call may connect and prepare the storage;
+    /// later ones answer from memory.
+    async fn max_lease(&self) -> Result<Duration>;
+
+    /// Takes the steps on the primary, and answers each in turn.
+    ///
+    /// Each step is atomic by itself. A key may have several steps, which stand together: first its
+    /// writes, each on another entry, and then its reads. Its positions are given in the order of
+    /// the steps, and each read is made after the key's earlier steps.
+    ///
+    /// A lane has one exchange at a time, and a key stays on one lane. The engine drops an exchange
+    /// that takes too long, and the next must then use a fresh connection.
+    async fn exchange(&self, lane: usize, steps: &[Step]) -> Result<Answer>;
+
+    /// Every key whose stored form starts with `prefix`, once, with all its entries in order.
+    fn list(&self, prefix: &str) -> BoxStream<'static, Result<(Key, Result<Vec<Entry>>)>>;
+
+    /// The session that entries with [`super::Lifetime::Heartbeat`] now end with, if they do.
+    fn session(&self) -> Option<u64> {
+        None
+    }
+
+    /// See [`super::Backend::health`].
+    async fn health(&self) -> Result<Health>;
+
+    /// See [`super::Backend::init`].
+    async fn init(&self) -> Result<()>;
+
+    /// See [`super::Claims::flush`].
+    async fn flush(&self);
+}
+
+/// A store's limits and abilities.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    /// How many exchanges may be in flight.
+    pub lanes: usize,
+    /// How many steps fill an exchange. The last key's reads may add up to 16 more.
+    pub max_batch: usize,
+    /// The most new positions that one key may get in one exchange.
+    pub max_positions: usize,
+    /// Whether a [`Read`] of a key's first few entries is cheap, however many the key has.
+    pub reads_head: bool,
+    /// Why no entry can be sent to the back, if none can. Priorities are then refused.
+    pub fixed_order: Option<&'static str>,
+    /// How changes are reported.
+    pub feed: Feed,
+}
+
+/// How a store reports changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Feed {
+    /// Every change of interest, or else [`Change::Resync`]. Nothing needs polling.
+    Complete,
+    /// The writes that ask for it, usually.
+    Hints,
+    /// Not at all, so the engine polls.
+    None,
+}
+
+/// One part of an exchange.
+#[derive(Clone, Debug)]
+pub struct Step {
+    /// The key.
+    pub key: Key,
+    /// What to do.
+    pub action: Action,
+    /// Whether a [`Feed::Hints`] store should tell other processes of this write.
+    pub notify: Notify,
+}
+
+/// What a step does. A write that names an entry is made only if that version is still there.
+#[derive(Clone, Debug)]
+pub enum Action {
+    /// Adds an entry at the back. It cannot miss. The engine copes if it is made twice.
+    Append {
+        /// The new entry.
+        value: Value,
+        /// Also gives the entries between this position and the new one, both left out, as a
+        /// [`Read`] just after the write would.
+        ahead_after: Option<Token>,
+    },
+    /// Replaces an entry's value, and keeps its position.
+    Update(EntryId, Value),
+    /// Replaces an entry's value, and gives it a new position at the back.
+    MoveBack(EntryId, Value),
+    /// Removes an entry.
+    Remove(EntryId),
+    /// Reads entries.
+    Read(Read),
+}
+
+/// Reads the entries in a range of positions, in order.
+///
+/// It shows them as they were at one moment, or else reads each no earlier than the one ahead of
+/// it. An entry that is in the range throughout is never left out.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Read {
+    /// The range begins after this position; 0 for the front.
+    pub after: Token,
+    /// The range's last position; [`Read::END`] for the back.
+    pub up_to: Token,
+    /// At most this many entries, from the range's start. It is only set if [`Shape::reads_head`].
+    pub limit: Option<usize>,
+    /// Whether it must show every write that was confirmed before it began. If not, it may be as
+    /// old as this process's last write, read or reported change, whichever is latest.
+    pub fresh: bool,
+    /// If given, the range has no entries but these few, which may have changed or gone.
+    pub known: Option<Vec<EntryId>>,
+}
+
+impl Read {
+    /// A position above any that is given.
+    pub const END: Token = 1 << 53;
+
+    /// A fresh read of a whole key.
+    pub const ALL: Self =
+        Self { after: 0, up_to: Self::END, limit: None, fresh: true, known: None };
+}
+
+/// Whether other processes want to hear of a write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notify {
+    /// They do not.
+    No,
+    /// They do if the key has other entries.
+    IfQueued,
+    /// They do.
+    Always,
+}
+
+/// What came of an exchange.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Answer {
+    /// The epoch in which every step was taken.
+    pub epoch: Epoch,
+    /// One for each step.
+    pub outcomes: Vec<Result<Outcome>>,
+}
+
+/// The time since the server last may have lost writes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Epoch {
+    /// Lower positions and tokens date from an earlier epoch. It is 0 if nothing is ever lost.
+    pub start: Token,
+    /// How much longer new grants are paused. Writes go on meanwhile.
+    pub paused_for: Option<Duration>,
+    /// The most time that a renewal in this exchange buys.
+    pub max_lease: Duration,
+}
+
+/// What came of a step.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// The entry is durable, on a server that is still the primary. It comes with the entries ahead
+    /// of it, if an append asked for them.
+    Written(EntryId, Vec<Entry>),
+    /// The removal is as durable.
+    Removed,
+    /// The entry has changed or is gone, so nothing was written.
+    Missed,
+    /// What a read found, on a server that is still the primary.
+    Read(Vec<Entry>),
+}
+
+/// Which changes to a key a process waits for.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Interest {
+    /// None.
+    #[default]
+    None,
+    /// Any change to these few entries, since these versions. The key has a long queue, so the
+    /// server should not tell this process of the others.
+    Entries(Vec<EntryId>),
+    /// Every change to the key.
+    Key,
+}
+
+/// Where a store reports changes. It does not block.
+pub type ChangeSink = Arc<dyn Fn(Change) + Send + Sync>;
+
+/// News from a store. It may be late, repeated or out of order, and no grant rests on it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change {
+    /// The entry at this position was written or appended, with this version if that is known.
+    Written(Key, Token, Option<Version>),
+    /// The entry at this position was removed, or sent to the back.
+    Removed(Key, Token),
+    /// The key may have changed in any way.
+    Touched(Key),
+    /// Any key may have changed: the store reconnected, or a new epoch began.
+    Resync,
+}
