@@ -1,11 +1,11 @@
-//! A lane's slots, and whose turn it is.
+//! A lane's keys, and whose turn it is.
 
 use std::collections::{BTreeSet, HashMap, VecDeque, hash_map};
 
 use foldhash::fast::FixedState;
 use slab::Slab;
 
-use super::slot::Slot;
+use super::key::KeyState;
 use crate::lock::{Instant, Key};
 
 /// An entry's place in the agenda. It may be given to another key once the entry is removed.
@@ -20,11 +20,8 @@ pub struct Agenda {
     due: VecDeque<Place>,
 }
 
-pub struct Entry {
-    pub key: Key,
-    pub slot: Slot,
-    /// The store was told that this process waits for the key.
-    pub interested: bool,
+struct Entry {
+    state: KeyState,
     timer: Option<Instant>,
     is_due: bool,
 }
@@ -48,20 +45,19 @@ impl Agenda {
         match self.places.entry(key) {
             hash_map::Entry::Occupied(known) => *known.get(),
             hash_map::Entry::Vacant(new) => {
-                let (key, slot) = (new.key().clone(), Slot::default());
-                let entry = Entry { key, slot, interested: false, timer: None, is_due: false };
+                let entry = Entry { state: KeyState::new(new.key().clone()), timer: None, is_due: false };
                 *new.insert(self.entries.insert(Box::new(entry)))
             }
         }
     }
 
-    pub fn entry(&mut self, place: Place) -> &mut Entry {
-        &mut self.entries[place]
+    pub fn state(&mut self, place: Place) -> &mut KeyState {
+        &mut self.entries[place].state
     }
 
     pub fn remove(&mut self, place: Place) {
         let entry = self.entries.remove(place);
-        self.places.remove(&entry.key);
+        self.places.remove(&entry.state.key);
         if let Some(time) = entry.timer {
             self.timers.remove(&(time, place));
         }
@@ -80,9 +76,9 @@ impl Agenda {
     }
 
     /// Makes every entry due, after `change`.
-    pub fn make_all_due(&mut self, change: impl Fn(&mut Slot)) {
+    pub fn make_all_due(&mut self, change: impl Fn(&mut KeyState)) {
         for (place, entry) in &mut self.entries {
-            change(&mut entry.slot);
+            change(&mut entry.state);
             if !std::mem::replace(&mut entry.is_due, true) {
                 self.due.push_back(place);
             }
@@ -128,14 +124,14 @@ impl Agenda {
     }
 
     pub fn urgent_keys(&self) -> impl Iterator<Item = &Key> {
-        self.urgent.iter().filter_map(|place| Some(&self.entries.get(*place)?.key))
+        self.urgent.iter().filter_map(|place| Some(&self.entries.get(*place)?.state.key))
     }
 
-    pub fn slot(&self, key: &Key) -> Option<&Slot> {
-        Some(&self.entries[self.find(key)?].slot)
+    pub fn get(&self, key: &Key) -> Option<&KeyState> {
+        Some(&self.entries[self.find(key)?].state)
     }
 
-    pub fn due_entries(&mut self) -> impl Iterator<Item = &mut Entry> {
-        self.entries.iter_mut().map(|(_, entry)| &mut **entry).filter(|entry| entry.is_due)
+    pub fn due_keys(&mut self) -> impl Iterator<Item = &mut KeyState> {
+        self.entries.iter_mut().filter(|(_, entry)| entry.is_due).map(|(_, entry)| &mut entry.state)
     }
 }

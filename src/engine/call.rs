@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use crate::lock::{Error, Grant, Instant, Key, Op, Record, Request, Result, Token};
+use crate::lock::{
+    Error, Grant, HeartbeatRef, Instant, Key, Record, Request, Result, Ticket, Token,
+};
 use crate::store::{Change, Listener, Pace};
 
 pub type Reply<T> = oneshot::Sender<Result<T>>;
@@ -13,66 +15,70 @@ pub type Reply<T> = oneshot::Sender<Result<T>>;
 pub enum Command {
     Key(Key, KeyCommand),
     Change(Change),
-    /// A heartbeat has ended, so claims that lived by it may go.
-    HeartbeatEnded,
+    /// A heartbeat has ended, or this process has begun to keep one.
+    HeartbeatsChanged,
 }
 
 pub enum KeyCommand {
-    Call(Call),
-    Read(Reply<Arc<Record>>),
+    Call(Op),
     Follow(Follower),
     Unfollow(u64),
     /// Watch the key for long enough to remove its dead claims.
-    Tend,
+    Sweep,
 }
 
-/// An operation, and who waits for its answer.
-pub struct Call {
-    pub op: Op,
-    pub asker: Asker,
-    /// The store was read after the call arrived, so an answer that needs no write can be given.
-    pub confirmed: bool,
+/// Something asked of a lock, and who waits for the answer.
+pub enum Op {
+    /// Joins the queue, or renews a claim that is in it.
+    Join(Waiter),
+    /// Renews a claim that may be waiting. It never creates one.
+    Stay(Waiter),
+    /// Takes out the waiter's entry at this position, unless it may have been granted. The waiter
+    /// then gets the answer, or joins again if there is none.
+    Withdraw(Waiter, Token, Option<Box<Result<Verdict>>>),
+    /// Renews one grant. It never creates one.
+    Renew { ticket: Ticket, token: Token, ready: bool, reply: Reply<Grant> },
+    /// Releases, or leaves the queue.
+    Leave { ticket: Ticket, keep_for: Option<Duration>, reply: Reply<()> },
+    /// Refuses further renewals to the holders with this name, which are at `positions`.
+    Revoke { holder: String, reason: String, positions: Option<Vec<Token>>, reply: Reply<()> },
+    /// Moves a claim to another heartbeat. It never creates one.
+    Adopt { ticket: Ticket, heartbeat: HeartbeatRef, reply: Reply<()> },
+    /// Reads the whole key.
+    Inspect(Reply<Arc<Record>>),
 }
 
-impl Call {
-    pub fn new(op: Op, asker: Asker) -> Self {
-        Self { op, asker, confirmed: false }
-    }
-
-    /// Whether a lease runs out if this is late.
+impl Op {
+    /// Whether a holder's lease runs out if this is late.
     pub fn is_renewal(&self) -> bool {
-        matches!(self.op, Op::Renew { .. })
+        matches!(self, Self::Renew { .. })
     }
 
-    /// Whether nobody waits for it any more. A release is worth making even then.
+    /// Whether nobody waits for it any more. A removal is worth making even then.
     pub fn is_abandoned(&self) -> bool {
-        match &self.asker {
-            Asker::Waiter(waiter) => waiter.reply.is_closed(),
-            Asker::Holder(reply) => reply.is_closed(),
-            Asker::Other(_) => false,
+        match self {
+            Self::Join(waiter) | Self::Stay(waiter) => waiter.reply.is_closed(),
+            Self::Renew { reply, .. } => reply.is_closed(),
+            _ => false,
         }
     }
-}
 
-pub enum Asker {
-    Waiter(Waiter),
-    Holder(Reply<Grant>),
-    Other(Reply<()>),
-}
-
-impl Asker {
     pub fn fail(self, error: Error) {
         match self {
-            Self::Waiter(waiter) => drop(waiter.reply.send(Err(error))),
-            Self::Holder(reply) => drop(reply.send(Err(error))),
-            Self::Other(reply) => drop(reply.send(Err(error))),
+            Self::Join(waiter) | Self::Stay(waiter) | Self::Withdraw(waiter, ..) => {
+                waiter.answer(Err(error));
+            }
+            Self::Renew { reply, .. } => drop(reply.send(Err(error))),
+            Self::Leave { reply, .. } | Self::Revoke { reply, .. } | Self::Adopt { reply, .. } => {
+                let _ = reply.send(Err(error));
+            }
+            Self::Inspect(reply) => drop(reply.send(Err(error))),
         }
     }
 }
 
 /// A call to `claim` that has no answer yet.
 pub struct Waiter {
-    /// As asked at first, and as the record has it once the claim is there.
     pub request: Arc<Request>,
     pub arrived: Instant,
     pub until: Instant,
@@ -81,10 +87,17 @@ pub struct Waiter {
     pub renewed: Instant,
     /// What that renewal bought.
     pub lease: Duration,
-    /// A grant with a lower token was brought back by a failover. In the writes that were lost it
-    /// may have expired, and a later one been made, so the claim must start again.
-    pub least_token: Token,
+    /// This call has just appended an entry, and has yet to see whether the claim had one already.
+    pub appended: bool,
+    /// The wait is over, and the answer is put off until this time at most, for a grant in reach.
+    pub answer_by: Option<Instant>,
     pub reply: Reply<Verdict>,
+}
+
+impl Waiter {
+    pub fn answer(self, verdict: Result<Verdict>) {
+        let _ = self.reply.send(verdict);
+    }
 }
 
 pub enum Verdict {
@@ -98,4 +111,8 @@ pub struct Follower {
     pub listener: Listener,
     /// What it was last told, so that it hears nothing twice.
     pub told: Option<Result<Arc<Record>>>,
+}
+
+pub fn claim_is_gone() -> Error {
+    Error::Lost("its claim expired or was released".into())
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::host::Host;
 use crate::lock::{Error, Result};
-use crate::store::{self, Backend, Compatibility, Config, ForeignLocks, RecordStore};
+use crate::store::{self, Backend, Compatibility, Config, ForeignLocks, Store};
 
 /// The backend that `config` names. It checks the URL and reads local files, but does not connect.
 pub async fn connect(config: &Config) -> Result<Arc<dyn Backend>> {
@@ -15,20 +15,30 @@ pub async fn connect(config: &Config) -> Result<Arc<dyn Backend>> {
         store::BackendKind::Kubernetes => {
             connect_to_cluster(config, store::kubernetes::infer_cluster().await?)
         }
-        #[cfg(feature = "postgres")]
-        store::BackendKind::Postgres => start(config, store::postgres::open(config)?, |kind| {
-            store::postgres::foreign(kind, config)
-        }),
-        #[cfg(feature = "mysql")]
-        store::BackendKind::MySql => {
-            start(config, store::mysql::open(config)?, |kind| store::mysql::foreign(kind, config))
-        }
-        #[cfg(feature = "redis")]
-        store::BackendKind::Redis => {
-            start(config, store::redis::open(config)?, |_| store::redis::foreign(config))
-        }
-        #[cfg(feature = "zookeeper")]
-        store::BackendKind::ZooKeeper => store::zookeeper::open(config),
+        // #[cfg(feature = "postgres")]
+        // store::BackendKind::Postgres => start(config, store::postgres::open(config)?, |kind| {
+        //     store::postgres::foreign(kind, config)
+        // }),
+        // #[cfg(feature = "mysql")]
+        // store::BackendKind::MySql => {
+        //     start(config, store::mysql::open(config)?, |kind| store::mysql::foreign(kind, config))
+        // }
+        // SQL above.
+        //
+        // Redis below.
+        // #[cfg(feature = "redis")]
+        // store::BackendKind::Redis => {
+        //     start(config, store::redis::open(config)?, |_| store::redis::foreign(config))
+        // }
+        // Redis above.
+        //
+        // ZooKeeper below.
+        // #[cfg(feature = "zookeeper")]
+        // store::BackendKind::ZooKeeper => {
+        //     // Curator shares the store's own queue, so there is no second lock to take.
+        //     let store = store::zookeeper::open(config)?;
+        //     Ok(Arc::new(super::Engine::start(store, <dyn Host>::system(), config.serves_cluster)))
+        // }
         #[allow(unreachable_patterns, reason = "reachable when a feature is off")]
         kind => Err(Error::Invalid(format!("this build of dlock has no {kind:?} support"))),
     }
@@ -42,15 +52,16 @@ pub fn connect_to_cluster(config: &Config, cluster: kube::Config) -> Result<Arc<
     start(config, store, |_| Ok(Arc::new(store::kubernetes::ClientGo::new(cluster)?)))
 }
 
-#[allow(dead_code, reason = "unused when no record store's feature is on")]
+#[allow(dead_code, reason = "unused when no store's feature is on")]
 fn start(
     config: &Config,
-    store: Arc<dyn RecordStore>,
+    store: Arc<dyn Store>,
     foreign: impl FnOnce(Compatibility) -> Result<Arc<dyn ForeignLocks>>,
 ) -> Result<Arc<dyn Backend>> {
-    let engine = Arc::new(super::Engine::start(store, <dyn Host>::system(), config.serves_cluster));
+    let host = <dyn Host>::system();
+    let engine = Arc::new(super::Engine::start(store, host.clone(), config.serves_cluster));
     match config.compatibility {
-        Some(kind) => Ok(super::compat::wrap(engine, kind, foreign(kind)?)),
+        Some(kind) => Ok(super::with_compatibility(engine, kind, foreign(kind)?, host)),
         None => Ok(engine),
     }
 }

@@ -1,28 +1,34 @@
 //! What an engine's tasks share, and the calls that go through its lanes.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use super::call::{Asker, Call, Command, Follower, KeyCommand, Reply, Verdict, Waiter};
+use super::call::{Command, Follower, KeyCommand, Op, Reply, Verdict, Waiter};
 use super::lane::Lane;
 use super::monitor::{self, Monitors};
 use crate::host::Host;
-use crate::lock::{Error, Grant, Key, Op, Record, Request, Result, Standing, Ticket, Token};
-use crate::store::{Change, Following, Listener, Pace, RecordStore, Shape, Wait};
+use crate::lock::{
+    Error, Grant, HeartbeatRef, Key, Record, Request, Result, Standing, Ticket, Token,
+};
+use crate::store::{Change, Following, Listener, Pace, Shape, Store, Wait};
 
 /// The longest that anything waits for a store.
 pub const LONGEST_TRY: Duration = Duration::from_secs(10);
 
 pub struct Core {
-    pub store: Arc<dyn RecordStore>,
+    pub store: Arc<dyn Store>,
     pub shape: Shape,
     pub host: Arc<dyn Host>,
     pub serves_cluster: bool,
     pub monitors: Monitors,
+    /// The keys of the heartbeats that this process keeps, each with its number of keepers.
+    pub heartbeats: Mutex<HashMap<Key, usize>>,
     pub lanes: Lanes,
     prepared: AtomicBool,
     next_follower: AtomicU64,
@@ -31,7 +37,7 @@ pub struct Core {
 
 impl Core {
     pub fn start(
-        store: Arc<dyn RecordStore>,
+        store: Arc<dyn Store>,
         host: Arc<dyn Host>,
         serves_cluster: bool,
     ) -> Arc<Self> {
@@ -47,6 +53,7 @@ impl Core {
             host,
             serves_cluster,
             monitors: Monitors::default(),
+            heartbeats: Mutex::default(),
             lanes,
             prepared: AtomicBool::new(false),
             next_follower: AtomicU64::new(0),
@@ -73,23 +80,27 @@ impl Core {
     pub async fn claim(&self, key: &Key, request: &Arc<Request>, wait: Wait) -> Result<Standing> {
         let arrived = self.host.now();
         request.check(self.max_lease().await?)?;
+        if let Some(why) = self.shape.fixed_order.filter(|_| request.priority != 0) {
+            return Err(Error::Invalid(why.into()));
+        }
+        self.check_session(request.heartbeat.as_ref())?;
         let gives_up = matches!(wait, Wait::ThenGiveUp(_));
-        let op =
-            Op::Join { request: request.clone(), give_up: gives_up && wait.duration().is_zero() };
         let verdict = self.ask(key, |reply| {
-            let waiter = Waiter {
+            Op::Join(Waiter {
                 request: request.clone(),
                 arrived,
                 until: arrived + wait.duration(),
                 gives_up,
                 renewed: arrived,
                 lease: request.lease,
-                least_token: 0,
+                appended: false,
+                answer_by: None,
                 reply,
-            };
-            KeyCommand::Call(Call::new(op, Asker::Waiter(waiter)))
+            })
         });
-        Ok(match verdict.await? {
+        let verdict = verdict.await?;
+        self.check_session(request.heartbeat.as_ref())?;
+        Ok(match verdict {
             Verdict::Held(grant) => Standing::Held(grant),
             Verdict::NotHeld { mut record, lease, paused_for } => {
                 if gives_up {
@@ -110,17 +121,38 @@ impl Core {
         token: Token,
         ready: bool,
     ) -> Result<Grant> {
-        let op = Op::Renew { ticket: ticket.clone(), token, ready };
-        self.ask(key, |reply| KeyCommand::Call(Call::new(op, Asker::Holder(reply)))).await
-    }
-
-    /// Does an operation whose only answer is whether it took effect.
-    pub async fn apply(&self, key: &Key, op: Op) -> Result<()> {
-        self.ask(key, |reply| KeyCommand::Call(Call::new(op, Asker::Other(reply)))).await
+        self.ask(key, |reply| Op::Renew { ticket: ticket.clone(), token, ready, reply }).await
     }
 
     pub async fn read(&self, key: &Key) -> Result<Arc<Record>> {
-        self.ask(key, KeyCommand::Read).await
+        self.ask(key, Op::Inspect).await
+    }
+
+    /// The id by which claims refer to the heartbeat whose own claim has `claim_id`.
+    ///
+    /// Where such claims end with a session, the id names that session too. So a replica takes no
+    /// claim as safe until it has adopted it, and with that moved it to its own session.
+    pub fn heartbeat_id(&self, claim_id: &str) -> String {
+        match self.store.session() {
+            Some(session) => format!("{claim_id}@{session:x}"),
+            None => claim_id.to_owned(),
+        }
+    }
+
+    /// Refuses a heartbeat whose renewals say nothing of an entry that is written now.
+    pub fn check_session(&self, heartbeat: Option<&HeartbeatRef>) -> Result<()> {
+        match heartbeat {
+            Some(heartbeat) if heartbeat.id != self.heartbeat_id(heartbeat.claim_id()) => {
+                Err(Error::Unreachable("the heartbeat's session has ended".into()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether this process renews the heartbeat.
+    pub fn keeps(&self, heartbeat: &HeartbeatRef) -> bool {
+        self.heartbeats.lock().contains_key(&heartbeat.key)
+            && self.check_session(Some(heartbeat)).is_ok()
     }
 
     pub fn follow(&self, key: &Key, pace: Pace, listener: Listener) -> Following {
@@ -146,9 +178,9 @@ impl Core {
         Ok(max_lease)
     }
 
-    async fn ask<T>(&self, key: &Key, command: impl FnOnce(Reply<T>) -> KeyCommand) -> Result<T> {
+    pub async fn ask<T>(&self, key: &Key, op: impl FnOnce(Reply<T>) -> Op) -> Result<T> {
         let (reply, answer) = oneshot::channel();
-        self.lanes.send(key, command(reply));
+        self.lanes.send(key, KeyCommand::Call(op(reply)));
         answer.await.unwrap_or_else(|_| Err(Error::Unreachable("the backend was closed".into())))
     }
 }
@@ -174,7 +206,7 @@ impl Lanes {
 
     fn report(&self, change: Change) {
         match &change {
-            Change::Written(key, ..) | Change::Touched(key) | Change::Vanished(key, _) => {
+            Change::Written(key, ..) | Change::Removed(key, _) | Change::Touched(key) => {
                 let _ = self.of(key).send(Command::Change(change));
             }
             Change::Resync => self.broadcast(|| Command::Change(Change::Resync)),

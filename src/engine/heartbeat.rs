@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::{Notify, watch};
 
+use super::call::Command;
 use super::core::Core;
 use super::renewal;
 use crate::lock::{Deadline, Grant, HeartbeatRef, Instant, Key, Request, Result, Standing, Ticket};
@@ -14,6 +15,8 @@ const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
 
 pub fn start(core: &Arc<Core>, key: Key, owner: &str, lease: Duration) -> Heartbeat {
+    *core.heartbeats.lock().entry(key.clone()).or_default() += 1;
+    core.lanes.broadcast(|| Command::HeartbeatsChanged);
     let keeper = Keeper { core: core.clone(), key, owner: owner.to_owned(), lease };
     let (heartbeat, task) = kept_by(async move |pulses| keeper.run(&pulses).await);
     core.spawn(task);
@@ -25,6 +28,14 @@ struct Keeper {
     key: Key,
     owner: String,
     lease: Duration,
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        let mut heartbeats = self.core.heartbeats.lock();
+        heartbeats.entry(self.key.clone()).and_modify(|keepers| *keepers -= 1);
+        heartbeats.retain(|_, keepers| *keepers > 0);
+    }
 }
 
 impl Keeper {
@@ -67,10 +78,10 @@ impl Keeper {
         grant: Grant,
         pulses: &watch::Sender<Option<Pulse>>,
     ) {
-        let reference =
-            HeartbeatRef { key: self.key.clone(), id: ticket.id.clone(), lease: self.lease };
         let publish = |deadline| {
-            pulses.send_replace(Some(Pulse { reference: reference.clone(), deadline }));
+            let id = self.core.heartbeat_id(&ticket.id).into();
+            let reference = HeartbeatRef { key: self.key.clone(), id, lease: self.lease };
+            pulses.send_replace(Some(Pulse { reference, deadline }));
         };
         publish(Deadline::new(sent, &grant));
         let renew = || self.core.renew(&self.key, ticket, grant.token, true);

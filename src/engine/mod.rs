@@ -1,8 +1,8 @@
-//! Claims over a record store: batching, waiting and expiry.
+//! Claims over a store: batching, waiting and expiry.
 //!
 //! Keys are shared out among a few lanes. A lane has one batch in flight, and whatever arrives
-//! meanwhile is the next batch. Each key in use has a slot, which turns what is asked of the key
-//! into one step of that batch.
+//! meanwhile is the next batch. Each key in use has a state, which turns what is asked of the key
+//! into steps of that batch.
 
 mod agenda;
 mod alarm;
@@ -11,10 +11,10 @@ mod compat;
 mod connect;
 mod core;
 mod heartbeat;
+mod key;
 mod lane;
 mod monitor;
 pub mod renewal;
-mod slot;
 mod sweep;
 
 use std::sync::Arc;
@@ -23,27 +23,30 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 
+use self::call::Op;
+pub use self::compat::with_compatibility;
 pub use self::connect::connect;
 #[cfg(feature = "kubernetes")]
 pub use self::connect::connect_to_cluster;
 use self::core::Core;
+pub use self::key::record_of;
 use crate::host::Host;
 use crate::lock::{
-    Error, Grant, HeartbeatRef, Key, Op, Record, Request, Result, Standing, Ticket, Token,
+    Error, Grant, HeartbeatRef, Key, Record, Request, Result, Standing, Ticket, Token,
 };
 use crate::store::{
-    Backend, Claims, Following, Health, Heartbeat, Listener, Pace, RecordStore, Wait,
+    Backend, Claims, Following, Health, Heartbeat, Listener, Pace, Store, Wait,
 };
 
 const MAX_REASON_BYTES: usize = 256;
 const LONGEST_FLUSH: Duration = Duration::from_secs(1);
 
-/// The [`Backend`] for any [`RecordStore`]. Dropping it stops its tasks.
+/// The [`Backend`] for any [`Store`]. Dropping it stops its tasks.
 pub struct Engine(Arc<Core>);
 
 impl Engine {
     /// Starts the lanes. For `serves_cluster`, see [`crate::store::Config`].
-    pub fn start(store: Arc<dyn RecordStore>, host: Arc<dyn Host>, serves_cluster: bool) -> Self {
+    pub fn start(store: Arc<dyn Store>, host: Arc<dyn Host>, serves_cluster: bool) -> Self {
         let core = Core::start(store, host, serves_cluster);
         core.spawn(sweep::run(core.clone()));
         Self(core)
@@ -67,7 +70,7 @@ impl Claims for Engine {
     }
 
     async fn release(&self, key: &Key, ticket: &Ticket, keep_for: Option<Duration>) -> Result<()> {
-        self.0.apply(key, Op::Leave { ticket: ticket.clone(), keep_for }).await
+        self.0.ask(key, |reply| Op::Leave { ticket: ticket.clone(), keep_for, reply }).await
     }
 
     async fn flush(&self) {
@@ -97,7 +100,8 @@ impl Backend for Engine {
                 "the reason is over {MAX_REASON_BYTES} bytes long"
             )));
         }
-        self.0.apply(key, Op::Revoke { holder: holder.to_owned(), reason: reason.to_owned() }).await
+        let (holder, reason) = (holder.to_owned(), reason.to_owned());
+        self.0.ask(key, |reply| Op::Revoke { holder, reason, positions: None, reply }).await
     }
 
     fn heartbeat(&self, namespace: &str, owner: &str, lease: Duration) -> Heartbeat {
@@ -105,7 +109,10 @@ impl Backend for Engine {
     }
 
     async fn adopt(&self, key: &Key, ticket: &Ticket, heartbeat: &HeartbeatRef) -> Result<()> {
-        self.0.apply(key, Op::Adopt { ticket: ticket.clone(), heartbeat: heartbeat.clone() }).await
+        self.0.check_session(Some(heartbeat))?;
+        let (ticket, adopter) = (ticket.clone(), heartbeat.clone());
+        self.0.ask(key, |reply| Op::Adopt { ticket, heartbeat: adopter, reply }).await?;
+        self.0.check_session(Some(heartbeat))
     }
 
     async fn health(&self) -> Result<Health> {

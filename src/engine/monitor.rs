@@ -1,8 +1,7 @@
 //! Watching other people's heartbeats, on behalf of every key whose claims live by them.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -10,7 +9,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::call::Command;
 use super::core::Core;
-use crate::lock::{HeartbeatRef, Record, Result, WallTime};
+use crate::lock::{HeartbeatRef, Instant, Record, Result, WallTime};
 use crate::store::{Feed, Pace};
 
 #[derive(Default)]
@@ -18,8 +17,7 @@ pub struct Monitors(Mutex<HashMap<HeartbeatRef, Weak<Monitor>>>);
 
 /// Watches one life of a heartbeat until it is dropped.
 pub struct Monitor {
-    heartbeat: HeartbeatRef,
-    ended: Arc<AtomicBool>,
+    ended: Arc<OnceLock<Instant>>,
     _stop: DropGuard,
 }
 
@@ -29,35 +27,32 @@ impl Monitor {
         if let Some(monitor) = monitors.get(heartbeat).and_then(Weak::upgrade) {
             return monitor;
         }
-        let (stop, ended) = (CancellationToken::new(), Arc::new(AtomicBool::new(false)));
+        let (stop, ended) = (CancellationToken::new(), Arc::new(OnceLock::new()));
         let watching = watch_until_ended(core.clone(), heartbeat.clone(), ended.clone());
         let stopped = stop.clone();
         core.spawn(async move {
             stopped.run_until_cancelled(watching).await;
         });
         let monitor =
-            Arc::new(Self { heartbeat: heartbeat.clone(), ended, _stop: stop.drop_guard() });
+            Arc::new(Self { ended, _stop: stop.drop_guard() });
         monitors.retain(|_, monitor| monitor.strong_count() > 0);
         monitors.insert(heartbeat.clone(), Arc::downgrade(&monitor));
         monitor
     }
 
-    pub fn watches(&self, heartbeat: &HeartbeatRef) -> bool {
-        self.heartbeat.id == heartbeat.id && self.heartbeat.key == heartbeat.key
-    }
-
-    pub fn has_ended(&self) -> bool {
-        self.ended.load(Ordering::Relaxed)
+    /// When the heartbeat was found to have ended, if it was.
+    pub fn ended_at(&self) -> Option<Instant> {
+        self.ended.get().copied()
     }
 }
 
 /// Following the key removes the heartbeat when it expires. Being gone is not enough, though: it
 /// may have been lost or deleted, so its last renewal must also be a lease in the past.
-async fn watch_until_ended(core: Arc<Core>, heartbeat: HeartbeatRef, ended: Arc<AtomicBool>) {
+async fn watch_until_ended(core: Arc<Core>, heartbeat: HeartbeatRef, ended: Arc<OnceLock<Instant>>) {
     let (beats, mut news) = watch::channel(None);
-    let id = heartbeat.id.clone();
+    let id = heartbeat.claim_id().to_owned();
     let listener = Arc::new(move |_: &_, record: Result<Arc<Record>>| {
-        beats.send_replace(record.ok().map(|record| record.find(&id).map(|claim| claim.beat)));
+        beats.send_replace(record.ok().map(|record| record.find(&id).map(|claim| claim.renewed_at)));
     });
     let pace = if core.shape.feed == Feed::None { Pace::Prompt } else { Pace::Relaxed };
     let _following = core.follow(&heartbeat.key, pace, listener);
@@ -83,8 +78,8 @@ async fn watch_until_ended(core: Arc<Core>, heartbeat: HeartbeatRef, ended: Arc<
             None => break,
         }
     }
-    ended.store(true, Ordering::Relaxed);
-    core.lanes.broadcast(|| Command::HeartbeatEnded);
+    ended.get_or_init(|| core.host.now());
+    core.lanes.broadcast(|| Command::HeartbeatsChanged);
 }
 
 /// Heartbeats' last renewals, remembered across the records of one listing.
@@ -101,7 +96,7 @@ pub async fn with_last_renewals(
         if !known.contains_key(&heartbeat) {
             let pulse = core.read(&heartbeat.key).await?;
             known
-                .insert(heartbeat.clone(), pulse.find(&heartbeat.id).map(|claim| claim.renewed_at));
+                .insert(heartbeat.clone(), pulse.find(heartbeat.claim_id()).map(|claim| claim.renewed_at));
         }
         if let Some(renewed_at) = known[&heartbeat] {
             Arc::make_mut(&mut record).claims[index].renewed_at = renewed_at;

@@ -8,6 +8,7 @@ use futures::{StreamExt, TryStreamExt};
 
 use super::call::KeyCommand;
 use super::core::Core;
+use super::key::record_of;
 use super::monitor::{self, LastRenewals};
 use crate::lock::{Key, Record, Result};
 
@@ -22,8 +23,7 @@ pub fn list(
     let state = (core.store.list(prefix), core, LastRenewals::new());
     let next = |(mut stored, core, mut known): (BoxStream<'static, _>, Arc<Core>, _)| async move {
         let Some((key, found)) = core.patiently(stored.try_next()).await? else { return Ok(None) };
-        let found: Result<crate::store::Stored> = found;
-        let record = match found.and_then(|found| Record::decode(&found.value, found.version)) {
+        let record = match Result::and_then(found, record_of) {
             Ok(record) => monitor::with_last_renewals(&core, Arc::new(record), &mut known).await,
             Err(error) => Err(error),
         };
@@ -43,7 +43,7 @@ pub async fn run(core: Arc<Core>) {
             if record
                 .is_ok_and(|record| record.claims.iter().any(|claim| claim.looks_dead(started)))
             {
-                core.lanes.send(&key, KeyCommand::Tend);
+                core.lanes.send(&key, KeyCommand::Sweep);
             }
             Ok(())
         });

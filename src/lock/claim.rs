@@ -137,6 +137,13 @@ pub struct HeartbeatRef {
     pub lease: Duration,
 }
 
+impl HeartbeatRef {
+    /// The id of the heartbeat's own claim. Where claims end with a session, `id` names that too.
+    pub fn claim_id(&self) -> &str {
+        self.id.split_once('@').map_or(&self.id, |(claim_id, _)| claim_id)
+    }
+}
+
 /// A request in a queue.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {

@@ -1,6 +1,7 @@
 //! Who holds, and who is served next. Each rule takes a key's claims in order of position.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 
 use super::{Mode, Request, Token};
 
@@ -12,21 +13,24 @@ pub fn admitted<'a>(queue: impl IntoIterator<Item = &'a Request>) -> usize {
     queue.into_iter().take_while(|request| occupancy.add(request)).count()
 }
 
-/// How many of the claims just ahead of `waiter` are enough to keep it waiting, so that one of them
-/// must leave before it can hold. `nearest_first` lists the claims ahead of it.
+/// A few claims that are enough to keep `waiter` waiting, so that one of them must leave before it
+/// can hold. `nearest_first` lists the claims ahead of it, and the result is a range of that list.
 pub fn in_the_way<'a>(
     waiter: &'a Request,
     nearest_first: impl IntoIterator<Item = &'a Request>,
-) -> usize {
+) -> Range<usize> {
     let (mut occupancy, mut count) = (Occupancy::default(), 0);
     occupancy.add(waiter);
     for request in nearest_first {
         count += 1;
+        if admitted([request, waiter]) < 2 {
+            return count - 1..count;
+        }
         if !occupancy.add(request) {
             break;
         }
     }
-    count
+    0..count
 }
 
 /// A waiter's right to be served: the lower rank goes first.

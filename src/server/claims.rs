@@ -218,6 +218,7 @@ impl Claiming<'_> {
             priority: asked.priority.unwrap_or(0),
             lease: spec.lease(),
             heartbeat: None,
+            hold_for: None,
             ready: asked.ready.unwrap_or(true),
             details,
         })

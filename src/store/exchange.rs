@@ -188,9 +188,13 @@ pub struct Epoch {
 /// What came of a step.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// The entry is durable, on a server that is still the primary. It comes with the entries ahead
-    /// of it, if an append asked for them.
-    Written(EntryId, Vec<Entry>),
+    /// The entry is durable, on a server that is still the primary.
+    ///
+    /// It comes with the entries ahead of it if an append asked for them, *and the new entry was
+    /// still unchanged when they were read*. That is so if they were read before the commit, or if
+    /// the same read showed the new version. Otherwise another process may have sent the entry to
+    /// the back meanwhile, so the store gives none, and the engine reads again.
+    Written(EntryId, Option<Vec<Entry>>),
     /// The removal is as durable.
     Removed,
     /// The entry has changed or is gone, so nothing was written.

@@ -15,20 +15,20 @@ mod tls;
 #[cfg(feature = "kubernetes")]
 pub mod kubernetes;
 
-#[cfg(feature = "mysql")]
-pub mod mysql;
+// #[cfg(feature = "mysql")]
+// pub mod mysql;
 
-#[cfg(feature = "postgres")]
-pub mod postgres;
+// #[cfg(feature = "postgres")]
+// pub mod postgres;
 
-#[cfg(feature = "redis")]
-pub mod redis;
+// #[cfg(feature = "redis")]
+// pub mod redis;
 
-#[cfg(any(feature = "mysql", feature = "postgres"))]
-pub(crate) mod sql;
+// #[cfg(any(feature = "mysql", feature = "postgres"))]
+// pub(crate) mod sql;
 
-#[cfg(feature = "zookeeper")]
-pub mod zookeeper;
+// #[cfg(feature = "zookeeper")]
+// pub mod zookeeper;
 
 pub(crate) use backend::kept_by;
 pub use backend::{Backend, Claims, Following, Health, Heartbeat, Listener, Pace, Pulse, Wait};

@@ -21,9 +21,27 @@ const LEAST_PATIENCE: Duration = Duration::from_secs(2);
 /// Long enough for another replica to become the reconciler.
 const SHORTEST_TTL: Duration = Duration::from_secs(10);
 
-/// A holder is told of a loss within one lease, and has another in which to stop.
-fn ttl(lease: Duration) -> Duration {
-    (lease * 2).max(SHORTEST_TTL)
+/// The longest that a foreign lock is taken for. Every format can store it.
+const LONGEST_TTL: Duration = Duration::from_secs(365 * 24 * 60 * 60);
+
+/// How long a foreign lock is safe after it was extended, if nothing extends it again.
+fn validity(claim: &Claim) -> Duration {
+    let outlasts = claim.outlasts_heartbeat_by().unwrap_or_default();
+    claim.request.lease + outlasts.min(LONGEST_TTL)
+}
+
+/// A holder is told of a loss once its validity is over, and has a lease in which to stop.
+fn ttl(claim: &Claim) -> Duration {
+    (validity(claim) + claim.request.lease).max(SHORTEST_TTL)
+}
+
+/// How long a new follower waits for its first answer about a foreign lock. One that was taken for
+/// a claim which outlasts outages is not lost just because no answer comes.
+fn first_doubt(claim: &Claim) -> Duration {
+    match view::is_known_taken(claim) {
+        true => validity(claim) - claim.request.lease / 2,
+        false => claim.request.lease / 2,
+    }
 }
 
 pub fn start(compat: Compat, key: Key, pace: Pace, listener: Listener) -> Following {
@@ -156,7 +174,7 @@ impl Follower {
                 turn.claim = claim.clone();
                 // Another follower took it, or this one did and has not heard yet.
                 if view::is_known_taken(claim) && turn.hold == Some(Hold::Pending) {
-                    (turn.hold, turn.doubt_at) = (None, Some(now + claim.request.lease / 2));
+                    (turn.hold, turn.doubt_at) = (None, Some(now + first_doubt(claim)));
                     self.next_step = now;
                 }
             }
@@ -165,7 +183,7 @@ impl Follower {
                 self.turn = claim.map(|claim| Turn {
                     claim: claim.clone(),
                     hold: None,
-                    doubt_at: Some(now + claim.request.lease / 2),
+                    doubt_at: Some(now + first_doubt(claim)),
                 });
                 self.occupant.take_if(|occupant| occupant.is_dlock);
                 self.next_step = now;
@@ -220,7 +238,8 @@ impl Follower {
                 }
                 if !matches!(turn.hold, Some(Hold::Lost(_))) {
                     turn.hold = Some(Hold::Taken);
-                    turn.doubt_at = (step != Step::Look).then_some(deadline.warn_at);
+                    let outlasts = validity(&turn.claim) - lease;
+                    turn.doubt_at = (step != Step::Look).then_some(deadline.warn_at + outlasts);
                 }
             }
             Ok(Attempt::Missed(occupant)) => {
@@ -282,7 +301,7 @@ async fn ask(compat: Compat, key: Key, claim: Option<Claim>, step: Step) -> Answ
 async fn make(compat: &Compat, key: &Key, claim: Option<&Claim>, step: Step) -> Result<Attempt> {
     let (foreign, name) = (&compat.foreign, name(key));
     let Some(claim) = claim else { return foreign.look(&name).await.map(Attempt::Missed) };
-    let (ticket, ttl) = (&claim.request.ticket, ttl(claim.request.lease));
+    let (ticket, ttl) = (&claim.request.ticket, ttl(claim));
     let mark = compat.mark(key, ticket);
     match step {
         Step::Look => Ok(match foreign.look(&name).await? {

@@ -30,12 +30,13 @@ const POLL: Duration = Duration::from_millis(200);
 const LOOKS_AT_ONCE: usize = 4;
 
 /// A backend whose holders also hold the `foreign` lock of the same name.
-pub fn wrap(
+pub fn with_compatibility(
     inner: Arc<dyn Backend>,
     kind: Compatibility,
     foreign: Arc<dyn ForeignLocks>,
+    host: Arc<dyn Host>,
 ) -> Arc<dyn Backend> {
-    Arc::new(Compat { inner, kind, foreign, host: <dyn Host>::system(), takings: Arc::default() })
+    Arc::new(Compat { inner, kind, foreign, host, takings: Arc::default() })
 }
 
 #[derive(Clone)]

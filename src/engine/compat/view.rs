@@ -1,15 +1,9 @@
 //! A record as it is once the foreign lock is counted.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use crate::lock::{
-    Beat, Claim, Ending, Holder, Holding, Queue, Record, Request, WallTime, printable,
-};
+use crate::lock::{Claim, Ending, Holder, Holding, Queue, Record, WallTime, printable};
 use crate::store::{Compatibility, Occupant};
-
-/// Only the foreign format says when its holder has expired.
-const FOREIGN_LEASE: Duration = Duration::from_secs(u32::MAX as u64);
 
 /// Whether the claim whose turn it is has the foreign lock.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,13 +40,8 @@ pub fn show(record: &Record, hold: &Hold, foreign: Option<Claim>) -> Record {
 
 pub fn claim_of(kind: Compatibility, occupant: &Occupant, now: WallTime) -> Claim {
     let since = occupant.since.unwrap_or(now);
-    Claim {
-        // No claim of dlock's has an empty id.
-        request: Arc::new(Request::new("", &describe(kind, occupant), FOREIGN_LEASE)),
-        beat: Beat::default(),
-        renewed_at: since,
-        holding: Some(Box::new(Holding { token: Some(0), since, ready: true, ending: None })),
-    }
+    let holding = Some(Box::new(Holding { token: 0, since, ready: true, ending: None }));
+    Claim { holding, ..Claim::foreign(&describe(kind, occupant), since) }
 }
 
 /// The queue as the claim whose turn it is sees it.

@@ -31,7 +31,7 @@ pub(super) fn plan(facts: &Facts, memory: &mut Memory, plan: &mut Plan) {
             if facts.closing == Some(Cause::LockDeleted) {
                 plan.calls.push(Call::Revoke(seat.claim.request.holder.clone()));
             }
-            if let (Presence::Here(pod), Some(token)) = (pod, holding.token)
+            if let (Presence::Here(pod), token) = (pod, holding.token)
                 && is_open
                 && holding.ready
                 && !serving.iter().any(|(other, _)| *other == pod)

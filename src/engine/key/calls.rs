@@ -1,0 +1,260 @@
+//! Turning each call into a write, or into an answer that needs none.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Call, KeyState, Plan, Purpose};
+use crate::engine::call::{Op, Waiter, claim_is_gone};
+use crate::lock::{
+    Claim, Ending, Error, MAX_CLAIMS, Result, StoredClaim, Ticket, Token, WallTime, printable,
+};
+use crate::store::{Action, Lifetime, Notify, Step, Value};
+
+/// What a call needs next.
+enum Next {
+    /// This entry, written with this claim or else removed.
+    Write(usize, Option<Claim>),
+    Append,
+    /// No write, if a read of the whole key bears that out. Success means there is nothing to do.
+    Answer(Result<()>),
+}
+
+impl KeyState {
+    /// Plans the calls on entries that exist, and returns the waiters that need a new one.
+    pub(super) fn plan_calls(&mut self, plan: &mut Plan) -> Vec<Waiter> {
+        let (mut calls, mut joins) = (std::mem::take(&mut self.calls), Vec::new());
+        if calls.len() > plan.writes_left {
+            calls.sort_by_key(|call| !call.op.is_renewal());
+        }
+        for call in calls.drain(..).filter(|call| !call.op.is_abandoned()) {
+            match call.op {
+                _ if plan.writes_left == 0 => self.calls.push(call),
+                Op::Withdraw(..) => self.plan_withdrawal(call, plan),
+                _ if self.damage.is_some() => self.confirm(call),
+                Op::Revoke { .. } | Op::Inspect(_) if !call.confirmed => self.confirm(call),
+                Op::Revoke { .. } => self.plan_revocation(call, plan),
+                Op::Inspect(reply) => drop(reply.send(Ok(self.record()))),
+                _ => joins.extend(self.plan_call(call, plan)),
+            }
+        }
+        if self.calls.is_empty() {
+            self.calls = calls;
+        }
+        joins
+    }
+
+    /// Keeps a call until the whole key has been read.
+    fn confirm(&mut self, call: Call) {
+        self.reads.want_all();
+        self.reads.fresh = true;
+        self.calls.push(call);
+    }
+
+    fn plan_call(&mut self, call: Call, plan: &mut Plan) -> Option<Waiter> {
+        let next = self.next(&call, plan.moment.wall).unwrap_or_else(|e| Next::Answer(Err(e)));
+        match (next, call.op) {
+            (Next::Append, Op::Join(waiter)) => return Some(waiter),
+            (Next::Write(index, claim), op) if !self.at(index).in_doubt => {
+                if let Op::Join(waiter) | Op::Stay(waiter) = &op {
+                    self.want_read_for_waiter(index, waiter, plan.moment);
+                }
+                self.write_as_owner(index, claim, Some(op), plan);
+            }
+            (Next::Answer(_), op) if !call.confirmed => self.confirm(Call { op, ..call }),
+            (Next::Answer(Err(error)), op) => op.fail(error),
+            (Next::Answer(Ok(())), Op::Leave { reply, .. }) => drop(reply.send(Ok(()))),
+            (_, op) => self.call(op),
+        }
+        None
+    }
+
+    fn next(&self, call: &Call, wall: WallTime) -> Result<Next> {
+        let op = &call.op;
+        match op {
+            Op::Join(waiter) | Op::Stay(waiter) => match self.find(&waiter.request.ticket)? {
+                Some(index) => {
+                    let mut claim = self.renewed(index, self.may_be_granted(index), wall)?;
+                    if waiter.request.hold_for > claim.request.hold_for {
+                        Arc::make_mut(&mut claim.request).hold_for = waiter.request.hold_for;
+                    }
+                    Ok(Next::Write(index, Some(claim)))
+                }
+                None if matches!(op, Op::Stay(_)) => Err(claim_is_gone()),
+                None if self.queue.claims.len() >= MAX_CLAIMS => Err(queue_is_full()),
+                None => Ok(Next::Append),
+            },
+            Op::Renew { ticket, token, ready, .. } => {
+                let index = self.find(ticket)?.ok_or_else(claim_is_gone)?;
+                if !self.holds(index) || self.at(index).token() != *token {
+                    return Err(Error::Lost(format!("the grant with token {token} has ended")));
+                }
+                let mut claim = self.renewed(index, true, wall)?;
+                claim.holding.iter_mut().for_each(|holding| holding.ready = *ready);
+                Ok(Next::Write(index, Some(claim)))
+            }
+            Op::Leave { ticket, keep_for, .. } => match self.find(ticket)? {
+                Some(index) => Ok(self.leave(index, *keep_for, wall, call.confirmed)),
+                None => Ok(Next::Answer(Ok(()))),
+            },
+            Op::Adopt { ticket, heartbeat, .. } => {
+                let index = self.find(ticket)?.ok_or_else(claim_is_gone)?;
+                let mut claim = self.renewed(index, false, wall)?;
+                let request = Arc::make_mut(&mut claim.request);
+                (request.lease, request.heartbeat) = (heartbeat.lease, Some(heartbeat.clone()));
+                Ok(Next::Write(index, Some(claim)))
+            }
+            Op::Withdraw(..) | Op::Revoke { .. } | Op::Inspect(_) => {
+                unreachable!("these calls name no claim by its ticket")
+            }
+        }
+    }
+
+    fn find(&self, ticket: &Ticket) -> Result<Option<usize>> {
+        match self.queue.find(&ticket.id).filter(|_| !ticket.id.is_empty()) {
+            Some(index) if self.at(index).request().ticket.owner != ticket.owner => {
+                Err(Error::NotOwner)
+            }
+            found => Ok(found),
+        }
+    }
+
+    /// Whether the entry counts as a holder.
+    fn holds(&self, index: usize) -> bool {
+        let entry = self.at(index);
+        entry.holds_if_admitted(&self.epoch()) && (entry.admitted || index < self.queue.admitted())
+    }
+
+    /// The entry's claim as its owner writes it again, perhaps with its grant.
+    pub(super) fn renewed(&self, index: usize, holds: bool, wall: WallTime) -> Result<Claim> {
+        let entry = self.at(index);
+        entry.claim().check_live()?;
+        let mut claim = if holds { entry.granted(wall) } else { entry.claim().clone() };
+        claim.renewed_at = WallTime(wall.0 + u64::from(wall == claim.renewed_at));
+        Ok(claim)
+    }
+
+    fn leave(&self, index: usize, keep_for: Option<Duration>, wall: WallTime, confirmed: bool) -> Next {
+        let entry = self.at(index);
+        match (entry.claim().ending(), keep_for) {
+            // A repeated release must not undo the first.
+            (Some(Ending::KeptUntil(_)), _) => Next::Answer(Ok(())),
+            (None, Some(keep_for)) if self.holds(index) => {
+                let mut claim = Claim { renewed_at: wall, ..entry.granted(wall) };
+                let holding = claim.holding.as_mut().expect("it was just granted");
+                // The grant may have been dated by another machine, whose clock is far ahead.
+                let until = holding.since.min(wall) + keep_for;
+                holding.ending = Some(Ending::KeptUntil(until));
+                Next::Write(index, Some(claim).filter(|_| until > wall))
+            }
+            // It may have been granted through another process since this one last looked.
+            (None, Some(_)) if !confirmed => Next::Answer(Ok(())),
+            _ => Next::Write(index, None),
+        }
+    }
+
+    pub(super) fn write_as_owner(
+        &mut self,
+        index: usize,
+        claim: Option<Claim>,
+        op: Option<Op>,
+        plan: &mut Plan,
+    ) {
+        let new = claim.map(|claim| {
+            self.last_lease = Some(claim.request.lease);
+            let arrival = self.at(index).stored.arrival;
+            let stored = StoredClaim { claim, arrival, owners_version: None };
+            let value = self.value(&stored);
+            (stored, value)
+        });
+        self.write(index, new, false, op, plan);
+    }
+
+    fn plan_withdrawal(&mut self, call: Call, plan: &mut Plan) {
+        let Op::Withdraw(waiter, position, answer) = call.op else { return };
+        match self.queue.index_of(position) {
+            Some(index) if self.at(index).may_lose_place() && !self.at(index).in_doubt => {
+                self.write(index, None, false, Some(Op::Withdraw(waiter, position, answer)), plan);
+            }
+            _ => self.call(Op::Stay(waiter)),
+        }
+    }
+
+    /// Writes each holder that is not yet revoked, and answers when none is left.
+    fn plan_revocation(&mut self, mut call: Call, plan: &mut Plan) {
+        let Op::Revoke { holder, reason, positions, .. } = &mut call.op else { return };
+        let positions = match positions {
+            Some(positions) => positions,
+            None => match self.holders_named(holder) {
+                Ok(found) => positions.insert(found),
+                Err(error) => return call.op.fail(error),
+            },
+        };
+        let is_left = |index: &usize| {
+            !matches!(self.at(*index).claim().ending(), Some(Ending::Revoked(_)))
+        };
+        let left: Vec<_> =
+            positions.iter().filter_map(|at| self.queue.index_of(*at)).filter(is_left).collect();
+        for &index in &left {
+            let entry = self.at(index);
+            if entry.in_doubt || plan.writes_left == 0 {
+                continue;
+            }
+            // A finished holder has no work to wait for, and so is removed.
+            let new = entry.claim().ending().is_none().then(|| {
+                let mut claim = entry.granted(entry.claim().renewed_at);
+                claim.holding.iter_mut().for_each(|holding| {
+                    holding.ending = Some(Ending::Revoked(reason.clone()));
+                });
+                let stored = StoredClaim { claim, owners_version: None, ..entry.stored.clone() };
+                let value = Value { lifetime: Lifetime::Unchanged, ..self.value(&stored) };
+                (stored, value)
+            });
+            self.write(index, new, false, None, plan);
+        }
+        match call.op {
+            Op::Revoke { reply, .. } if left.is_empty() => drop(reply.send(Ok(()))),
+            _ => self.calls.push(call),
+        }
+    }
+
+    fn holders_named(&self, holder: &str) -> Result<Vec<Token>> {
+        let refusal = |why| Err(Error::Invalid(format!("\"{}\" {why}", printable(holder))));
+        let admitted = self.queue.claims.range(..self.queue.admitted());
+        let named: Vec<_> = admitted
+            .filter(|entry| entry.holds_if_admitted(&self.epoch()))
+            .filter(|entry| entry.request().holder == holder)
+            .collect();
+        if named.is_empty() {
+            return refusal("does not hold this lock");
+        }
+        if named.iter().any(|entry| entry.claim().is_foreign()) {
+            return refusal("is another program's lock, which dlock never breaks");
+        }
+        Ok(named.iter().map(|entry| entry.position()).collect())
+    }
+
+    /// Appends without looking first, which saves a round trip. If the claim turns out to have an
+    /// entry already, the new one is withdrawn.
+    pub(super) fn plan_appends(&mut self, mut joins: Vec<Waiter>, plan: &mut Plan) {
+        let count = joins.len().min(plan.writes_left).min(plan.positions_left);
+        joins.drain(count..).for_each(|waiter| self.call(Op::Join(waiter)));
+        // Waiters in this process keep what it knows of a long queue's front up to date.
+        let knows_front = self.is_long && !self.waiters.is_empty();
+        let after = if knows_front { self.queue.complete_up_to } else { 0 };
+        for (index, waiter) in joins.into_iter().enumerate() {
+            let request = waiter.request.clone();
+            self.last_lease = Some(request.lease);
+            let is_followed = request.heartbeat.is_some() || self.others_show(true, plan.moment);
+            let notify = if is_followed { Notify::Always } else { Notify::No };
+            let stored = Claim { request, renewed_at: plan.moment.wall, holding: None }.into();
+            let ahead_after = (index + 1 == count).then_some(after);
+            let action = Action::Append { value: self.value(&stored), ahead_after };
+            plan.batch.steps.push(Step { key: self.key.clone(), action, notify });
+            plan.batch.purposes.push(Purpose::Append(stored, waiter, ahead_after));
+        }
+    }
+}
+
+pub(super) fn queue_is_full() -> Error {
+    Error::Full(format!("the queue is full: the limit is {MAX_CLAIMS} claims on one key"))
+}

@@ -1,0 +1,132 @@
+//! Expiry without a shared clock: a claim is over once its entry was seen unchanged for a lease.
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+
+use super::queue::TrackedClaim;
+use super::{KeyState, Moment, Plan, SHORT_QUEUE};
+use crate::engine::monitor::Monitor;
+use crate::lock::{Instant, Token};
+
+impl KeyState {
+    /// Watches the entries that a read has just shown. In a long queue each waiter answers only for
+    /// its neighbours, until one of them misses a renewal: then many may have died together.
+    pub(super) fn watch_expiries(
+        &mut self,
+        after: Token,
+        up_to: Token,
+        is_head: bool,
+        moment: &Moment,
+    ) {
+        if self.used_at.is_none() && self.followers.is_empty() {
+            return;
+        }
+        let read = self.queue.between(after, up_to);
+        let mut watches_all = !self.is_long || !self.followers.is_empty();
+        if !watches_all {
+            let mut entries = self.queue.claims.range(read.clone());
+            let any_overdue = !is_head && entries.any(|entry| entry.is_overdue(moment.now));
+            let is_own = |entry: &TrackedClaim| {
+                entry.written_here || self.waiters.contains_key(&entry.position())
+            };
+            let are_neighbours =
+                read.len() <= SHORT_QUEUE && self.queue.claims.range(read.clone()).any(is_own);
+            if any_overdue && after > 0 && are_neighbours {
+                self.reads.want(0, up_to);
+            }
+            watches_all = any_overdue || are_neighbours || std::mem::take(&mut self.reads.is_sweep);
+        }
+        for index in read {
+            let entry = self.at(index);
+            let is_due = entry.expiry(moment.now, moment.wall).is_some_and(|at| at <= moment.now);
+            if is_due && (watches_all || !is_head) {
+                self.expired.push(entry.position());
+            } else if watches_all || entry.lives_by_heartbeat() || entry.claim().ending().is_some() {
+                self.watch_expiry(index, moment);
+            }
+        }
+    }
+
+    /// Sets a timer for when the entry will have expired. One that is too early sets the next.
+    pub(super) fn watch_expiry(&mut self, index: usize, moment: &Moment) {
+        let entry = &mut self.queue.claims[index];
+        let request = &entry.stored.claim.request;
+        if !entry.stored.claim.is_foreign() {
+            self.longest_lease = self.longest_lease.max(request.lease);
+        }
+        if let Some(heartbeat) = request.heartbeat.as_ref().filter(|_| entry.monitor.is_none()) {
+            entry.monitor = Some(Monitor::of(moment.core, heartbeat));
+        }
+        let expiry = entry.expiry(moment.now, moment.wall);
+        if let Some(expiry) = expiry.filter(|at| entry.timer.is_none_or(|set| *at < set)) {
+            entry.timer = Some(expiry);
+            self.timers.push(Reverse((expiry, entry.position())));
+        }
+    }
+
+    /// Looks at an entry whose timer may have rung.
+    pub(super) fn check_expiry(&mut self, position: Token, moment: &Moment) {
+        let Some(index) = self.queue.index_of(position) else { return };
+        let entry = &mut self.queue.claims[index];
+        if entry.timer.take_if(|at| *at <= moment.now).is_none() {
+            return;
+        }
+        if entry.expiry(moment.now, moment.wall).is_none_or(|at| moment.now < at) {
+            return self.watch_expiry(index, moment);
+        }
+        // Most other entries were renewed unseen, and a read costs less than a removal that misses.
+        let is_blocker = self.blockers.as_ref().is_some_and(|range| range.contains(&position));
+        if is_blocker || entry.lives_by_heartbeat() {
+            self.expired.push(position);
+        } else {
+            self.reads.want(position - 1, position);
+            self.reads.fresh = true;
+        }
+    }
+
+    /// A heartbeat has ended, so the claims that lived by it now have an expiry.
+    pub fn review_heartbeats(&mut self, moment: &Moment) {
+        for index in 0..self.queue.claims.len() {
+            if self.at(index).monitor.is_some() {
+                self.watch_expiry(index, moment);
+            }
+        }
+    }
+
+    /// Time in which the store was away does not count against a heartbeat. Its operator could not
+    /// renew it then, and has a whole lease in which to do so and keep every claim that lives by it.
+    pub(super) fn excuse_heartbeat(&mut self, now: Instant) {
+        if self.key.is_heartbeat() {
+            self.queue.claims.iter_mut().for_each(|entry| entry.first_seen = now);
+        }
+    }
+
+    /// Removes the second entry that a repeated join left of a claim that lives by a heartbeat,
+    /// since that would never expire.
+    pub(super) fn remove_copies(&mut self) {
+        let mut ids = HashSet::new();
+        for entry in self.queue.claims.iter().filter(|entry| entry.lives_by_heartbeat()) {
+            if !ids.insert(entry.claim().id()) && !entry.has_grant() {
+                self.expired.push(entry.position());
+            }
+        }
+    }
+
+    pub(super) fn plan_removals(&mut self, plan: &mut Plan) {
+        let Moment { now, wall, .. } = *plan.moment;
+        while plan.writes_left > 0
+            && let Some(position) = self.expired.pop()
+        {
+            let Some(index) = self.queue.index_of(position) else { continue };
+            let entry = self.at(index);
+            let is_copy = entry.lives_by_heartbeat()
+                && !entry.has_grant()
+                && self.queue.find(entry.claim().id()) != Some(index);
+            if !entry.in_doubt && (is_copy || entry.expiry(now, wall).is_some_and(|at| at <= now)) {
+                self.write(index, None, false, None, plan);
+            } else {
+                self.watch_expiry(index, plan.moment);
+            }
+        }
+    }
+}

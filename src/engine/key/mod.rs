@@ -1,0 +1,279 @@
+//! One key's state in a lane. It does no I/O: it says which steps to take, and is told their outcomes.
+//!
+//! A claim holds when the entries ahead of it leave room, so its grant needs no write. But another
+//! process may be about to take the same entry out of its place: to send it behind a higher
+//! priority, or to give up for the same caller. One rule keeps the two apart.
+//!
+//! **A process tells a waiter that it holds, or takes it out of its place, only on a version of its
+//! entry that this very process wrote.** To tell it, a read from the front must show it admitted.
+//! To take it out, such a read must have shown it still waiting, and the write is conditional on
+//! that version. Whichever process wrote last therefore wins, and the other must write first.
+//!
+//! Any other answer rests on an exchange that began after its call arrived.
+
+mod calls;
+mod expiry;
+mod order;
+mod outcomes;
+mod queue;
+mod reads;
+mod timing;
+mod waiters;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use self::order::Order;
+pub use self::queue::record_of;
+use self::queue::{KnownQueue, TrackedClaim};
+use self::reads::Reads;
+use super::call::{Follower, KeyCommand, Op, Waiter};
+use super::core::Core;
+use crate::lock::{Error, Instant, Key, Record, Result, StoredClaim, Token, WallTime};
+use crate::store::{Action, Epoch, Interest, Lifetime, Notify, Step, Value};
+
+/// A key with more entries than this is read only in parts.
+const SHORT_QUEUE: usize = 16;
+
+/// The clocks, read once for a whole batch.
+pub struct Moment<'a> {
+    pub core: &'a Arc<Core>,
+    pub now: Instant,
+    pub wall: WallTime,
+}
+
+/// A lane's next exchange.
+#[derive(Default)]
+pub struct Batch {
+    pub steps: Vec<Step>,
+    /// What each step is for.
+    pub purposes: Vec<Purpose>,
+}
+
+pub enum Purpose {
+    /// It adds this claim for this waiter, and perhaps reads what is ahead from a position on.
+    Append(StoredClaim, Waiter, Option<Token>),
+    /// It writes this into the entry at this position, or else removes it, perhaps for a call.
+    Write(Token, Option<StoredClaim>, Option<Op>),
+    /// It reads.
+    Read,
+}
+
+struct Call {
+    op: Op,
+    /// The whole key was read after the call arrived, so an answer that needs no write can be given.
+    confirmed: bool,
+}
+
+pub struct KeyState {
+    pub key: Key,
+    queue: KnownQueue,
+    /// The key had more than [`SHORT_QUEUE`] entries when it was last read whole, or since.
+    is_long: bool,
+    /// As of the last exchange.
+    epoch: Option<Epoch>,
+    /// Why the key cannot be used, until a read of all of it succeeds.
+    damage: Option<Error>,
+    calls: Vec<Call>,
+    /// Calls to `claim` whose entry is in the queue, by its position.
+    waiters: BTreeMap<Token, Vec<Waiter>>,
+    /// The positions of waiters to look at again after the next exchange.
+    undecided: Vec<Token>,
+    /// The positions of the entries in the way of this process's first waiter.
+    blockers: Option<RangeInclusive<Token>>,
+    followers: Vec<Follower>,
+    /// When to look at the entry at a position, and at its waiters. Some are no longer needed.
+    timers: BinaryHeap<Reverse<(Instant, Token)>>,
+    /// The positions of entries to remove.
+    expired: Vec<Token>,
+    reads: Reads,
+    order: Order,
+    /// What the store was last told.
+    interest: Interest,
+    /// The lease of the latest claim that was written, and the longest that was seen.
+    last_lease: Option<Duration>,
+    longest_lease: Duration,
+    /// The last call. A key that was only ever read has none, and is never written.
+    used_at: Option<Instant>,
+    resting_until: Instant,
+}
+
+/// The steps that one key adds to a batch.
+struct Plan<'a> {
+    batch: &'a mut Batch,
+    moment: &'a Moment<'a>,
+    /// How many more writes there is room for, and how many of them may give a position.
+    writes_left: usize,
+    positions_left: usize,
+}
+
+impl KeyState {
+    pub fn new(key: Key) -> Self {
+        Self {
+            key,
+            queue: KnownQueue::default(),
+            is_long: false,
+            epoch: None,
+            damage: None,
+            calls: Vec::new(),
+            waiters: BTreeMap::new(),
+            undecided: Vec::new(),
+            blockers: None,
+            followers: Vec::new(),
+            timers: BinaryHeap::new(),
+            expired: Vec::new(),
+            reads: Reads::default(),
+            order: Order::default(),
+            interest: Interest::None,
+            last_lease: None,
+            longest_lease: Duration::ZERO,
+            used_at: None,
+            resting_until: Instant::default(),
+        }
+    }
+
+    pub fn accept(&mut self, command: KeyCommand, moment: &Moment) {
+        match command {
+            KeyCommand::Call(op) => {
+                if !matches!(op, Op::Inspect(_)) {
+                    self.used_at = Some(moment.now);
+                }
+                self.call(op);
+            }
+            KeyCommand::Follow(follower) => {
+                self.followers.push(follower);
+                self.reads.want_all();
+            }
+            KeyCommand::Unfollow(id) => self.followers.retain(|follower| follower.id != id),
+            KeyCommand::Sweep => {
+                self.used_at = Some(moment.now);
+                self.reads.want_all();
+                self.reads.is_sweep = true;
+            }
+        }
+    }
+
+    /// Adds the key's next steps to the batch, if it has any.
+    pub fn prepare(&mut self, batch: &mut Batch, moment: &Moment) {
+        self.ring_timers(moment);
+        self.review(moment);
+        if self.calls.is_empty() && moment.now < self.resting_until {
+            return;
+        }
+        let (shape, first) = (&moment.core.shape, batch.steps.len());
+        let writes_left = shape.max_batch - first;
+        let mut plan = Plan { batch, moment, writes_left, positions_left: shape.max_positions };
+        let joins = self.plan_calls(&mut plan);
+        if self.damage.is_none() {
+            self.plan_removals(&mut plan);
+            self.plan_moves(&mut plan);
+            self.plan_grants(&mut plan);
+        }
+        self.plan_appends(joins, &mut plan);
+        self.plan_reads(&mut plan);
+    }
+
+    fn call(&mut self, op: Op) {
+        self.calls.push(Call { op, confirmed: false });
+    }
+
+    fn epoch(&self) -> Epoch {
+        self.epoch.unwrap_or_default()
+    }
+
+    fn at(&self, index: usize) -> &TrackedClaim {
+        &self.queue.claims[index]
+    }
+
+    /// The value with which a claim's owner writes it.
+    fn value(&self, stored: &StoredClaim) -> Value {
+        let mut value = Value::new(stored);
+        // Every replica renews a heartbeat, so it must depend on the session of none.
+        if self.key.is_heartbeat() {
+            value.lifetime = Lifetime::Persistent;
+        }
+        value
+    }
+
+    /// Plans a write of the entry at `index`: `stored` with this value, or else its removal.
+    fn write(
+        &mut self,
+        index: usize,
+        new: Option<(StoredClaim, Value)>,
+        moves: bool,
+        op: Option<Op>,
+        plan: &mut Plan,
+    ) {
+        let entry = &mut self.queue.claims[index];
+        // The write may land at any later time, so nothing may rest on the present version now.
+        (entry.written_here, entry.in_doubt) = (false, true);
+        let (id, old) = (entry.id.clone(), entry.claim());
+        let (stored, value) = new.unzip();
+        let claim = stored.as_ref().map(|stored| &stored.claim).filter(|_| !moves);
+        let shown = |claim: &crate::lock::Claim| {
+            let ready = claim.holding.as_ref().map_or(claim.request.ready, |held| held.ready);
+            (ready, claim.ending().is_some())
+        };
+        let is_news = claim.is_none_or(|claim| shown(claim) != shown(old));
+        let by_heartbeat = old.request.heartbeat.is_some();
+        let notify = match claim {
+            _ if by_heartbeat || self.others_show(is_news, plan.moment) => Notify::Always,
+            Some(claim) if claim.holding.is_none() => Notify::No,
+            // Seeing each renewal of a holder is what dates its expiry exactly.
+            _ => Notify::IfQueued,
+        };
+        let position = id.position;
+        let action = match value {
+            Some(value) if moves => Action::MoveBack(id, value),
+            Some(value) => Action::Update(id, value),
+            None => {
+                self.want_read_after_removal(position);
+                Action::Remove(id)
+            }
+        };
+        plan.writes_left -= 1;
+        plan.positions_left -= usize::from(moves);
+        plan.batch.steps.push(Step { key: self.key.clone(), action, notify });
+        plan.batch.purposes.push(Purpose::Write(position, stored, op));
+    }
+
+    /// Whether other processes follow the key, and so want to hear of a write.
+    fn others_show(&self, changes_record: bool, moment: &Moment) -> bool {
+        changes_record && moment.core.serves_cluster && self.key.tag().is_none()
+            || self.key.is_heartbeat()
+    }
+
+    fn record(&self) -> Arc<Record> {
+        Arc::new(self.queue.record(&self.epoch()))
+    }
+
+    fn publish(&mut self, news: Result<Arc<Record>>) {
+        for follower in &mut self.followers {
+            if follower.told.as_ref() != Some(&news) {
+                follower.told = Some(news.clone());
+                (follower.listener)(&self.key, news.clone());
+            }
+        }
+    }
+
+    pub fn has_calls(&self) -> bool {
+        !self.calls.is_empty()
+    }
+
+    pub fn has_renewal(&self) -> bool {
+        self.calls.iter().any(|call| call.op.is_renewal())
+    }
+
+    fn is_awaited(&self) -> bool {
+        !self.waiters.is_empty() || !self.followers.is_empty()
+    }
+
+    /// A lease that depends on this key's exchanges being quick.
+    pub fn lease(&self) -> Option<Duration> {
+        let first = self.queue.claims.front().map(|claim| claim.request().lease);
+        first.into_iter().chain(self.last_lease).min()
+    }
+}

@@ -1,0 +1,265 @@
+//! Taking in what came of a key's steps.
+
+use std::time::Duration;
+
+use super::queue::TrackedClaim;
+use super::{KeyState, Moment, Purpose};
+use crate::engine::call::{Op, Waiter, claim_is_gone};
+use crate::lock::{Claim, Error, Grant, Instant, Result, StoredClaim, Token};
+use crate::store::{Action, EntryId, Epoch, Outcome, Read, Step};
+
+/// How long work that nobody asked for rests after a failure that may pass, and after any other.
+const SHORT_REST: Duration = Duration::from_millis(250);
+const LONG_REST: Duration = Duration::from_secs(5);
+
+impl KeyState {
+    /// Takes the outcomes of the steps that `prepare` added, which were sent at `sent`.
+    pub fn complete(
+        &mut self,
+        steps: impl Iterator<Item = (Step, Purpose, Result<Outcome>)>,
+        epoch: Option<Epoch>,
+        sent: Instant,
+        moment: &Moment,
+    ) {
+        if let Some(epoch) = epoch
+            && self.epoch.replace(epoch).is_some_and(|old| old.start != epoch.start)
+        {
+            self.begin_epoch();
+        }
+        // Waiters are looked at last, when the reads that follow their writes are in.
+        let (mut written, mut failure) = (None, None);
+        for (step, purpose, outcome) in steps {
+            match self.take_outcome(step.action, purpose, outcome, sent, moment) {
+                Ok(None) => {}
+                Ok(Some(next)) => {
+                    if let Some((position, earlier)) = written.replace(next) {
+                        self.reconsider_later(position, earlier);
+                    }
+                }
+                Err(error) => failure = Some(error),
+            }
+        }
+        if let Some(error) = &failure {
+            self.fail(error, moment);
+        }
+        self.check_order(moment);
+        if let Some((position, waiter)) = written {
+            self.consider(position, waiter, moment);
+        }
+        self.reconsider(moment);
+        self.review(moment);
+        if failure.is_none() {
+            self.tell_followers(moment);
+        }
+    }
+
+    /// Gives the waiter whose entry was written, with that entry's position.
+    fn take_outcome(
+        &mut self,
+        action: Action,
+        purpose: Purpose,
+        outcome: Result<Outcome>,
+        sent: Instant,
+        moment: &Moment,
+    ) -> Result<Option<(Token, Waiter)>> {
+        let unexpected = || Error::Corrupt("the store's answer does not fit the request".into());
+        match (purpose, outcome, action) {
+            (Purpose::Read, Ok(Outcome::Read(entries)), Action::Read(read)) => {
+                self.take_read(&read, entries, None, sent, moment).map(|()| None)
+            }
+            (Purpose::Read, outcome, action) => {
+                if let Action::Read(read) = action {
+                    self.reads.want(read.after, read.up_to);
+                }
+                let error = outcome.err().unwrap_or_else(unexpected);
+                if !matches!(error, Error::Unreachable(_)) {
+                    self.damage = Some(error.clone());
+                }
+                Err(error)
+            }
+            (Purpose::Append(stored, mut waiter, after), Ok(Outcome::Written(id, ahead)), _) => {
+                let position = id.position;
+                self.bought(&mut waiter, &stored.claim, sent);
+                waiter.appended = true;
+                self.add_own(TrackedClaim::new(id, stored, moment.now), moment);
+                match (after, ahead) {
+                    (Some(after), Some(ahead)) => {
+                        let read = Read { after, up_to: position - 1, fresh: false, ..Read::ALL };
+                        if let Err(error) = self.take_read(&read, ahead, Some(position), sent, moment)
+                        {
+                            self.fail(&error, moment);
+                        }
+                    }
+                    (Some(_), None) => self.reads.want_all(),
+                    (None, _) => {}
+                }
+                Ok(Some((position, waiter)))
+            }
+            (Purpose::Append(_, waiter, _), outcome, _) => {
+                let error = outcome.err().unwrap_or_else(unexpected);
+                waiter.answer(Err(error.clone()));
+                // The entry may have been made all the same, and must not stay behind.
+                if matches!(error, Error::Unreachable(_)) {
+                    self.reads.want(self.queue.complete_up_to, Read::END);
+                    self.rest(&error, moment);
+                }
+                Ok(None)
+            }
+            (Purpose::Write(position, Some(stored), op), Ok(Outcome::Written(id, _)), _) => {
+                Ok(self.take_write(position, id, stored, op, sent, moment))
+            }
+            (Purpose::Write(position, None, op), Ok(Outcome::Removed), _) => {
+                self.take_removal(position, op, moment);
+                Ok(None)
+            }
+            (Purpose::Write(position, _, op), outcome, _) => {
+                self.reads.want(position - 1, position);
+                self.reads.fresh = true;
+                match (outcome, op) {
+                    (Ok(Outcome::Missed), Some(Op::Withdraw(waiter, ..))) => {
+                        self.call(Op::Stay(waiter));
+                    }
+                    (Ok(Outcome::Missed), op) => op.into_iter().for_each(|op| self.call(op)),
+                    (outcome, op) => {
+                        let error = outcome.err().unwrap_or_else(unexpected);
+                        // The next write need not wait for the read: at worst it misses.
+                        if let Some(index) = self.queue.index_of(position) {
+                            self.queue.claims[index].in_doubt = false;
+                        }
+                        op.into_iter().for_each(|op| op.fail(error.clone()));
+                        return Err(error);
+                    }
+                }
+                Ok(None)
+            }
+        }
+    }
+
+    /// Adds an entry that this process has just appended or sent to the back.
+    fn add_own(&mut self, mut entry: TrackedClaim, moment: &Moment) {
+        (entry.written_here, entry.never_told) = (true, true);
+        let position = entry.position();
+        self.order.is_unchecked |= self.queue.insert(entry);
+        self.is_long |= self.queue.claims.len() > super::SHORT_QUEUE;
+        self.watch_expiry(self.queue.index_from(position), moment);
+    }
+
+    fn take_write(
+        &mut self,
+        position: Token,
+        id: EntryId,
+        stored: StoredClaim,
+        op: Option<Op>,
+        sent: Instant,
+        moment: &Moment,
+    ) -> Option<(Token, Waiter)> {
+        let (lease, moved_to) = (self.lease_bought(&stored.claim), id.position);
+        let mut waiting = None;
+        match op {
+            Some(Op::Join(mut waiter) | Op::Stay(mut waiter)) => {
+                self.bought(&mut waiter, &stored.claim, sent);
+                waiting = Some((position, waiter));
+            }
+            Some(Op::Renew { token, reply, .. }) => {
+                let _ = reply.send(Ok(Grant { token, valid_for: lease, lease }));
+            }
+            Some(Op::Leave { reply, .. } | Op::Adopt { reply, .. }) => drop(reply.send(Ok(()))),
+            _ => {}
+        }
+        if moved_to != position {
+            self.queue.remove(position);
+            self.add_own(TrackedClaim::new(id, stored, moment.now), moment);
+            self.order.note_move(position);
+            for waiter in self.waiters.remove(&position).into_iter().flatten() {
+                self.reconsider_later(moved_to, waiter);
+            }
+        } else if let Some(index) = self.queue.index_of(position) {
+            self.queue.claims[index].replace(id, stored, true, moment.now);
+            self.watch_expiry(index, moment);
+        }
+        waiting
+    }
+
+    fn take_removal(&mut self, position: Token, op: Option<Op>, moment: &Moment) {
+        self.queue.remove(position);
+        self.reads.note_progress(1, moment.now);
+        match op {
+            Some(Op::Leave { ticket, keep_for, reply }) => {
+                for waiter in self.waiters.remove(&position).into_iter().flatten() {
+                    waiter.answer(Err(claim_is_gone()));
+                }
+                match self.queue.find(&ticket.id) {
+                    // A repeated join has left a second entry, which never held.
+                    Some(_) if keep_for.is_none() => self.call(Op::Leave { ticket, keep_for, reply }),
+                    _ => drop(reply.send(Ok(()))),
+                }
+            }
+            Some(Op::Withdraw(waiter, _, Some(answer))) => waiter.answer(*answer),
+            Some(Op::Withdraw(waiter, _, None)) => self.call(Op::Join(waiter)),
+            _ => {}
+        }
+        self.look_up_waiters(position);
+    }
+
+    /// The time that a write bought a claim. One that lives by a heartbeat buys none of its own.
+    fn lease_bought(&self, claim: &Claim) -> Duration {
+        match claim.request.heartbeat {
+            Some(_) => Duration::ZERO,
+            // The pause after a failover covers no more than the backend's limit.
+            None => claim.request.lease.min(self.epoch().max_lease),
+        }
+    }
+
+    fn bought(&self, waiter: &mut Waiter, claim: &Claim, sent: Instant) {
+        waiter.lease = self.lease_bought(claim);
+        // A prompt answer counts from the call's arrival, and so is valid for exactly a lease.
+        if !waiter.lease.is_zero() && sent - waiter.arrived > waiter.lease / 10 {
+            waiter.renewed = sent;
+        }
+    }
+
+    /// The server may have lost writes, so entries may have come back ahead of those that are known.
+    fn begin_epoch(&mut self) {
+        for entry in &mut self.queue.claims {
+            (entry.admitted, entry.never_told) = (false, false);
+        }
+        self.queue.complete_up_to = 0;
+        self.reads.forget_whole();
+        self.reads.want_all();
+    }
+
+    /// Gives the error to every call that is not yet in the queue. Waiters go on waiting.
+    pub fn fail(&mut self, error: &Error, moment: &Moment) {
+        // A withdrawal does not need the key to be readable, and must not leave its entry behind.
+        let passes = matches!(error, Error::Unreachable(_));
+        let fails = |call: &mut super::Call| passes || !matches!(call.op, Op::Withdraw(..));
+        self.calls.extract_if(.., fails).for_each(|call| call.op.fail(error.clone()));
+        self.publish(Err(error.clone()));
+        if !self.followers.is_empty() {
+            self.reads.want_all();
+        }
+        self.rest(error, moment);
+    }
+
+    fn rest(&mut self, error: &Error, moment: &Moment) {
+        let passes = matches!(error, Error::Unreachable(_));
+        self.resting_until = moment.now + if passes { SHORT_REST } else { LONG_REST };
+        if passes {
+            self.excuse_heartbeat(moment.now);
+            // This process cleans up after its own claims, however long the backend is away.
+            if self.last_lease.is_some() && !self.queue.claims.is_empty() {
+                self.used_at = Some(moment.now);
+            }
+        }
+    }
+
+    fn tell_followers(&mut self, moment: &Moment) {
+        let is_whole = self.reads.has_read_whole()
+            && self.queue.complete_up_to >= self.queue.last_position()
+            && self.damage.is_none();
+        // A grant that is about to be written is shown with the release that led to it.
+        if !self.followers.is_empty() && is_whole && self.grants_to_write(moment).is_empty() {
+            self.publish(Ok(self.record()));
+        }
+    }
+}

@@ -1,0 +1,310 @@
+//! What this process knows of one key's entries.
+//!
+//! Entries join only at the back. So the list below may still have entries that are gone, but up to
+//! [`KnownQueue::complete_up_to`] it lacks none.
+
+use std::cmp::Reverse;
+use std::collections::{HashSet, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::engine::monitor::Monitor;
+use crate::lock::{
+    self, Claim, Ending, Error, Holding, Instant, Rank, Record, Request, Result, StoredClaim,
+    Token, WallTime,
+};
+use crate::store::{Content, Entry, EntryId, Epoch, Read};
+
+/// One entry, and what this process has observed of it.
+pub struct TrackedClaim {
+    pub id: EntryId,
+    pub stored: StoredClaim,
+    /// When its present version was first seen, which was after that was written.
+    pub first_seen: Instant,
+    /// When a read from the front last showed it. That read was sent at this time.
+    pub front_read_at: Option<Instant>,
+    /// This process wrote its present version, and has sent no write of it since.
+    pub written_here: bool,
+    /// No process has told its owner that it holds, up to its present version.
+    pub never_told: bool,
+    /// A read from the front showed it admitted.
+    pub admitted: bool,
+    /// When this process saw it become admitted.
+    pub admitted_at: Option<WallTime>,
+    /// The next exchange writes it, or a write has missed it. Either way its version is unknown.
+    pub in_doubt: bool,
+    /// When its expiry is next looked at, if it is.
+    pub timer: Option<Instant>,
+    pub monitor: Option<Arc<Monitor>>,
+}
+
+impl TrackedClaim {
+    pub fn new(id: EntryId, stored: StoredClaim, now: Instant) -> Self {
+        Self {
+            id,
+            stored,
+            first_seen: now,
+            front_read_at: None,
+            written_here: false,
+            never_told: false,
+            admitted: false,
+            admitted_at: None,
+            in_doubt: false,
+            timer: None,
+            monitor: None,
+        }
+    }
+
+    pub fn position(&self) -> Token {
+        self.id.position
+    }
+
+    pub fn claim(&self) -> &Claim {
+        &self.stored.claim
+    }
+
+    pub fn request(&self) -> &Request {
+        &self.stored.claim.request
+    }
+
+    pub fn lives_by_heartbeat(&self) -> bool {
+        self.request().heartbeat.is_some()
+    }
+
+    /// Whether its grant is written in it.
+    pub fn has_grant(&self) -> bool {
+        self.claim().holding.is_some()
+    }
+
+    /// The token that it has, or would get.
+    pub fn token(&self) -> Token {
+        let unwritten = if self.claim().is_foreign() { 0 } else { self.position() };
+        self.claim().token().unwrap_or(unwritten)
+    }
+
+    pub fn rank(&self) -> Rank {
+        let arrival = self.stored.arrival.unwrap_or(self.position());
+        Rank { priority: Reverse(self.request().priority), arrival }
+    }
+
+    /// Whether it is known that nobody works under it. A claim that lives by a heartbeat holds only
+    /// once its grant is written.
+    pub fn is_surely_waiting(&self) -> bool {
+        !self.has_grant() && (self.never_told || self.lives_by_heartbeat())
+    }
+
+    /// Whether a write over its present version may take it out of its place.
+    pub fn may_lose_place(&self) -> bool {
+        self.is_surely_waiting() && (self.written_here || self.lives_by_heartbeat())
+    }
+
+    /// Whether it counts as a holder once it is admitted.
+    pub fn holds_if_admitted(&self, epoch: &Epoch) -> bool {
+        let is_paused = epoch.paused_for.is_some() && self.position() >= epoch.start;
+        self.has_grant() || !self.lives_by_heartbeat() && !is_paused
+    }
+
+    /// Its claim with its grant. `since` dates a grant that this process did not see begin.
+    pub fn granted(&self, since: WallTime) -> Claim {
+        let mut claim = self.claim().clone();
+        let (since, ready) = (self.admitted_at.unwrap_or(since), claim.request.ready);
+        let grant = || Box::new(Holding { token: self.token(), since, ready, ending: None });
+        claim.holding.get_or_insert_with(grant);
+        claim
+    }
+
+    /// When it will have expired unless it is written again, as far as is known.
+    pub fn expiry(&self, now: Instant, wall: WallTime) -> Option<Instant> {
+        let claim = self.claim();
+        match claim.ending() {
+            // The monotonic bound frees the lock even if this wall clock is far behind.
+            Some(&Ending::KeptUntil(until)) => {
+                Some((now + (until - wall)).min(self.first_seen + (until - claim.renewed_at)))
+            }
+            _ if claim.is_foreign() => None,
+            _ if self.lives_by_heartbeat() => {
+                let ended_at = self.monitor.as_ref()?.ended_at()?;
+                Some(ended_at + claim.outlasts_heartbeat_by().unwrap_or_default())
+            }
+            _ => Some(self.first_seen + claim.request.lease),
+        }
+    }
+
+    /// Whether it has missed a renewal.
+    pub fn is_overdue(&self, now: Instant) -> bool {
+        let has_lease = !self.lives_by_heartbeat() && self.claim().ending().is_none();
+        has_lease && now > self.first_seen + self.request().lease / 2
+    }
+
+    /// Takes a new version, which this process wrote or has read.
+    pub fn replace(&mut self, id: EntryId, stored: StoredClaim, written_here: bool, now: Instant) {
+        // Only an owner's write can lead to a grant, so a rewrite by others tells nobody anything.
+        let owners_version = self.stored.owners_version.unwrap_or(self.id.version);
+        self.never_told &= written_here || stored.owners_version == Some(owners_version);
+        if stored.claim.request.heartbeat != self.request().heartbeat {
+            self.monitor = None;
+        }
+        (self.id, self.stored, self.first_seen) = (id, stored, now);
+        (self.written_here, self.in_doubt) = (written_here, false);
+    }
+}
+
+/// What a read changed.
+#[derive(Default)]
+pub struct Merged {
+    /// The positions that are gone.
+    pub gone: Vec<Token>,
+    /// Some waiter may be ahead of its turn.
+    pub may_be_out_of_turn: bool,
+    /// Another process is about to send a waiter to the back.
+    pub is_being_reordered: bool,
+    /// Why an entry was left out.
+    pub damage: Option<Error>,
+}
+
+#[derive(Default)]
+pub struct KnownQueue {
+    /// In order of position.
+    pub claims: VecDeque<TrackedClaim>,
+    pub complete_up_to: Token,
+}
+
+impl KnownQueue {
+    /// The index of the first entry at or after `position`.
+    pub fn index_from(&self, position: Token) -> usize {
+        self.claims.partition_point(|claim| claim.position() < position)
+    }
+
+    pub fn index_of(&self, position: Token) -> Option<usize> {
+        self.claims.binary_search_by_key(&position, TrackedClaim::position).ok()
+    }
+
+    /// The indices of the entries after one position, up to another.
+    pub fn between(&self, after: Token, up_to: Token) -> Range<usize> {
+        self.index_from(after + 1)..self.index_from(up_to + 1)
+    }
+
+    /// The entry of the claim with this id. If repeated joins made several, the first counts.
+    pub fn find(&self, id: &str) -> Option<usize> {
+        self.claims.iter().position(|claim| claim.claim().id() == id)
+    }
+
+    pub fn last_position(&self) -> Token {
+        self.claims.back().map_or(0, TrackedClaim::position)
+    }
+
+    /// How many entries are admitted. Entries that are gone can only make it too few.
+    pub fn admitted(&self) -> usize {
+        lock::admitted(self.claims.iter().map(TrackedClaim::request))
+    }
+
+    /// The entries of which one must leave before the one at `index` can hold.
+    pub fn in_the_way(&self, index: usize) -> Range<usize> {
+        let ahead = self.claims.range(..index).rev().map(TrackedClaim::request);
+        let nearest_first = lock::in_the_way(self.claims[index].request(), ahead);
+        index - nearest_first.end..index - nearest_first.start
+    }
+
+    /// Adds an entry, and says whether it outranks the one ahead of it.
+    pub fn insert(&mut self, claim: TrackedClaim) -> bool {
+        let index = self.index_from(claim.position());
+        let outranks = index > 0 && claim.rank() < self.claims[index - 1].rank();
+        self.claims.insert(index, claim);
+        outranks
+    }
+
+    pub fn remove(&mut self, position: Token) -> Option<TrackedClaim> {
+        self.claims.remove(self.index_of(position)?)
+    }
+
+    /// Makes `entries` the only ones after one position and up to another.
+    /// `now` must be after they were received.
+    pub fn merge(&mut self, after: Token, up_to: Token, entries: Vec<Entry>, now: Instant) -> Merged {
+        let (mut merged, mut index) = (Merged::default(), self.index_from(after + 1));
+        let last_read = entries.last().map_or(0, |entry| entry.id.position);
+        let mut moved = HashSet::new();
+        for Entry { id, content } in entries {
+            self.remove_before(index, id.position, &mut merged);
+            let known = self.claims.get_mut(index).filter(|known| known.position() == id.position);
+            match known {
+                Some(known) if known.id.version == id.version => {
+                    (known.id, known.in_doubt) = (id, false);
+                }
+                known => {
+                    let stored = match decode(content) {
+                        Ok(stored) => stored,
+                        Err(error) => {
+                            merged.damage = Some(error);
+                            continue;
+                        }
+                    };
+                    if let Some(known) = known {
+                        merged.is_being_reordered |= stored.owners_version.is_some();
+                        known.replace(id, stored, false, now);
+                    } else {
+                        moved.extend(stored.arrival.filter(|_| after > 0));
+                        merged.may_be_out_of_turn |= self.insert(TrackedClaim::new(id, stored, now));
+                    }
+                }
+            }
+            index += 1;
+        }
+        self.remove_before(index, up_to + 1, &mut merged);
+        if !moved.is_empty() {
+            // An entry that was sent to the back has left a place that this read did not cover.
+            let has_left = |claim: &TrackedClaim| {
+                claim.position() <= after && moved.contains(&claim.rank().arrival)
+            };
+            merged.gone.extend(self.claims.iter().filter(|c| has_left(c)).map(|c| c.position()));
+            self.claims.retain(|claim| !has_left(claim));
+        }
+        if merged.damage.is_some() {
+            self.complete_up_to = 0;
+        } else if after <= self.complete_up_to {
+            let end = if up_to == Read::END { last_read } else { up_to };
+            self.complete_up_to = self.complete_up_to.max(end);
+        }
+        merged
+    }
+
+    fn remove_before(&mut self, index: usize, position: Token, merged: &mut Merged) {
+        let end = self.index_from(position).max(index);
+        merged.gone.extend(self.claims.drain(index..end).map(|claim| claim.position()));
+    }
+
+    /// The holders, and then the waiters in the order in which they are served.
+    pub fn record(&self, epoch: &Epoch) -> Record {
+        let (admitted, mut ids) = (self.admitted(), HashSet::new());
+        let (mut claims, mut waiters) = (Vec::with_capacity(self.claims.len()), Vec::new());
+        for (index, entry) in self.claims.iter().enumerate() {
+            if self.claims.len() > 1 && !ids.insert(entry.claim().id()) && !entry.claim().is_foreign()
+            {
+                continue;
+            }
+            if index < admitted && entry.holds_if_admitted(epoch) {
+                claims.push(entry.granted(entry.claim().renewed_at));
+            } else {
+                waiters.push(entry);
+            }
+        }
+        waiters.sort_by_key(|entry| entry.rank());
+        claims.extend(waiters.iter().map(|entry| Claim { holding: None, ..entry.claim().clone() }));
+        Record { claims }
+    }
+}
+
+fn decode(content: Result<Content>) -> Result<StoredClaim> {
+    match content? {
+        Content::Claim(bytes) => StoredClaim::decode(&bytes),
+        Content::Foreign { holder, since } => Ok(Claim::foreign(&holder, since).into()),
+    }
+}
+
+/// Who holds and who waits, given all of a key's entries in order.
+pub fn record_of(entries: Vec<Entry>) -> Result<Record> {
+    let mut queue = KnownQueue::default();
+    match queue.merge(0, Read::END, entries, Instant::default()).damage {
+        Some(error) => Err(error),
+        None => Ok(queue.record(&Epoch::default())),
+    }
+}

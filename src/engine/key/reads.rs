@@ -1,0 +1,309 @@
+//! Which parts of a key to read, and what follows from a read.
+//!
+//! A short queue is always read whole. In a long one a waiter reads only the few entries just ahead
+//! of it, and reads from the front only when one of those has gone. So neither a renewal nor a
+//! handover costs more as the queue grows.
+
+use std::time::Duration;
+
+use super::{KeyState, Moment, Plan, Purpose, SHORT_QUEUE};
+use crate::engine::call::Waiter;
+use crate::lock::{Instant, Result, Token};
+use crate::store::{Action, Change, Entry, EntryId, Feed, Interest, Notify, Read, Step};
+
+/// How many entries a waiter in a long queue reads just ahead of itself, and at the front.
+const NEIGHBOURS: usize = 3;
+/// The most ranges in one exchange, and the most entries that a read names one by one.
+const FEW: usize = 8;
+
+#[derive(Default)]
+pub struct Reads {
+    /// The ranges of positions to read next: after one, up to another.
+    wanted: Vec<(Token, Token)>,
+    /// The next reads must not come from a cache.
+    pub fresh: bool,
+    /// The next reads include the first few entries.
+    wants_head: bool,
+    /// Every entry of the next read is watched for its expiry.
+    pub is_sweep: bool,
+    /// When any part was last read, when the front was, and when the whole key was.
+    pub any_at: Instant,
+    pub front_at: Instant,
+    pub whole_at: Option<Instant>,
+    /// When entries were last seen to leave, and how long each took.
+    pub progress_at: Instant,
+    pub time_per_entry: Duration,
+}
+
+impl Reads {
+    pub fn want(&mut self, after: Token, up_to: Token) {
+        if self.wanted.last() != Some(&(after, up_to)) {
+            self.wanted.push((after, up_to));
+        }
+        // While the store is away, wishes must not pile up.
+        if self.wanted.len() > 1024 {
+            self.join_ranges();
+        }
+    }
+
+    pub fn want_all(&mut self) {
+        self.want(0, Read::END);
+    }
+
+    pub fn are_wanted(&self) -> bool {
+        !self.wanted.is_empty()
+    }
+
+    pub fn has_read_whole(&self) -> bool {
+        self.whole_at.is_some()
+    }
+
+    pub fn forget_whole(&mut self) {
+        self.whole_at = None;
+    }
+
+    pub fn note_progress(&mut self, entries: usize, now: Instant) {
+        self.time_per_entry = (now - self.progress_at) / entries as u32;
+        self.progress_at = now;
+    }
+
+    /// Leaves a few ranges that do not overlap, in order.
+    fn join_ranges(&mut self) {
+        self.wanted.sort_unstable();
+        self.wanted.dedup_by(|(after, up_to), (_, end)| {
+            let overlaps = after <= end;
+            *end = if overlaps { *up_to.max(end) } else { *end };
+            overlaps
+        });
+        if let Some(&(_, end)) = self.wanted.last().filter(|_| self.wanted.len() > FEW) {
+            self.wanted.truncate(FEW);
+            self.wanted[FEW - 1].1 = end;
+        }
+    }
+}
+
+impl KeyState {
+    pub(super) fn plan_reads(&mut self, plan: &mut Plan) {
+        self.poll(plan.moment);
+        // What an append reads says as much as a read from the front would.
+        let appended_after = match plan.batch.purposes.last().zip(plan.batch.steps.last()) {
+            Some((Purpose::Append(_, _, after), step)) if step.key == self.key => *after,
+            _ => None,
+        };
+        let is_simple = !self.reads.fresh && self.followers.is_empty();
+        if appended_after == Some(0) && is_simple && !self.order.needs_whole {
+            self.reads.wanted.clear();
+        }
+        if self.reads.wanted.is_empty() {
+            return;
+        }
+        if !self.is_long || self.damage.is_some() {
+            self.reads.want_all();
+        }
+        self.reads.join_ranges();
+        let fresh = std::mem::take(&mut self.reads.fresh);
+        let head = std::mem::take(&mut self.reads.wants_head) && self.reads.wanted[0].0 > 0;
+        let head = head.then_some(Read { limit: Some(NEIGHBOURS), fresh, ..Read::ALL });
+        let ranges = self.reads.wanted.drain(..).map(|(after, up_to)| {
+            let range = self.queue.between(after, up_to);
+            let is_known = up_to <= self.queue.complete_up_to && range.len() <= FEW;
+            let ids = || self.queue.claims.range(range).map(|claim| claim.id.clone()).collect();
+            Read { after, up_to, limit: None, fresh, known: is_known.then(ids) }
+        });
+        for read in head.into_iter().chain(ranges) {
+            let (key, action) = (self.key.clone(), Action::Read(read));
+            plan.batch.steps.push(Step { key, action, notify: Notify::No });
+            plan.batch.purposes.push(Purpose::Read);
+        }
+    }
+
+    /// Asks for what a waiter's renewal should show: whether it holds, and who ahead is dead.
+    pub(super) fn want_read_for_waiter(&mut self, index: usize, waiter: &Waiter, moment: &Moment) {
+        let entry = self.at(index);
+        let gives_up = waiter.gives_up && waiter.until <= moment.now;
+        if gives_up || entry.has_grant() || index < self.queue.admitted() {
+            self.reads.want(0, entry.position());
+        } else if !self.is_long || !self.waiters.contains_key(&self.at(index - 1).position()) {
+            self.want_neighbours(index, moment);
+        }
+    }
+
+    pub(super) fn want_neighbours(&mut self, index: usize, moment: &Moment) {
+        let after = |index: usize| if index == 0 { 0 } else { self.at(index).position() - 1 };
+        let is_next = index <= self.queue.admitted();
+        let nearest = after(if is_next { 0 } else { index.saturating_sub(NEIGHBOURS) });
+        let in_the_way = self.queue.in_the_way(index);
+        let farther = (!in_the_way.is_empty())
+            .then(|| (after(in_the_way.start), self.at(in_the_way.end - 1).position()));
+        self.reads.want(nearest, self.at(index).position());
+        farther.into_iter().for_each(|(after, up_to)| self.reads.want(after, up_to));
+        self.reads.wants_head |= moment.core.shape.reads_head;
+    }
+
+    /// An entry is leaving. If this process's first waiter may hold then, it reads from the front.
+    pub(super) fn want_read_after_removal(&mut self, position: Token) {
+        if let Some((&first, _)) = self.waiters.first_key_value()
+            && self.blockers.as_ref().is_some_and(|blockers| blockers.contains(&position))
+        {
+            self.reads.want(0, first);
+        }
+    }
+
+    /// Takes in a read. An append's read stops just short of the entry that it made, at `appended`.
+    pub(super) fn take_read(
+        &mut self,
+        read: &Read,
+        entries: Vec<Entry>,
+        appended: Option<Token>,
+        sent: Instant,
+        moment: &Moment,
+    ) -> Result<()> {
+        let (now, after, count) = (moment.now, read.after, entries.len());
+        let last = entries.last().filter(|_| Some(count) == read.limit);
+        let mut up_to = last.map_or(read.up_to, |entry| entry.id.position);
+        let merged = self.queue.merge(after, up_to, entries, now);
+        merged.gone.iter().for_each(|position| self.look_up_waiters(*position));
+        if let Some(error) = merged.damage {
+            self.damage = Some(error.clone());
+            return Err(error);
+        }
+        if let Some(position) = appended {
+            if self.queue.complete_up_to == up_to {
+                self.queue.complete_up_to = position;
+            }
+            // Later entries did not exist yet, so from the front this was a read of the whole key.
+            up_to = if after == 0 { Read::END } else { position };
+        }
+        self.reads.any_at = now;
+        if !merged.gone.is_empty() {
+            self.reads.note_progress(merged.gone.len(), now);
+        }
+        self.order.is_unchecked |= merged.may_be_out_of_turn;
+        self.is_long |= self.queue.claims.len() > SHORT_QUEUE;
+        if after == 0 && up_to == Read::END {
+            self.take_whole(read.fresh, appended.is_none(), moment);
+        } else if merged.is_being_reordered {
+            (self.order.is_unchecked, self.order.needs_whole) = (true, true);
+        }
+        if after > 0 {
+            merged.gone.iter().for_each(|position| self.want_read_after_removal(*position));
+        } else if self.damage.is_none() {
+            self.take_front(up_to, sent, moment);
+        }
+        self.watch_expiries(after, up_to, read.limit.is_some(), moment);
+        Ok(())
+    }
+
+    fn take_whole(&mut self, is_fresh: bool, shows_back: bool, moment: &Moment) {
+        (self.reads.whole_at, self.damage) = (Some(moment.now), None);
+        self.is_long = self.queue.claims.len() > SHORT_QUEUE;
+        let is_outdated = |first: Token| first < self.epoch().start;
+        self.order.is_unchecked |= !self.order.is_fair()
+            || self.queue.claims.front().is_some_and(|first| is_outdated(first.position()));
+        self.order.has_whole_view = true;
+        self.order.needs_whole &= !shows_back;
+        self.calls.iter_mut().for_each(|call| call.confirmed |= is_fresh);
+        if !self.followers.is_empty() {
+            self.remove_copies();
+        }
+    }
+
+    /// Notes who is admitted and who still waits, from a read that began at the front.
+    fn take_front(&mut self, up_to: Token, sent: Instant, moment: &Moment) {
+        let (admitted, epoch) = (self.queue.admitted(), self.epoch());
+        let read = self.queue.between(0, up_to);
+        for (index, entry) in self.queue.claims.range_mut(read).enumerate() {
+            let holds = index < admitted && entry.holds_if_admitted(&epoch);
+            entry.never_told |= entry.written_here && !holds;
+            let was_waiting = entry.front_read_at.is_some() && !entry.admitted;
+            if holds && (was_waiting || entry.never_told) {
+                entry.admitted_at.get_or_insert(moment.wall);
+            }
+            entry.admitted = index < admitted;
+            entry.front_read_at = Some(sent);
+        }
+        self.reads.front_at = moment.now;
+    }
+
+    /// Takes a store's word that the key has changed. That only ever leads to a read.
+    pub fn hear(&mut self, change: &Change, moment: &Moment) {
+        let is_followed = !self.followers.is_empty();
+        match *change {
+            Change::Written(_, position, version) => {
+                let known = self.queue.index_of(position).map(|index| self.at(index));
+                let is_blocker = self.blockers.as_ref().is_some_and(|b| b.contains(&position));
+                // The operator's Lease store reads from memory, which costs less than a miss.
+                let is_free = moment.core.serves_cluster && self.key.is_heartbeat();
+                match known {
+                    Some(known) if Some(known.id.version) == version => {}
+                    None if is_followed && position > self.queue.complete_up_to => {
+                        self.reads.want(self.queue.complete_up_to, Read::END);
+                    }
+                    _ if is_followed || is_blocker => self.reads.want(position - 1, position),
+                    Some(_) if is_free && moment.core.shape.feed == Feed::Complete => {
+                        self.reads.want_all();
+                    }
+                    _ => {}
+                }
+            }
+            Change::Removed(_, position) if self.queue.index_of(position).is_none() => {}
+            Change::Removed(_, position) => {
+                self.want_read_after_removal(position);
+                if is_followed || self.waiters.contains_key(&position) {
+                    // The entry may have been sent to the back.
+                    self.reads.want(position - 1, position);
+                    self.reads.want(self.queue.complete_up_to, Read::END);
+                } else {
+                    self.queue.remove(position);
+                    self.reads.note_progress(1, moment.now);
+                }
+            }
+            Change::Touched(_) | Change::Resync => {
+                if *change == Change::Resync {
+                    self.excuse_heartbeat(moment.now);
+                }
+                match self.first_waiter() {
+                    _ if is_followed => self.reads.want_all(),
+                    Some(index) => self.want_neighbours(index, moment),
+                    None => {}
+                }
+            }
+        }
+    }
+
+    /// Tells the store which changes matter now, if that is news to it.
+    pub fn declare_interest(&mut self, moment: &Moment) {
+        // Interest outlasts a waiter, since a busy key's waiters come and go.
+        if !self.is_awaited() {
+            return;
+        }
+        let few_wait = self.is_long && self.followers.is_empty() && self.waiters.len() <= FEW / 2;
+        let blockers = self.blockers.as_ref().filter(|_| few_wait);
+        let blockers = blockers.map(|range| self.queue.between(range.start() - 1, *range.end()));
+        let interest = match (blockers.filter(|range| range.len() <= SHORT_QUEUE), &self.interest) {
+            (Some(range), declared) => {
+                let ids = self.queue.claims.range(range).map(|claim| &claim.id);
+                let position = |id: &EntryId| id.position;
+                if let Interest::Entries(declared) = declared
+                    && declared.iter().map(position).eq(ids.clone().map(position))
+                {
+                    return;
+                }
+                Interest::Entries(ids.cloned().collect())
+            }
+            (None, Interest::Key) => return,
+            (None, Interest::Entries(_)) if few_wait && self.blockers.is_none() => return,
+            (None, _) => Interest::Key,
+        };
+        moment.core.store.set_interest(&self.key, interest.clone());
+        self.interest = interest;
+    }
+
+    /// Tells the store that this process has no more use for the key.
+    pub fn close(&self, moment: &Moment) {
+        if self.interest != Interest::None {
+            moment.core.store.set_interest(&self.key, Interest::None);
+        }
+        moment.core.store.forget(&self.key);
+    }
+}

@@ -1,0 +1,132 @@
+//! When a key next has something to do.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use super::{KeyState, Moment, SHORT_QUEUE};
+use crate::lock::Instant;
+use crate::store::{Feed, Pace};
+
+const FASTEST_POLL: Duration = Duration::from_millis(1);
+const NEXT_IN_LINE_POLL: Duration = Duration::from_millis(8);
+/// A waiter further back polls at most this long apart for each waiter ahead of it.
+const POLL_PER_PLACE: Duration = Duration::from_millis(16);
+const PROMPT_POLL: Duration = Duration::from_millis(125);
+const RELAXED_POLL: Duration = Duration::from_secs(5);
+const RELAXED_POLL_WITHOUT_HINTS: Duration = Duration::from_secs(2);
+/// How often to ask whether a pause is over early, as after `dlock init`.
+const PAUSE_CHECK: Duration = Duration::from_secs(1);
+/// How long a free key is remembered, since a busy one is about to be taken again.
+const LINGER: Duration = Duration::from_millis(100);
+/// For a key that is followed, and needs no timer.
+const NEVER: Instant = Instant(Duration::MAX);
+
+impl KeyState {
+    /// When to call `prepare` again. None when the key can be forgotten.
+    pub fn next_wake(&mut self, moment: &Moment) -> Option<Instant> {
+        let now = moment.now;
+        if self.has_calls() {
+            return Some(now);
+        }
+        let kept_until = self.kept_until().filter(|until| now < *until)?;
+        if self.timers.len() > 4 * self.queue.claims.len() {
+            self.timers.retain(|Reverse((_, position))| self.queue.index_of(*position).is_some());
+        }
+        let timer = self.timers.peek().map(|Reverse((at, _))| *at);
+        let has_writes = self.damage.is_none()
+            && (!self.expired.is_empty() || !self.grants_to_write(moment).is_empty());
+        let chores = [
+            (has_writes || self.reads.are_wanted()).then_some(now),
+            self.order.next_step_at(now).filter(|_| self.damage.is_none()),
+            self.waiters_poll_at(moment),
+            self.followers_poll_at(moment),
+        ];
+        let chores = chores.into_iter().flatten().min().map(|at| at.max(self.resting_until));
+        timer.into_iter().chain(chores).chain([kept_until]).min()
+    }
+
+    fn kept_until(&self) -> Option<Instant> {
+        if self.is_awaited() {
+            return Some(NEVER);
+        }
+        // Long enough to see any claim expire, so that callers who only try get in eventually.
+        let is_free = self.queue.claims.is_empty() && !self.reads.are_wanted();
+        let longest = self.longest_lease.max(self.last_lease.unwrap_or(RELAXED_POLL));
+        Some(self.used_at? + if is_free { LINGER } else { longest * 2 })
+    }
+
+    pub(super) fn ring_timers(&mut self, moment: &Moment) {
+        while let Some(&Reverse((at, position))) = self.timers.peek()
+            && at <= moment.now
+        {
+            self.timers.pop();
+            self.check_expiry(position, moment);
+            self.reconsider_at(position, moment);
+        }
+    }
+
+    /// Asks for a read if it is time to look for a change that the store would not report.
+    pub(super) fn poll(&mut self, moment: &Moment) {
+        let is_due = |at: Option<Instant>| at.is_some_and(|at| at <= moment.now);
+        if is_due(self.followers_poll_at(moment)) {
+            self.reads.want_all();
+        }
+        if let Some(index) = self.first_waiter().filter(|_| is_due(self.waiters_poll_at(moment))) {
+            self.want_neighbours(index, moment);
+        }
+    }
+
+    fn pause_check(&self) -> Option<Duration> {
+        self.epoch?.paused_for.map(|left| left.clamp(NEXT_IN_LINE_POLL, PAUSE_CHECK))
+    }
+
+    fn waiters_poll_at(&self, moment: &Moment) -> Option<Instant> {
+        let (index, reads) = (self.first_waiter()?, &self.reads);
+        let interval = match index.checked_sub(self.queue.admitted()) {
+            None => self.pause_check()?,
+            Some(_) if moment.core.shape.feed != Feed::None => return None,
+            // A lock that has just changed hands is likely to do so again.
+            Some(0) => {
+                ((reads.any_at - reads.progress_at) / 4).clamp(FASTEST_POLL, NEXT_IN_LINE_POLL)
+            }
+            // It looks again when about half of those ahead should have had their turn.
+            Some(ahead) => {
+                let per_place = reads.time_per_entry.max(reads.any_at - reads.progress_at) / 2;
+                per_place.clamp(FASTEST_POLL, POLL_PER_PLACE) * ahead as u32
+            }
+        };
+        Some(reads.any_at + interval)
+    }
+
+    fn followers_poll_at(&self, moment: &Moment) -> Option<Instant> {
+        let checked_at = self.reads.whole_at.filter(|_| !self.followers.is_empty())?;
+        let claims = &self.queue.claims;
+        let prompt = self.followers.iter().any(|follower| follower.pace == Pace::Prompt);
+        let relaxed = |longest: Duration| {
+            let leases = claims.iter().take(SHORT_QUEUE).map(|claim| claim.request().lease / 3);
+            leases.fold(longest, Duration::min)
+        };
+        // The longer the queue, the more a read of all of it costs.
+        let cost = 1 + (claims.len() / SHORT_QUEUE) as u32;
+        let interval = match moment.core.shape.feed {
+            Feed::Complete => None,
+            Feed::None if prompt || claims.len() > self.queue.admitted() => {
+                let quiet_for = checked_at - self.reads.progress_at;
+                if quiet_for < PROMPT_POLL {
+                    return Some(checked_at + (quiet_for / 2).max(FASTEST_POLL * 2) * cost);
+                }
+                Some(PROMPT_POLL * cost)
+            }
+            Feed::None => Some(relaxed(RELAXED_POLL_WITHOUT_HINTS)),
+            Feed::Hints if prompt => Some(PROMPT_POLL * 2 * cost),
+            Feed::Hints => Some(relaxed(RELAXED_POLL)),
+        };
+        let pause_check = self.pause_check().filter(|_| !claims.is_empty());
+        // On a common grid, the polls of many keys share a batch.
+        let on_grid = interval.map(|interval| {
+            let at = checked_at + interval;
+            at - Duration::from_nanos((at.0.subsec_nanos() % PROMPT_POLL.subsec_nanos()).into())
+        });
+        on_grid.into_iter().chain(pause_check.map(|left| checked_at + left)).min()
+    }
+}

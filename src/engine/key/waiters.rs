@@ -1,0 +1,224 @@
+//! Telling waiters where they stand, and writing the grants of claims that live by a heartbeat.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::calls::queue_is_full;
+use super::{KeyState, Moment, Plan};
+use crate::engine::call::{Op, Verdict, Waiter};
+use crate::lock::{Error, Grant, MAX_CLAIMS, Token};
+
+/// How long the answer to a wait that is over is put off for reads and writes that may grant it.
+const LONGEST_DELAY: Duration = Duration::from_secs(1);
+
+impl KeyState {
+    /// Answers a waiter, renews its claim, or keeps it until something changes.
+    pub(super) fn consider(&mut self, position: Token, mut waiter: Waiter, moment: &Moment) {
+        let Some(index) = self.queue.index_of(position) else { return self.call(Op::Stay(waiter)) };
+        if waiter.appended {
+            let refusal = match &self.damage {
+                Some(error) => Some(Some(error.clone())),
+                None if self.queue.complete_up_to < position => {
+                    self.reads.want_all();
+                    return self.reconsider_later(position, waiter);
+                }
+                None if self.queue.find(&waiter.request.ticket.id) != Some(index) => Some(None),
+                None => (index >= MAX_CLAIMS).then(|| Some(queue_is_full())),
+            };
+            waiter.appended = false;
+            if let Some(error) = refusal {
+                let answer = error.map(|error| Box::new(Err(error)));
+                return self.call(Op::Withdraw(waiter, position, answer));
+            }
+        }
+        if waiter.reply.is_closed() {
+            return;
+        }
+        let entry = self.at(index);
+        if let Some(error) = self.damage.clone().or_else(|| entry.claim().check_live().err()) {
+            return waiter.answer(Err(error));
+        }
+        // In the writes that a failover lost, such a claim may have ended, and a higher token been
+        // given out. So it must start again.
+        let is_outdated = match entry.admitted {
+            true => entry.token() < self.epoch().start && !self.order.holds_back(position),
+            false => entry.has_grant() && !self.reads.are_wanted(),
+        };
+        if is_outdated {
+            let cause = "it may have been granted before the backend failed over";
+            return waiter.answer(Err(Error::Lost(cause.into())));
+        }
+        if entry.admitted && entry.has_grant() || self.may_be_granted(index) {
+            return self.grant(index, waiter, moment);
+        }
+        self.wait_or_answer(index, waiter, moment);
+    }
+
+    /// Whether the entry may be told, for the first time, that it holds.
+    pub(super) fn may_be_granted(&self, index: usize) -> bool {
+        let (entry, epoch) = (self.at(index), self.epoch());
+        entry.admitted
+            && epoch.paused_for.is_none()
+            && entry.position() >= epoch.start
+            && !self.order.holds_back(entry.position())
+    }
+
+    fn grant(&mut self, index: usize, waiter: Waiter, moment: &Moment) {
+        let (entry, lease) = (&mut self.queue.claims[index], waiter.lease);
+        let is_ours = entry.written_here && entry.stored.owners_version.is_none();
+        let is_safe = match entry.lives_by_heartbeat() {
+            true => entry.has_grant(),
+            false => (is_ours || entry.has_grant()) && moment.now < waiter.renewed + lease / 2,
+        };
+        if !is_safe {
+            return self.call(Op::Stay(waiter));
+        }
+        entry.never_told = false;
+        entry.admitted_at.get_or_insert(moment.wall);
+        let valid_for = waiter.renewed - waiter.arrived + lease;
+        waiter.answer(Ok(Verdict::Held(Grant { token: entry.token(), valid_for, lease })));
+    }
+
+    fn wait_or_answer(&mut self, index: usize, mut waiter: Waiter, moment: &Moment) {
+        let (now, entry) = (moment.now, self.at(index));
+        let position = entry.position();
+        let renew_at = (!waiter.lease.is_zero()).then(|| waiter.renewed + waiter.lease / 3);
+        let mut wake_at = waiter.until;
+        if waiter.until <= now {
+            wake_at = *waiter.answer_by.get_or_insert(now + LONGEST_DELAY);
+            let may_change = self.reads.are_wanted()
+                || !self.expired.is_empty()
+                || self.order.is_unfair_to(position)
+                || !entry.admitted && index < self.queue.admitted();
+            if waiter.gives_up && entry.front_read_at.is_none_or(|at| at < waiter.until) {
+                self.reads.want(0, position);
+                wake_at = wake_at.max(now + LONGEST_DELAY);
+            } else if !may_change || wake_at <= now {
+                return self.end_wait(index, waiter, moment);
+            }
+            self.undecided.push(position);
+        }
+        if renew_at.is_some_and(|renew_at| renew_at <= now) {
+            self.used_at = Some(now);
+            return self.call(Op::Stay(waiter));
+        }
+        self.timers.push(Reverse((renew_at.map_or(wake_at, |at| at.min(wake_at)), position)));
+        self.waiters.entry(position).or_default().push(waiter);
+    }
+
+    fn end_wait(&mut self, index: usize, waiter: Waiter, moment: &Moment) {
+        let entry = self.at(index);
+        if waiter.gives_up && !entry.may_lose_place() {
+            return self.call(Op::Stay(waiter));
+        }
+        let mut record = self.record();
+        // A waiter far back in a long queue may not have seen the front for a long time.
+        if moment.now > self.reads.front_at + entry.request().lease / 2 {
+            Arc::make_mut(&mut record).claims.retain(|claim| claim.holding.is_none());
+        }
+        let (lease, paused_for) = (waiter.lease, self.epoch().paused_for);
+        let verdict = Ok(Verdict::NotHeld { record, lease, paused_for });
+        match waiter.gives_up {
+            true => self.call(Op::Withdraw(waiter, entry.position(), Some(Box::new(verdict)))),
+            false => waiter.answer(verdict),
+        }
+    }
+
+    /// Keeps a waiter until the end of this exchange, or of the next.
+    pub(super) fn reconsider_later(&mut self, position: Token, waiter: Waiter) {
+        self.waiters.entry(position).or_default().push(waiter);
+        self.undecided.push(position);
+    }
+
+    /// Looks at the waiters that were kept for an exchange.
+    pub(super) fn reconsider(&mut self, moment: &Moment) {
+        if self.damage.is_some() {
+            self.undecided.extend(self.waiters.keys());
+        }
+        let mut positions = std::mem::take(&mut self.undecided);
+        positions.sort_unstable();
+        positions.dedup();
+        positions.into_iter().for_each(|position| self.reconsider_at(position, moment));
+    }
+
+    pub(super) fn reconsider_at(&mut self, position: Token, moment: &Moment) {
+        for waiter in self.waiters.remove(&position).into_iter().flatten() {
+            self.consider(position, waiter, moment);
+        }
+    }
+
+    /// The entry at `position` is gone from there, so its waiters must find out where it went.
+    pub(super) fn look_up_waiters(&mut self, position: Token) {
+        for mut waiter in self.waiters.remove(&position).into_iter().flatten() {
+            waiter.appended = false;
+            self.call(Op::Stay(waiter));
+        }
+    }
+
+    /// The index of this process's first waiter.
+    pub(super) fn first_waiter(&self) -> Option<usize> {
+        self.queue.index_of(*self.waiters.first_key_value()?.0)
+    }
+
+    /// Serves the waiters that are admitted, reads to confirm those that seem to be, and notes who
+    /// is in the way of the rest.
+    pub(super) fn review(&mut self, moment: &Moment) {
+        self.blockers = None;
+        if !self.is_awaited() {
+            return;
+        }
+        let admitted = self.queue.admitted();
+        for index in 0..admitted {
+            let entry = self.at(index);
+            let (position, is_awaited) = (entry.position(), self.is_awaited_at(index, moment));
+            if is_awaited && !entry.admitted {
+                self.reads.want(0, position);
+            } else if is_awaited && (self.may_be_granted(index) || position < self.epoch().start) {
+                self.reconsider_at(position, moment);
+            }
+        }
+        let Some(index) = self.first_waiter().filter(|index| *index >= admitted) else { return };
+        let in_the_way = if index == admitted { 0..index } else { self.queue.in_the_way(index) };
+        let (first, last) = (self.at(in_the_way.start), self.at(in_the_way.end - 1));
+        self.blockers = Some(first.position()..=last.position());
+    }
+
+    /// Whether this process has something to do once the entry is admitted.
+    fn is_awaited_at(&self, index: usize, moment: &Moment) -> bool {
+        self.waiters.contains_key(&self.at(index).position()) || self.writes_grant_of(index, moment)
+    }
+
+    /// A follower writes the grants of the claims whose heartbeat this process keeps. No other
+    /// process does, so a claim whose operator is gone never gets a grant that outlasts it.
+    fn writes_grant_of(&self, index: usize, moment: &Moment) -> bool {
+        let entry = self.at(index);
+        let heartbeat = entry.request().heartbeat.as_ref();
+        !self.followers.is_empty()
+            && !entry.has_grant()
+            && heartbeat.is_some_and(|heartbeat| moment.core.keeps(heartbeat))
+    }
+
+    pub(super) fn grants_to_write(&self, moment: &Moment) -> Vec<usize> {
+        if self.followers.is_empty() || self.epoch().paused_for.is_some() {
+            return Vec::new();
+        }
+        let is_due = |&index: &usize| {
+            let entry = self.at(index);
+            self.writes_grant_of(index, moment)
+                && entry.admitted
+                && !self.order.holds_back(entry.position())
+                && self.queue.find(entry.claim().id()) == Some(index)
+        };
+        (0..self.queue.admitted()).filter(is_due).collect()
+    }
+
+    pub(super) fn plan_grants(&mut self, plan: &mut Plan) {
+        for index in self.grants_to_write(plan.moment) {
+            if plan.writes_left > 0 && !self.at(index).in_doubt {
+                let claim = self.at(index).granted(plan.moment.wall);
+                self.write_as_owner(index, Some(claim), None, plan);
+            }
+        }
+    }
+}
