@@ -93,15 +93,30 @@ fn fault(error: sqlx::Error) -> Fault {
 fn sort(error: &dyn DatabaseError, message: String) -> Fault {
     match error.try_downcast_ref().map_or(0, MySqlDatabaseError::number) {
         1146 => Fault::Missing(message),
-        // The null by which a write stops itself; a deadlock; a cluster's certification conflict.
-        1048 | 1213 | 3101 => Fault::Again(message),
-        // Shutting down, killed, timed out, or read-only.
-        1047 | 1053 | 1152 | 1158..=1161 | 1290 | 1317 | 1792 | 1836 | 1927 | 3032 | 4031 => {
+        // The nulls by which a write stops itself.
+        1048 if message.contains("position") => Fault::CounterWasReset,
+        1048 => Fault::Again(message),
+        // A row or table changed under the statement; another process altered the table first;
+        // a deadlock; a cluster's certification conflict.
+        1020 | 1060 | 1213 | 1412 | 1689 | 3101 => Fault::Again(message),
+        // The server, the user or the account has no connection or thread to spare.
+        1040 | 1135 | 1203 | 1226 => Fault::Full(message),
+        // Lock and statement time-outs.
+        1205 | 1969 | 3024 => Fault::Busy(message),
+        // Read-only or offline.
+        1036 | 1290 | 1792 | 1836 | 1874 | 3032 => Fault::Gone(message),
+        // Not ready, shutting down, or killed.
+        1047 | 1053 | 1077..=1080 | 1317 | 1927 | 3168 | 3169 | 4031 => Fault::Gone(message),
+        // A broken or slow network, as the server, a router or ProxySQL sees it.
+        1042 | 1043 | 1152 | 1154..=1161 | 1184 | 2002 | 2003 | 2006 | 2013 | 9001 | 9002 => {
             Fault::Gone(message)
         }
-        // Lack of disk, memory or connections; lock and statement time-outs; a failed commit.
-        1021 | 1037 | 1040 | 1041 | 1114 | 1135 | 1180 | 1203 | 1205 | 1226 | 1969 | 3024
-        | 3100 => Error::Unreachable(message).into(),
+        // Lack of disk, memory, locks or undo slots.
+        3 | 5 | 1021 | 1026 | 1030 | 1037 | 1041 | 1114 | 1206 | 1637 => {
+            Error::Unreachable(message).into()
+        }
+        // A failed commit or rollback, or an error that the server calls unknown or temporary.
+        1105 | 1180 | 1181 | 1297 | 1598 | 3100 => Error::Unreachable(message).into(),
         // A syntax error quotes the script, and means only that the server is too old.
         1064 => Error::Refused("dlock needs MySQL 8.0 or MariaDB 10.5, or later".into()).into(),
         _ => Error::Refused(message).into(),

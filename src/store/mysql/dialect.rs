@@ -4,16 +4,19 @@
 use async_trait::async_trait;
 use itertools::Itertools;
 
-use super::write::{self, BEGIN, COMMIT, FORGET_DRAWN, VERSION_DRAWN};
+use super::write::{self, BEGIN, COMMIT, FORGET_DRAWN, POSITION_DRAWN};
 use super::{SCHEMA, Servers};
-use crate::lock::{Key, Result, Version};
-use crate::store::Write;
-use crate::store::sql::{Answer, Connection, Dialect, Fault, Host, Marker, Survey, Swap, hex};
+use crate::lock::{Result, Token};
+use crate::store::Read;
+use crate::store::sql::{
+    Answer, Connection, Dialect, Effect, Fault, Host, Marker, Range, Survey, Write, hex,
+};
 
 /// MariaDB has no UUID, but the servers that replicate together differ in their ids.
 const SERVER: &str =
     "/*!80000 @@server_uuid */ /*M! CONCAT(@@server_id, '-', CRC32(@@hostname)) */";
-const RECORD: &str = "HEX(lock_key), version, HEX(record)";
+const SELECT_ENTRIES: &str =
+    "SELECT HEX(lock_key), position, version, HEX(record) FROM dlock_records FORCE INDEX (PRIMARY)";
 
 /// READ COMMITTED takes no gap locks, on which the first claims of a key would deadlock.
 const SESSION: &str = "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED;\
@@ -31,8 +34,50 @@ impl Dialect for Servers {
         Servers::connect(self, host).await
     }
 
+    fn bytes(&self, value: &[u8]) -> String {
+        bytes(value)
+    }
+
+    fn text(&self, value: &str) -> String {
+        text(value)
+    }
+
+    fn transaction(&self, statements: &str) -> String {
+        format!("{BEGIN}{statements}{COMMIT}")
+    }
+
+    fn roll_back(&self) -> String {
+        format!("ROLLBACK;{COMMIT}")
+    }
+
     fn create_schema(&self) -> String {
         SCHEMA.trim_end().to_owned()
+    }
+
+    fn select_has_positions(&self) -> String {
+        "SHOW COLUMNS FROM dlock_records LIKE 'position';".into()
+    }
+
+    fn alter_schema(&self, shut_out: &str) -> String {
+        // The first statement only proves the privilege. The last waits for every transaction that
+        // passed its check of the marker before `shut_out`.
+        format!(
+            "ALTER TABLE dlock_records COMMENT = '';{shut_out}\
+             ALTER TABLE dlock_records ADD position BIGINT NOT NULL AFTER lock_key, \
+               ADD holder VARCHAR(253) CHARACTER SET utf8mb4 NOT NULL AFTER version, \
+               ADD mode VARCHAR(9) CHARACTER SET ascii NOT NULL AFTER holder, \
+               DROP PRIMARY KEY, ADD PRIMARY KEY (lock_key, position);"
+        )
+    }
+
+    fn skip_positions(&self, count: u64) -> String {
+        // Inserting an id lifts the counter above it, and never lowers it.
+        let id = format!("LAST_INSERT_ID() + {count}");
+        format!(
+            "INSERT INTO dlock_versions (checked) VALUES (TRUE);{FORGET_DRAWN}\
+             INSERT IGNORE INTO dlock_versions VALUES ({id}, TRUE);\
+             DELETE FROM dlock_versions WHERE id = {id};"
+        )
     }
 
     fn select_facts(&self) -> String {
@@ -54,52 +99,64 @@ impl Dialect for Servers {
         )
     }
 
-    fn select_marker(&self) -> String {
-        format!(
-            "SELECT {}, EXISTS (SELECT 1 FROM dlock_records) FROM dlock_state;",
-            Marker::COLUMNS
-        )
-    }
-
-    fn replace_marker(&self, survey: &Survey, marker: &Marker, floor: Option<Version>) -> String {
+    fn replace_marker(&self, survey: &Survey, marker: &Marker, floor: Option<Token>) -> String {
         let (assignments, unchanged) = (marker.assignments(), is_unchanged(survey));
-        let Some(floor) = floor else {
-            return format!("UPDATE dlock_state SET {assignments} WHERE {unchanged};");
-        };
-        // Inserting an id lifts the counter above it, and never lowers it.
+        let replace = format!("UPDATE dlock_state SET {assignments} WHERE {unchanged};");
+        let Some(floor) = floor else { return replace };
+        // Of several processes that race, those that lose write nothing, and so wait for no disk.
+        let won = format!("id = 1 AND revision = {}", marker.revision);
         let id = floor.max(survey.marker.epoch_start).div_ceil(2);
-        format!(
-            "{BEGIN}INSERT IGNORE INTO dlock_versions VALUES ({id}, TRUE);\
+        self.transaction(&format!(
+            "{replace}INSERT IGNORE INTO dlock_versions SELECT {id}, TRUE FROM dlock_state WHERE {won};\
              DELETE FROM dlock_versions WHERE id = {id};\
-             INSERT INTO dlock_versions (checked) VALUES (TRUE);\
-             UPDATE dlock_state SET {assignments}, epoch_start = {VERSION_DRAWN} WHERE {unchanged};\
-             {FORGET_DRAWN}{COMMIT}"
-        )
+             INSERT INTO dlock_versions (checked) SELECT TRUE FROM dlock_state WHERE {won};\
+             UPDATE dlock_state SET epoch_start = {POSITION_DRAWN} WHERE {won};{FORGET_DRAWN}"
+        ))
     }
 
-    fn write(&self, survey: &Survey, writes: &[&Write]) -> String {
-        write::script(&is_unchanged(survey), writes)
+    fn max_positions(&self) -> usize {
+        1
     }
 
-    fn swaps(&self, writes: &[&Write], answers: &[Answer]) -> Result<Vec<Swap>> {
-        write::swaps(writes, answers)
+    fn write(&self, survey: &Survey, writes: &[Write], _reads_follow: bool) -> String {
+        write::script(&is_unchanged(survey), survey.marker.epoch_start, writes)
     }
 
-    fn read(&self, survey: &Survey, keys: &[&Key]) -> String {
-        format!(
-            "SELECT {RECORD} FROM dlock_state LEFT JOIN dlock_records ON lock_key IN ({}) WHERE {};",
-            keys.iter().map(|key| bytes(key.as_stored())).format(","),
-            is_unchanged(survey),
-        )
+    fn effects(
+        &self,
+        survey: &Survey,
+        writes: &[Write],
+        answers: &[Answer],
+    ) -> Result<Vec<Effect>> {
+        write::effects(survey.marker.epoch_start, writes, answers)
     }
 
-    fn page(&self, from: &[u8], to: &[u8], limit: usize) -> String {
-        format!(
-            "SELECT {RECORD} FROM dlock_records WHERE lock_key >= {} AND lock_key < {} \
-             ORDER BY lock_key LIMIT {limit};",
-            bytes(from),
-            bytes(to),
-        )
+    fn read(&self, survey: &Survey, ranges: &[Range]) -> String {
+        let within = |range: &Range| {
+            let mut condition = format!("lock_key = {}", bytes(range.key.as_stored()));
+            if range.after > 0 || range.up_to < Read::END {
+                condition += &format!(" AND position > {}", range.after);
+                condition += &format!(" AND position <= {}", range.up_to);
+            }
+            condition
+        };
+        let mut selects = Vec::new();
+        // Ranges with no limit share a SELECT, which costs far less than one for each.
+        let whole = ranges.iter().filter(|range| range.limit.is_none()).map(within).join(" OR ");
+        if !whole.is_empty() {
+            selects.push(format!("{SELECT_ENTRIES} WHERE {whole}"));
+        }
+        selects.extend(ranges.iter().filter_map(|range| {
+            let (limit, within) = (range.limit?, within(range));
+            Some(format!("({SELECT_ENTRIES} WHERE {within} ORDER BY position LIMIT {limit})"))
+        }));
+        let unchanged = is_unchanged(survey);
+        selects.push(format!("SELECT NULL, NULL, NULL, NULL FROM dlock_state WHERE {unchanged};"));
+        selects.join(" UNION ALL ")
+    }
+
+    fn select_entries(&self, clauses: &str) -> String {
+        format!("{SELECT_ENTRIES} {clauses};")
     }
 
     fn select_fenced(&self) -> &'static str {
@@ -133,4 +190,8 @@ fn is_unchanged(Survey { facts, marker, .. }: &Survey) -> String {
 
 pub(super) fn bytes(bytes: impl AsRef<[u8]>) -> String {
     format!("x'{}'", hex(bytes))
+}
+
+pub(super) fn text(text: &str) -> String {
+    format!("_utf8mb4 {}", bytes(text))
 }

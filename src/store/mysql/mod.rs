@@ -1,4 +1,4 @@
-//! Records as rows in MySQL or MariaDB.
+//! Entries as rows in MySQL or MariaDB.
 
 mod connect;
 mod dialect;
@@ -7,16 +7,16 @@ mod write;
 use std::sync::Arc;
 
 pub(crate) use self::connect::Servers;
-use super::sql::{Flavor, Pool, Primary, SqlStore, Table};
-use super::{Compatibility, Config, ForeignLocks, RecordStore};
+use super::sql::{Flavor, SqlStore, Table};
+use super::{Compatibility, Config, ForeignLocks, Store};
 use crate::lock::Result;
 
 /// The tables that the store needs, as a script for the `mysql` client.
 pub const SCHEMA: &str = include_str!("schema.sql");
 
 /// The store for a `mysql://` URL. It connects when first used.
-pub fn open(config: &Config) -> Result<Arc<dyn RecordStore>> {
-    Ok(Arc::new(SqlStore(Pool::new(Primary::new(Servers::new(config)?, config.max_lease)))))
+pub fn open(config: &Config) -> Result<Arc<dyn Store>> {
+    Ok(Arc::new(SqlStore::new(Servers::new(config)?, config)))
 }
 
 /// The locks that other programs keep in a table there.

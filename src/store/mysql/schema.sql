@@ -1,14 +1,20 @@
--- dlock's schema for MySQL and MariaDB, version 1. It is safe to run again.
+-- dlock's schema for MySQL and MariaDB, version 2. It is safe to run again.
+-- It leaves tables of version 1 as they are: `dlock init` upgrades them.
 -- A user needs SELECT, INSERT, UPDATE and DELETE on these three tables.
 
--- One row for each key that has claims.
+-- One row for each claim. dlock reads only `record`, of which `holder` and `mode` are copies.
 CREATE TABLE IF NOT EXISTS dlock_records (
-    lock_key VARBINARY(1024) NOT NULL PRIMARY KEY,
+    lock_key VARBINARY(1024) NOT NULL,
+    position BIGINT NOT NULL,
     version  BIGINT NOT NULL,
-    record   MEDIUMBLOB NOT NULL
+    holder   VARCHAR(253) CHARACTER SET utf8mb4 NOT NULL,
+    mode     VARCHAR(9) CHARACTER SET ascii NOT NULL,
+    record   MEDIUMBLOB NOT NULL,
+    PRIMARY KEY (lock_key, position)
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC;
 
--- Always empty. Its counter is the source of fencing tokens, so never truncate it.
+-- Its counter is the source of positions, and so of fencing tokens: never truncate it.
+-- Its only rows have negative ids, and are there to be locked while a position is drawn.
 CREATE TABLE IF NOT EXISTS dlock_versions (
     id      BIGINT NOT NULL AUTO_INCREMENT PRIMARY KEY,
     checked BOOLEAN NOT NULL
@@ -27,4 +33,9 @@ CREATE TABLE IF NOT EXISTS dlock_state (
     max_lease_ms     BIGINT NOT NULL DEFAULT 0,
     longest_lease_ms BIGINT NOT NULL DEFAULT 0
 ) ENGINE = InnoDB CHARACTER SET = ascii;
-INSERT INTO dlock_state (id, schema_version) VALUES (1, 1) ON DUPLICATE KEY UPDATE id = id;
+
+-- The version is that of dlock_records, which an earlier release may have made.
+INSERT INTO dlock_state (id, schema_version) VALUES (1, 1 + EXISTS (
+    SELECT 1 FROM information_schema.columns
+    WHERE table_schema = DATABASE() AND table_name = 'dlock_records' AND column_name = 'position'
+)) ON DUPLICATE KEY UPDATE id = id;

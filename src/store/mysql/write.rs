@@ -1,122 +1,148 @@
-//! Compare-and-swap as plain statements, sent together.
+//! A batch of writes as plain statements, sent together.
 //!
-//! Versions come from an `AUTO_INCREMENT` counter, which nobody holds until a commit as they would
-//! a row. They are even, so that a delete can take the odd one after its record's without drawing.
+//! Positions come from an `AUTO_INCREMENT` counter, which nobody holds until a commit as they would
+//! a row. A transaction draws once, and all of its keys get that position.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 
 use itertools::Itertools;
 
-use super::dialect::bytes;
-use crate::lock::{Error, Result, Version};
-use crate::store::Write;
-use crate::store::sql::{Answer, Swap};
+use super::dialect::{bytes, text};
+use crate::lock::{Error, Result, Token};
+use crate::store::EntryId;
+use crate::store::sql::{Answer, COLUMNS, Effect, Write, describe};
 
 /// An error ends a script and leaves its transaction open. If the client is dead by then, only
 /// this time-out frees its locks.
 pub const BEGIN: &str = "SET autocommit = 0, wait_timeout = 2;";
 /// Turning autocommit on commits.
 pub const COMMIT: &str = "SET autocommit = 1, wait_timeout = 3600;";
-/// Its value is the check of the marker. One that fails gives a null, which the column refuses.
-const DRAW: &str = "INSERT INTO dlock_versions (checked)";
-pub const VERSION_DRAWN: &str = "2 * LAST_INSERT_ID()";
+/// Schema version 1 doubled the counter too, and tokens must stay above those.
+pub const POSITION_DRAWN: &str = "2 * LAST_INSERT_ID()";
 pub const FORGET_DRAWN: &str = "DELETE FROM dlock_versions WHERE id = LAST_INSERT_ID();";
+/// Keys share this many rows to lock. They are enough that two batches seldom need the same one.
+const LOCK_ROWS: u32 = 1 << 16;
+/// A scan, which a small table invites, would wait for other sessions' rows.
+const TABLE: &str = "dlock_records FORCE INDEX (PRIMARY)";
 
-/// The script for writes that are sorted by key. `unchanged` is a condition on `dlock_state`.
-pub fn script(unchanged: &str, writes: &[&Write]) -> String {
+/// The script for the writes. `unchanged` is a condition on `dlock_state`.
+pub fn script(unchanged: &str, epoch_start: Token, writes: &[Write]) -> String {
     let check = format!("(SELECT TRUE FROM dlock_state WHERE {unchanged})");
-    let [write] = writes else { return batch(&check, writes) };
-    let is_expected = format!("lock_key = {} AND version = {}", key(write), expected(write));
-    let Some(value) = &write.value else {
-        return format!("DELETE FROM dlock_records WHERE {is_expected} AND {check};");
-    };
-    // A write that misses draws nothing, and so has nothing to commit and no disk to wait for.
-    let lock = if write.expected.is_none() { lock(writes) } else { String::new() };
-    format!(
-        "{BEGIN}{lock}{DRAW} SELECT {check} FROM dlock_records WHERE {is_expected} FOR UPDATE;\
-         UPDATE dlock_records SET version = {VERSION_DRAWN}, record = {} \
-           WHERE {is_expected} AND ROW_COUNT() = 1;\
-         {FORGET_DRAWN}{COMMIT}",
-        bytes(value),
-    )
-}
+    let next_version = format!("GREATEST(version + 1, {epoch_start})");
+    if let Some(write) = lone_change(writes) {
+        let change = match write.value {
+            Some(value) => format!(
+                "UPDATE dlock_records SET version = {next_version}, record = {}",
+                bytes(&value.bytes)
+            ),
+            None => "DELETE FROM dlock_records".into(),
+        };
+        return format!("{change} WHERE {} AND {check};", any_of(writes));
+    }
 
-/// Locks each key, with a row of version 0 where there is none. No such row is ever committed.
-///
-/// Without it a create could draw its version, stall, and land after another session has created
-/// and deleted the key with a higher one.
-fn lock(writes: &[&Write]) -> String {
-    format!(
-        "INSERT INTO dlock_records VALUES {} ON DUPLICATE KEY UPDATE version = version;",
-        writes.iter().map(|write| format!("({},0,'')", key(write))).format(","),
-    )
-}
-
-fn batch(check: &str, writes: &[&Write]) -> String {
-    let mut script = format!(
-        "{BEGIN}{}{DRAW} VALUES ({check});\
-         SELECT HEX(lock_key), version FROM dlock_records WHERE lock_key IN ({});",
-        lock(writes),
-        writes.iter().map(|write| key(write)).format(","),
-    );
-    let row = |write: &&Write| {
-        Some(format!("({},{},{})", key(write), expected(write), bytes(write.value.as_ref()?)))
-    };
-    let rows = writes.iter().filter_map(row).join(",");
-    if !rows.is_empty() {
+    let mut script = format!("{BEGIN}{}", lock_keys_and_draw(&check, writes));
+    // This locks the rows in order, and its answer says which of them are as expected.
+    let old = any_of(writes);
+    if !old.is_empty() {
+        script += &format!("SELECT HEX(lock_key), position FROM {TABLE} WHERE {old} FOR UPDATE;");
+    }
+    // A counter that was reset gives a null, which the column refuses.
+    let position = format!("IF({POSITION_DRAWN} > {epoch_start}, {POSITION_DRAWN}, NULL)");
+    let (mut new_rows, mut records) = (Vec::new(), String::new());
+    let (mut updates, mut removals) = (Vec::new(), Vec::new());
+    for write in writes {
+        let Some(value) = write.value else {
+            removals.push(*write);
+            continue;
+        };
+        let record = bytes(&value.bytes);
+        match (write.old, write.draw) {
+            (None, _) => {
+                let (key, (holder, mode)) = (bytes(write.key.as_stored()), describe(value));
+                let holder = text(&holder);
+                new_rows.push(format!(
+                    "({key},{position},{POSITION_DRAWN},{holder},'{mode}',{record})"
+                ));
+            }
+            (Some(old), None) => {
+                records += &format!(" WHEN {} THEN {record}", is_row(write, old));
+                updates.push(*write);
+            }
+            (Some(old), Some(_)) => {
+                script += &format!(
+                    "UPDATE dlock_records SET position = {position}, record = {record}, \
+                       version = GREATEST(version + 1, {POSITION_DRAWN}) WHERE {};",
+                    is_row(write, old)
+                );
+            }
+        }
+    }
+    if !new_rows.is_empty() {
+        script += &format!("INSERT INTO dlock_records ({COLUMNS}) VALUES {};", new_rows.join(","));
+    }
+    if !updates.is_empty() {
         script += &format!(
-            "INSERT INTO dlock_records VALUES {rows} ON DUPLICATE KEY UPDATE \
-               record = IF(version = VALUES(version), VALUES(record), record), \
-               version = IF(version = VALUES(version), {VERSION_DRAWN}, version);"
+            "UPDATE {TABLE} SET record = CASE{records} END, version = {next_version} WHERE {};",
+            any_of(&updates)
         );
     }
-    // What is to be deleted, and the rows of version 0 that no create has filled in.
-    let doomed = |write: &&Write| match (&write.value, write.expected) {
-        (Some(_), None) => None,
-        (Some(_), Some(_)) => Some(format!("lock_key = {} AND version = 0", key(write))),
-        (None, _) => {
-            Some(format!("lock_key = {} AND version IN (0,{})", key(write), expected(write)))
-        }
-    };
-    let doomed = writes.iter().filter_map(doomed).join(" OR ");
-    if !doomed.is_empty() {
-        // A scan, which a small table invites, would wait for other sessions' rows.
-        script += &format!(
-            "DELETE dlock_records FROM dlock_records FORCE INDEX (PRIMARY) WHERE {doomed};"
-        );
+    if !removals.is_empty() {
+        script += &format!("DELETE dlock_records FROM {TABLE} WHERE {};", any_of(&removals));
     }
     script + FORGET_DRAWN + COMMIT
 }
 
+/// The batch's only write, if that is a renewal or a removal: one statement then does it.
+fn lone_change<'a>(writes: &'a [Write<'a>]) -> Option<&'a Write<'a>> {
+    writes.iter().exactly_one().ok().filter(|write| write.draw.is_none())
+}
+
+/// Locks each key that gets a position until the commit, so that its positions become visible in
+/// order. An empty key has no row, so its lock is a row of `dlock_versions`, made at first need.
+///
+/// The server takes the rows in turn, and draws only at the last, when it holds every lock. That
+/// row's value is the check of the marker. One that fails gives a null, which the column refuses.
+fn lock_keys_and_draw(check: &str, writes: &[Write]) -> String {
+    let ids = writes.iter().filter_map(Write::key_lock).map(|lock| 1 + lock % LOCK_ROWS);
+    let locks = ids.sorted_unstable().dedup().map(|id| format!("(-{id},TRUE),")).join("");
+    format!(
+        "INSERT INTO dlock_versions VALUES {locks}(NULL,{check}) \
+         ON DUPLICATE KEY UPDATE checked = TRUE;"
+    )
+}
+
+fn is_row(write: &Write, EntryId { position, version, .. }: &EntryId) -> String {
+    let key = bytes(write.key.as_stored());
+    format!("position = {position} AND lock_key = {key} AND version = {version}")
+}
+
+/// The condition that a row is one that the writes expect.
+fn any_of(writes: &[Write]) -> String {
+    writes.iter().filter_map(|write| Some(is_row(write, write.old?))).join(" OR ")
+}
+
 /// Reads the answers to [`script`].
-pub fn swaps(writes: &[&Write], answers: &[Answer]) -> Result<Vec<Swap>> {
+pub fn effects(epoch_start: Token, writes: &[Write], answers: &[Answer]) -> Result<Vec<Effect>> {
     let answer = |index: usize| {
         answers.get(index).ok_or_else(|| Error::Refused("a statement got no answer".into()))
     };
-    let made = |write: &Write, draw: usize| match write.value {
-        Some(_) => answer(draw).map(|draw| Swap::Made(2 * draw.insert_id)),
-        None => Ok(Swap::Made(expected(write) + 1)),
+    let made = |write: &Write, drawn: Token| {
+        let position = write.old.filter(|_| write.draw.is_none()).map_or(drawn, |old| old.position);
+        let version = write.old.map_or(0, |old| old.version + 1).max(epoch_start).max(position);
+        Effect::Made { position, version, queued: false }
     };
-    if let [write] = writes {
-        let draw = 1 + usize::from(write.expected.is_none());
-        let change = answer(if write.value.is_some() { draw + 1 } else { 0 })?;
-        return Ok(vec![if change.rows_affected == 1 { made(write, draw)? } else { Swap::Missed }]);
+    if let Some(write) = lone_change(writes) {
+        let was_made = answer(0)?.rows_affected == 1;
+        return Ok(vec![if was_made { made(write, 0) } else { Effect::NotMade }]);
     }
-    let (draw, select) = (2, 3);
-    let found = answer(select)?.rows.iter().map(|row| Ok((row.bytes(0)?, row.parse(1).ok())));
-    let found: HashMap<Vec<u8>, Option<Version>> = found.collect::<Result<_>>()?;
-    let swap = |write: &&Write| match found.get(write.key.as_stored().as_bytes()) {
-        Some(Some(0)) if write.expected.is_some() || write.value.is_none() => Ok(Swap::Found(None)),
-        Some(&version) if version == Some(expected(write)) => made(write, draw),
-        _ => Ok(Swap::Missed),
+    let (draw, select) = (answer(1)?, answer(2)?);
+    let found = select.rows.iter().map(|row| Ok((row.bytes(0)?, row.parse(1)?)));
+    let found: HashSet<(Vec<u8>, Token)> = found.collect::<Result<_>>()?;
+    let effect = |write: &Write| match write.old {
+        Some(old) if !found.contains(&(write.key.as_stored().into(), old.position)) => {
+            Effect::Missed
+        }
+        _ => made(write, 2 * draw.insert_id),
     };
-    writes.iter().map(swap).collect()
-}
-
-fn key(write: &Write) -> String {
-    bytes(write.key.as_stored())
-}
-
-fn expected(write: &Write) -> Version {
-    write.expected.unwrap_or(0)
+    Ok(writes.iter().map(effect).collect())
 }

@@ -1,16 +1,14 @@
 //! Connecting to PostgreSQL, and what its errors mean.
 
-use async_trait::async_trait;
 use sqlx::error::DatabaseError;
 use sqlx::postgres::{PgConnectOptions, PgSslMode};
-use sqlx::{ConnectOptions, PgConnection};
+use sqlx::ConnectOptions;
 
 use crate::lock::{Error, Result};
 use crate::store::Config;
-use crate::store::sql::{self, Address, Answer, Connection, Fault, Host, TlsMode, TlsSettings};
+use crate::store::sql::{Address, Fault, Host, TlsMode, TlsSettings};
 
 /// The servers that a URL names, and how to log in to each.
-#[derive(Clone)]
 pub struct Servers {
     pub hosts: Vec<Host>,
     pub options: Vec<PgConnectOptions>,
@@ -49,10 +47,6 @@ impl Servers {
         let options = address.hosts.iter().map(options).collect::<Result<_>>()?;
         Ok(Self { hosts: address.hosts, options, search_path })
     }
-
-    pub async fn connect(&self, host: usize) -> Result<Box<dyn Connection>, Fault> {
-        Ok(Box::new(self.options[host].connect().await.map_err(fault)?))
-    }
 }
 
 fn secure(mut options: PgConnectOptions, tls: &TlsSettings) -> PgConnectOptions {
@@ -74,18 +68,7 @@ fn secure(mut options: PgConnectOptions, tls: &TlsSettings) -> PgConnectOptions 
     options
 }
 
-#[async_trait]
-impl Connection for PgConnection {
-    async fn run(&mut self, script: String) -> Result<Vec<Answer>, Fault> {
-        sql::run(self, script, |result| (result.rows_affected(), 0)).await.map_err(fault)
-    }
-
-    async fn close(self: Box<Self>) {
-        let _ = sqlx::Connection::close(*self).await;
-    }
-}
-
-fn fault(error: sqlx::Error) -> Fault {
+pub fn fault(error: sqlx::Error) -> Fault {
     Fault::new(error, sort)
 }
 
@@ -99,9 +82,19 @@ fn sort(error: &dyn DatabaseError, message: String) -> Fault {
         (_, "08P01") if POOLER_REFUSALS.iter().any(|words| message.contains(words)) => {
             Error::Refused(message).into()
         }
-        ("40", _) => Fault::Again(message),
-        // Lock and statement time-outs, and lack of connections, memory or disk.
-        (_, "55P03" | "57014") | ("53" | "58", _) => Error::Unreachable(message).into(),
+        (_, "08P01") if message.contains("no more connections") => Fault::Full(message),
+        (_, "53300") => Fault::Full(message),
+        (_, "DL001") => Fault::CounterWasReset,
+        // A deadlock or a changed marker; another process altered the table first.
+        ("40", _) | (_, "42701") => Fault::Again(message),
+        // Lock and statement time-outs.
+        (_, "55P03" | "57014") => Fault::Busy(message),
+        // Lack of memory, disk or transaction ids; a database that accepts no connections for now,
+        // or is in use; an I/O error; a snapshot that is too old; a race in the catalogs.
+        ("53" | "55" | "58" | "72", _) | (_, "54000" | "XX000") => {
+            Error::Unreachable(message).into()
+        }
+        // A broken connection; a read-only server; one that is starting or stopping.
         ("08" | "25" | "57", _) => Fault::Gone(message),
         _ => Error::Refused(message).into(),
     }

@@ -1,20 +1,24 @@
 //! PostgreSQL's scripts.
 
+use std::fmt::Display;
+
 use async_trait::async_trait;
 use itertools::Itertools;
 
-use super::SCHEMA;
 use super::connect::Servers;
-use crate::lock::{Key, Result, Version};
-use crate::store::sql::{Answer, Connection, Dialect, Fault, Host, Marker, Survey, Swap, hex};
-use crate::store::{Stored, Write};
+use super::{SCHEMA, connection, notice};
+use crate::lock::{Result, Token};
+use crate::store::sql::{
+    Answer, Connection, Dialect, Effect, Fault, Host, Marker, Range, Survey, Write, describe, hex,
+};
+use crate::store::{Change, Notify};
 
 /// A stricter default would check the marker as it was before the keys were locked.
 const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED;";
 /// A primary changes neither its system identifier nor its timeline without a restart,
 /// so this one cheap value vouches for both.
 const BOOT: &str = "extract(epoch FROM pg_postmaster_start_time())::numeric";
-const RECORD: &str = "encode(lock_key, 'hex'), version, encode(record, 'hex')";
+const DURABLE: &str = "SET LOCAL synchronous_commit = on; SET LOCAL lock_timeout = '5s';";
 
 impl Servers {
     /// A statement that selects the URL's schema until the transaction ends, or nothing.
@@ -25,6 +29,13 @@ impl Servers {
         };
         self.search_path.as_ref().map(enter).unwrap_or_default()
     }
+
+    /// Calls one of the functions that first check the marker and the server.
+    fn call(&self, function: &str, survey: &Survey, arguments: &[String]) -> String {
+        let (revision, boot) = (survey.marker.revision, &survey.facts.boot);
+        let (enter, arguments) = (self.enter_schema(), arguments.join(", "));
+        format!("{enter}SELECT * FROM {function}({revision}, {boot}, {arguments});")
+    }
 }
 
 #[async_trait]
@@ -34,11 +45,57 @@ impl Dialect for Servers {
     }
 
     async fn connect(&self, host: usize) -> Result<Box<dyn Connection>, Fault> {
-        Servers::connect(self, host).await
+        connection::open(&self.options[host]).await
+    }
+
+    fn bytes(&self, value: &[u8]) -> String {
+        bytes(value)
+    }
+
+    fn text(&self, text: &str) -> String {
+        format!("dlock_text('{}')", hex(text))
+    }
+
+    fn transaction(&self, statements: &str) -> String {
+        format!("{BEGIN}{}{DURABLE}{statements}COMMIT;", self.enter_schema())
+    }
+
+    fn roll_back(&self) -> String {
+        "ROLLBACK;".into()
     }
 
     fn create_schema(&self) -> String {
         SCHEMA.replacen(BEGIN, &format!("{BEGIN}{}", self.enter_schema()), 1)
+    }
+
+    fn select_has_positions(&self) -> String {
+        format!(
+            "{}SELECT FROM pg_attribute \
+             WHERE attrelid = 'dlock_records'::regclass AND attname = 'position';",
+            self.enter_schema()
+        )
+    }
+
+    fn alter_schema(&self, shut_out: &str) -> String {
+        // A write that passed its check of the marker just before may still be made. With no
+        // default for the position, it cannot add a record that the upgrade would overlook.
+        let alter = format!(
+            "{DURABLE}{shut_out}\
+             ALTER TABLE dlock_records ADD position bigint NOT NULL DEFAULT 0, \
+               ADD holder text NOT NULL DEFAULT '', ADD mode text NOT NULL DEFAULT '', \
+               DROP CONSTRAINT dlock_records_pkey, ADD PRIMARY KEY (lock_key, position);\
+             ALTER TABLE dlock_records ALTER position DROP DEFAULT;\
+             DROP FUNCTION IF EXISTS dlock_swap;"
+        );
+        // The functions belong beside the tables, which may be further along the search path.
+        let beside_tables = "SELECT set_config('search_path', relnamespace::regnamespace::text, \
+                             true) FROM pg_class WHERE oid = 'dlock_records'::regclass;";
+        let begin = format!("{BEGIN}{}{beside_tables}", self.enter_schema());
+        SCHEMA.replacen(BEGIN, &begin, 1).replacen("COMMIT;", &format!("{alter}COMMIT;"), 1)
+    }
+
+    fn skip_positions(&self, count: u64) -> String {
+        format!("UPDATE dlock_state SET version_offset = version_offset + {count};")
     }
 
     fn select_facts(&self) -> String {
@@ -57,11 +114,7 @@ impl Dialect for Servers {
         )
     }
 
-    fn select_marker(&self) -> String {
-        format!("SELECT {}, EXISTS (SELECT FROM dlock_records) FROM dlock_state;", Marker::COLUMNS)
-    }
-
-    fn replace_marker(&self, survey: &Survey, marker: &Marker, floor: Option<Version>) -> String {
+    fn replace_marker(&self, survey: &Survey, marker: &Marker, floor: Option<Token>) -> String {
         // An offset commits with the marker, which `setval` would not.
         let lift = floor.map(|floor| {
             format!(
@@ -70,72 +123,73 @@ impl Dialect for Servers {
                    greatest({floor}, epoch_start + 1, version_offset + drawn) AS start)"
             )
         });
-        format!(
-            "{BEGIN}{}SET LOCAL synchronous_commit = on; SET LOCAL lock_timeout = '5s';\
-             UPDATE dlock_state SET {}{} WHERE {}; COMMIT;",
-            self.enter_schema(),
+        self.transaction(&format!(
+            "UPDATE dlock_state SET {}{} WHERE {} AND {BOOT} = {};",
             marker.assignments(),
             lift.unwrap_or_default(),
-            is_unchanged(survey),
-        )
-    }
-
-    fn write(&self, survey: &Survey, writes: &[&Write]) -> String {
-        let lock_id =
-            |write: &&Write| crc32fast::hash(write.key.as_stored().as_bytes()).cast_signed();
-        let record = |write: &&Write| match &write.value {
-            Some(value) => format!("\"{}\"", hex(value)),
-            None => "NULL".into(),
-        };
-        format!(
-            "{BEGIN}{}SELECT * FROM dlock_swap({}, {}, '{{{}}}', '{{{}}}', '{{{}}}', '{{{}}}');\
-             COMMIT;",
-            self.enter_schema(),
-            survey.marker.revision,
+            survey.marker.is_unchanged(),
             survey.facts.boot,
-            writes.iter().map(lock_id).sorted_unstable().format(","),
-            writes.iter().map(|write| hex(write.key.as_stored())).format(","),
-            writes.iter().map(|write| write.expected.unwrap_or(0)).format(","),
-            writes.iter().map(record).format(","),
-        )
+        ))
     }
 
-    fn swaps(&self, writes: &[&Write], answers: &[Answer]) -> Result<Vec<Swap>> {
-        let mut swaps = vec![Swap::Missed; writes.len()];
+    fn max_positions(&self) -> usize {
+        128
+    }
+
+    fn write(&self, survey: &Survey, writes: &[Write], reads_follow: bool) -> String {
+        let locks = writes.iter().filter_map(Write::key_lock).map(u32::cast_signed);
+        let new_row = |write: &Write| write.value.filter(|_| write.old.is_none()).map(describe);
+        let arguments = [
+            array(locks.sorted_unstable().map(Some)),
+            array(writes.iter().map(|write| Some(hex(write.key.as_stored())))),
+            array(writes.iter().map(|write| Some(write.old?.position))),
+            array(writes.iter().map(|write| Some(write.old?.version))),
+            array(writes.iter().map(|write| write.draw)),
+            array(writes.iter().map(|write| Some(hex(new_row(write)?.0)))),
+            array(writes.iter().map(|write| Some(new_row(write)?.1))),
+            array(writes.iter().map(|write| Some(hex(&write.value?.bytes)))),
+            array(writes.iter().map(|write| Some(write.notify == Notify::IfQueued))),
+        ];
+        let call = self.call("dlock_write", survey, &arguments);
+        match reads_follow {
+            true => format!("{BEGIN}{call}COMMIT;"),
+            // The end of a script commits.
+            false => format!("SET TRANSACTION ISOLATION LEVEL READ COMMITTED;{call}"),
+        }
+    }
+
+    fn effects(&self, _: &Survey, writes: &[Write], answers: &[Answer]) -> Result<Vec<Effect>> {
+        let mut effects = vec![Effect::Missed; writes.len()];
         let call = answers.get(1 + usize::from(self.search_path.is_some()));
         for row in call.iter().flat_map(|answer| &answer.rows) {
-            let swap = match row.parse(1)? {
-                version if !row.is_null(2) => {
-                    Swap::Found(Some(Stored { version, value: row.bytes(2)?.into() }))
-                }
-                0 => Swap::Found(None),
-                version => Swap::Made(version),
-            };
-            if let Some(place) = swaps.get_mut(row.parse::<usize>(0)?.wrapping_sub(1)) {
-                *place = swap;
+            let (position, version, queued) = (row.parse(1)?, row.parse(2)?, row.flag(3)?);
+            if let Some(effect) = effects.get_mut(row.parse::<usize>(0)?.wrapping_sub(1)) {
+                *effect = Effect::Made { position, version, queued };
             }
         }
-        Ok(swaps)
+        Ok(effects)
     }
 
-    fn read(&self, survey: &Survey, keys: &[&Key]) -> String {
+    fn read(&self, survey: &Survey, ranges: &[Range]) -> String {
+        let arguments = [
+            array(ranges.iter().map(|range| Some(hex(range.key.as_stored())))),
+            array(ranges.iter().map(|range| Some(range.after))),
+            array(ranges.iter().map(|range| Some(range.up_to))),
+            array(ranges.iter().map(|range| range.limit.and_then(|n| i64::try_from(n).ok()))),
+        ];
+        self.call("dlock_read", survey, &arguments)
+    }
+
+    fn select_entries(&self, clauses: &str) -> String {
         format!(
-            "{}SELECT {RECORD} FROM dlock_state LEFT JOIN dlock_records ON lock_key IN ({}) \
-             WHERE {};",
-            self.enter_schema(),
-            keys.iter().map(|key| bytes(key.as_stored())).format(","),
-            is_unchanged(survey),
+            "{}SELECT encode(lock_key, 'hex'), position, version, encode(record, 'hex') \
+             FROM dlock_records {clauses};",
+            self.enter_schema()
         )
     }
 
-    fn page(&self, from: &[u8], to: &[u8], limit: usize) -> String {
-        format!(
-            "{}SELECT {RECORD} FROM dlock_records WHERE lock_key >= {} AND lock_key < {} \
-             ORDER BY lock_key LIMIT {limit};",
-            self.enter_schema(),
-            bytes(from),
-            bytes(to),
-        )
+    fn announce(&self, marker: &Marker, changes: &[Change]) -> Option<String> {
+        notice::script(marker, changes)
     }
 
     fn select_fenced(&self) -> &'static str {
@@ -151,8 +205,13 @@ impl Dialect for Servers {
     }
 }
 
-fn is_unchanged(survey: &Survey) -> String {
-    format!("{} AND {BOOT} = {}", survey.marker.is_unchanged(), survey.facts.boot)
+/// An array of numbers, plain words or hexadecimal.
+fn array<T: Display>(items: impl Iterator<Item = Option<T>>) -> String {
+    let items = items.format_with(",", |item, show| match item {
+        Some(item) => show(&format_args!("\"{item}\"")),
+        None => show(&"NULL"),
+    });
+    format!("'{{{items}}}'")
 }
 
 fn bytes(bytes: impl AsRef<[u8]>) -> String {

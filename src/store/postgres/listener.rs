@@ -1,142 +1,223 @@
-//! Hearing of other processes' writes: by LISTEN where that works, and by polling until it does.
+//! Hearing of other processes' writes: by LISTEN where that works, and by polling where not.
+//!
+//! It has no connection of its own. It listens on one of the pool's, and reads from that whenever
+//! it is idle.
 
-use std::collections::HashSet;
-use std::convert::Infallible;
+use std::collections::{BTreeSet, HashMap};
+use std::future::poll_fn;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
 use std::time::Duration;
 
+use itertools::Itertools;
 use parking_lot::Mutex;
-use sqlx::Executor;
-use sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions};
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
 use super::notice::{self, channel};
-use crate::lock::Key;
-use crate::store::Change;
-use crate::store::sql::{Marker, Pool};
+use crate::lock::{Key, Result, Token};
+use crate::store::sql::{self, Fault, Pool};
+use crate::store::{self, Action, Change, EntryId, Interest, Outcome, Read, Step};
 
-const PROBE_CHANNEL: &str = "dlock_probe";
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
-/// A connection that has been quiet for this long is asked whether it is alive.
-const QUIET: Duration = Duration::from_secs(10);
-const FIRST_RETRY: Duration = Duration::from_millis(250);
-const LAST_RETRY: Duration = Duration::from_secs(300);
+/// A pooler accepts LISTEN and then delivers nothing. It gives itself away by applying the
+/// client's settings with SET, where a direct connection has them from its login.
+const SELECT_IF_DIRECT: &str = "SELECT FROM pg_settings \
+    WHERE name IN ('TimeZone', 'application_name') AND source = 'client' HAVING count(*) = 2;";
+/// A process that waits for more entries than this listens for every change.
+const MOST_CHANNELS: usize = 32;
+const RETRY: Duration = Duration::from_secs(1);
 const FASTEST_POLL: Duration = Duration::from_millis(20);
+/// For a process whose waiters all have at least [`FAR`] entries ahead of those that they watch.
+const SLOWEST_POLL: Duration = Duration::from_millis(250);
+const FAR: usize = 12;
 /// Polling slows down as keys are added, so that it never reads more than 5,000 a second.
 const POLL_PER_KEY: Duration = Duration::from_micros(200);
 
-type Failure = Box<dyn std::error::Error + Send + Sync>;
-
 pub struct Listener {
     pool: Arc<Pool>,
-    options: Vec<PgConnectOptions>,
-    interests: Mutex<HashSet<Key>>,
-    hearing: AtomicBool,
-    /// There is a new interest, or hearing has stopped.
-    may_need_polling: Notify,
+    interests: Mutex<HashMap<Key, Interest>>,
+    interests_changed: Notify,
+}
+
+/// Which notifications a process gets.
+#[derive(Clone, PartialEq, Eq)]
+enum Channels {
+    All,
+    Positions(BTreeSet<Token>),
+}
+
+/// What has come of asking a session to listen.
+struct Subscription {
+    /// None behind a pooler.
+    channels: Option<Channels>,
+    session_ended: CancellationToken,
 }
 
 impl Listener {
-    pub fn new(pool: Arc<Pool>, options: Vec<PgConnectOptions>) -> Arc<Self> {
-        let (interests, hearing, may_need_polling) = Default::default();
-        Arc::new(Self { pool, options, interests, hearing, may_need_polling })
+    pub fn new(pool: Arc<Pool>) -> Arc<Self> {
+        Arc::new(Self { pool, interests: Mutex::default(), interests_changed: Notify::new() })
     }
 
-    pub fn set_interest(&self, key: &Key, interested: bool) {
-        if !interested {
+    pub fn set_interest(&self, key: &Key, interest: Interest) {
+        if interest == Interest::None {
             self.interests.lock().remove(key);
-        } else if self.interests.lock().insert(key.clone()) && !self.is_hearing() {
-            self.may_need_polling.notify_one();
+        } else {
+            self.interests.lock().insert(key.clone(), interest);
+            self.interests_changed.notify_one();
         }
     }
 
     pub async fn run(self: Arc<Self>) {
-        tokio::join!(self.keep_listening(), self.poll_while_deaf());
+        tokio::join!(self.follow_interests(), self.pass_notices_on());
     }
 
-    fn is_hearing(&self) -> bool {
-        self.hearing.load(Ordering::SeqCst)
-    }
-
-    fn touch_all(&self) {
-        let keys = self.interests.lock().clone();
-        keys.into_iter().for_each(|key| self.pool.primary.report(Change::Touched(key)));
-    }
-
-    async fn poll_while_deaf(&self) {
+    /// Notices of every key are passed on: interest in one may be just about to be declared.
+    async fn pass_notices_on(&self) {
         loop {
-            let keys = u32::try_from(self.interests.lock().len()).unwrap_or(u32::MAX);
-            if keys == 0 || self.is_hearing() {
-                self.may_need_polling.notified().await;
-            } else {
-                sleep(FASTEST_POLL + POLL_PER_KEY * keys).await;
-                self.touch_all();
-            }
-        }
-    }
-
-    async fn keep_listening(&self) {
-        let mut sightings = self.pool.primary.sighting.subscribe();
-        let mut retry = FIRST_RETRY;
-        loop {
-            let sighting = sightings.borrow_and_update().clone();
-            let listen_then_rest = async {
-                let Some(sighting) = sighting else { return std::future::pending().await };
-                let Err(error) = self.listen(sighting.host, &sighting.marker).await;
-                tracing::debug!(%error, "not hearing notifications; polling instead");
-                retry = if self.go_deaf() { FIRST_RETRY } else { LAST_RETRY.min(retry * 2) };
-                sleep(retry).await;
-            };
+            let returned = self.pool.returned.notified();
+            let read_idle_sessions = poll_fn(|context| {
+                let mut changes = Vec::new();
+                self.pool.check_idle(|session| {
+                    while session.listening.is_some() {
+                        match session.link.poll_notice(context) {
+                            Poll::Ready(Ok(payload)) => changes.extend(notice::read(&payload)),
+                            Poll::Ready(Err(_)) => return false,
+                            Poll::Pending => break,
+                        }
+                    }
+                    true
+                });
+                changes.into_iter().for_each(|change| self.pool.primary.report(change));
+                Poll::<()>::Pending
+            });
             tokio::select! {
-                () = listen_then_rest => {}
-                _ = sightings.changed() => drop(self.go_deaf()),
+                biased;
+                () = read_idle_sessions => {}
+                () = returned => {}
             }
         }
     }
 
-    /// Says whether it was hearing.
-    fn go_deaf(&self) -> bool {
-        let was_hearing = self.hearing.swap(false, Ordering::SeqCst);
-        self.may_need_polling.notify_one();
-        was_hearing
+    async fn follow_interests(&self) {
+        let mut subscription = None;
+        loop {
+            if let Err(error) = self.follow_once(&mut subscription).await {
+                tracing::debug!(%error, "not hearing of other processes' writes");
+                subscription = None;
+                sleep(RETRY).await;
+            }
+        }
     }
 
-    async fn listen(&self, host: usize, marker: &Marker) -> Result<Infallible, Failure> {
-        let mut listener = timeout(ANSWER_TIMEOUT, self.subscribe(host, marker)).await??;
-        self.hearing.store(true, Ordering::SeqCst);
-        self.touch_all();
-        loop {
-            let Ok(heard) = timeout(QUIET, listener.try_recv()).await else {
-                timeout(ANSWER_TIMEOUT, listener.execute("SELECT 1")).await??;
+    /// Subscribes, polls, or waits for a reason to do either.
+    async fn follow_once(&self, subscription: &mut Option<Subscription>) -> Result<()> {
+        subscription.take_if(|known| known.session_ended.is_cancelled());
+        let Some(wanted) = self.wanted_channels() else {
+            self.interests_changed.notified().await;
+            return Ok(());
+        };
+        match subscription {
+            Some(Subscription { channels: None, .. }) => {
+                let interval = self.look_for_changes().await?;
+                sleep(interval).await;
+            }
+            Some(known) if known.channels.as_ref() == Some(&wanted) => tokio::select! {
+                () = self.interests_changed.notified() => {}
+                () = known.session_ended.cancelled() => {}
+            },
+            _ => {
+                *subscription = Some(self.pool.with_retry(|| self.subscribe(&wanted)).await?);
+                self.look_for_changes().await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// None while nothing is of interest: whatever the session listens to then stays.
+    fn wanted_channels(&self) -> Option<Channels> {
+        let interests = self.interests.lock();
+        let mut positions = BTreeSet::new();
+        for interest in interests.values() {
+            match interest {
+                Interest::Entries(ids) if !self.pool.is_wide() => {
+                    positions.extend(ids.iter().map(|id| id.position));
+                }
+                _ => return Some(Channels::All),
+            }
+            if positions.len() > MOST_CHANNELS {
+                return Some(Channels::All);
+            }
+        }
+        (!interests.is_empty()).then_some(Channels::Positions(positions))
+    }
+
+    async fn subscribe(&self, wanted: &Channels) -> Result<Subscription, Fault> {
+        let mut loan = self.pool.lend().await?;
+        let session = loan.session();
+        let session_ended = CancellationToken::new();
+        let is_direct = session.is_direct || {
+            let answers = session.link.run(SELECT_IF_DIRECT.into()).await?;
+            answers.iter().any(|answer| !answer.rows.is_empty())
+        };
+        if is_direct {
+            let positions = match wanted {
+                Channels::All => vec![None],
+                Channels::Positions(positions) => positions.iter().copied().map(Some).collect(),
+            };
+            let listen = |at| format!("LISTEN \"{}\";", channel(&session.survey.marker, at));
+            let script = format!("UNLISTEN *;{}", positions.into_iter().map(listen).join(""));
+            session.link.run(script).await?;
+        }
+        (session.is_direct, session.listening) = (is_direct, Some(session_ended.clone().drop_guard()));
+        loan.give_back();
+        Ok(Subscription { channels: is_direct.then(|| wanted.clone()), session_ended })
+    }
+
+    /// Reports whatever may have changed, and says how soon to poll again.
+    ///
+    /// The engine reads a short queue itself. Of a long one, only the entries of interest are read,
+    /// and enough of its front to tell whether their turn is near.
+    async fn look_for_changes(&self) -> Result<Duration> {
+        let interests = self.interests.lock().clone();
+        let keys = u32::try_from(interests.len()).unwrap_or(u32::MAX);
+        let (mut steps, mut watched, mut is_near) = (Vec::new(), Vec::new(), false);
+        for (key, interest) in &interests {
+            let Interest::Entries(ids) = interest else {
+                self.pool.primary.report(Change::Touched(key.clone()));
+                is_near = true;
                 continue;
             };
-            // News of every key is passed on: interest in one may be just about to be declared.
-            let heard = heard?.ok_or("the connection was lost")?;
-            if let Some(change) = notice::read(heard.payload(), marker.epoch_start) {
-                self.pool.primary.report(change);
+            let mut read = |id: Option<&EntryId>, read| {
+                let (key, action) = (key.clone(), Action::Read(read));
+                steps.push(Step { key, action, notify: store::Notify::No });
+                watched.push(id.cloned());
+            };
+            for id in ids {
+                let (after, up_to) = (id.position.saturating_sub(1), id.position);
+                read(Some(id), Read { after, up_to, ..Read::ALL });
+            }
+            let up_to = ids.iter().map(|id| id.position).min().unwrap_or_default();
+            read(None, Read { up_to, limit: Some(FAR), ..Read::ALL });
+        }
+        if !steps.is_empty() {
+            let attempt = || async { Ok(sql::exchange(&self.pool, &steps).await?) };
+            let outcomes = self.pool.with_retry(attempt).await?.outcomes;
+            for ((Step { key, .. }, id), outcome) in steps.into_iter().zip(watched).zip(outcomes) {
+                let Ok(Outcome::Read(found)) = outcome else { continue };
+                match (id, found.first().map(|entry| entry.id.version)) {
+                    (None, _) => is_near |= found.len() < FAR,
+                    (Some(id), None) => {
+                        is_near = true;
+                        self.pool.primary.report(Change::Removed(key, id.position));
+                    }
+                    (Some(id), version) if version != Some(id.version) => {
+                        self.pool.primary.report(Change::Written(key, id.position, version));
+                    }
+                    _ => {}
+                }
             }
         }
-    }
-
-    /// A pooler accepts LISTEN and then delivers nothing, so it takes a probe to know.
-    async fn subscribe(&self, host: usize, marker: &Marker) -> Result<PgListener, Failure> {
-        let connections = PgPoolOptions::new().max_connections(1).max_lifetime(None);
-        let connections =
-            connections.idle_timeout(None).connect_lazy_with(self.options[host].clone());
-        let mut listener = PgListener::connect_with(&connections).await?;
-        listener.eager_reconnect(false);
-        listener.listen(PROBE_CHANNEL).await?;
-        let probe = rand::random::<u64>().to_string();
-        // Behind a pooler this usually reaches the server process that was just left listening.
-        let script = format!(
-            "SET LOCAL synchronous_commit = off; UNLISTEN {PROBE_CHANNEL}; \
-             NOTIFY {PROBE_CHANNEL}, '{probe}';"
-        );
-        self.pool.run(&script).await?;
-        while listener.try_recv().await?.ok_or("the connection was lost")?.payload() != probe {}
-        listener.listen(&channel(marker)).await?;
-        Ok(listener)
+        Ok(if is_near { FASTEST_POLL } else { SLOWEST_POLL } + POLL_PER_KEY * keys)
     }
 }

@@ -1,10 +1,10 @@
-//! Records as rows in PostgreSQL, directly or through a pooler.
+//! Entries as rows in PostgreSQL, directly or through a pooler.
 
 mod connect;
+mod connection;
 mod dialect;
 mod listener;
 mod notice;
-mod notifier;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -15,29 +15,21 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub(crate) use self::connect::Servers;
 use self::listener::Listener;
-use self::notice::Notice;
-use self::notifier::Notifier;
-use super::sql::{self, Pool, Primary, SqlStore};
+use super::sql::{self, SqlStore};
 use super::{
-    ChangeSink, Compatibility, Config, Feed, ForeignLocks, Health, Outcome, RecordStore, Shape,
-    Step, Stored,
+    Answer, ChangeSink, Compatibility, Config, Entry, Feed, ForeignLocks, Health, Interest, Shape,
+    Step, Store,
 };
 use crate::lock::{Key, Result};
 
-/// The tables and the function that the store needs, as a script for `psql`.
+/// The tables and the functions that the store needs, as a script for `psql`.
 pub const SCHEMA: &str = include_str!("schema.sql");
 
 /// The store for a `postgres://` URL. It connects when first used.
-pub fn open(config: &Config) -> Result<Arc<dyn RecordStore>> {
-    let servers = Servers::new(config)?;
-    let options = servers.options.clone();
-    let pool = Pool::new(Primary::new(servers, config.max_lease));
-    Ok(Arc::new(PostgresStore {
-        notifier: Notifier::new(pool.clone()),
-        listener: Listener::new(pool.clone(), options),
-        listening: OnceLock::new(),
-        rows: SqlStore(pool),
-    }))
+pub fn open(config: &Config) -> Result<Arc<dyn Store>> {
+    let rows = SqlStore::new(Servers::new(config)?, config);
+    let listener = Listener::new(rows.pool.clone());
+    Ok(Arc::new(PostgresStore { rows, listener, listening: OnceLock::new() }))
 }
 
 /// The locks that other programs keep in a table there.
@@ -50,48 +42,37 @@ pub fn foreign(kind: Compatibility, config: &Config) -> Result<Arc<dyn ForeignLo
 /// The shared SQL store, with notifications added.
 struct PostgresStore {
     rows: SqlStore,
-    notifier: Arc<Notifier>,
     listener: Arc<Listener>,
     listening: OnceLock<AbortOnDropHandle<()>>,
 }
 
 #[async_trait]
-impl RecordStore for PostgresStore {
+impl Store for PostgresStore {
     fn shape(&self) -> Shape {
-        sql::shape(Feed::Hints)
+        Shape { feed: Feed::Hints, ..self.rows.shape() }
     }
 
     fn report_to(&self, sink: ChangeSink) {
         self.rows.report_to(sink);
     }
 
-    fn set_interest(&self, key: &Key, interested: bool) {
-        self.listener.set_interest(key, interested);
-        if interested {
+    fn set_interest(&self, key: &Key, interest: Interest) {
+        if interest != Interest::None {
             let start = || AbortOnDropHandle::new(tokio::spawn(self.listener.clone().run()));
             self.listening.get_or_init(start);
         }
+        self.listener.set_interest(key, interest);
     }
 
     async fn max_lease(&self) -> Result<Duration> {
         self.rows.max_lease().await
     }
 
-    async fn exchange(&self, lane: usize, steps: &[Step]) -> Result<Vec<Result<Outcome>>> {
-        let outcomes = self.rows.exchange(lane, steps).await?;
-        for (step, outcome) in steps.iter().zip(&outcomes) {
-            if let (Step::Write(write), Ok(Outcome::Written(written))) = (step, outcome)
-                && write.notify
-            {
-                let (epoch_start, version) = (written.epoch_start, written.version);
-                let notice = Notice { epoch_start, version, value: write.value.clone() };
-                self.notifier.announce(write.key.clone(), notice);
-            }
-        }
-        Ok(outcomes)
+    async fn exchange(&self, lane: usize, steps: &[Step]) -> Result<Answer> {
+        self.rows.exchange(lane, steps).await
     }
 
-    fn list(&self, prefix: &str) -> BoxStream<'static, Result<(Key, Result<Stored>)>> {
+    fn list(&self, prefix: &str) -> BoxStream<'static, Result<(Key, Result<Vec<Entry>>)>> {
         self.rows.list(prefix)
     }
 
@@ -104,7 +85,6 @@ impl RecordStore for PostgresStore {
     }
 
     async fn flush(&self) {
-        self.notifier.flush().await;
         self.rows.flush().await;
     }
 }

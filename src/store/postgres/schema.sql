@@ -1,4 +1,5 @@
--- dlock's schema for PostgreSQL, version 1. It is safe to run again.
+-- dlock's schema for PostgreSQL, version 2. It is safe to run again.
+-- It leaves tables of version 1 as they are: `dlock init` upgrades them.
 -- A user who does not own it needs:
 --   GRANT SELECT, INSERT, UPDATE, DELETE ON dlock_records, dlock_state TO the_user;
 --   GRANT USAGE ON SEQUENCE dlock_versions TO the_user;
@@ -8,11 +9,15 @@ SET LOCAL client_min_messages = warning;
 -- IF NOT EXISTS alone fails when two sessions race.
 DO $$ BEGIN PERFORM pg_advisory_xact_lock(1684828002, 0); END $$;
 
--- One row for each key that has claims.
+-- One row for each claim. dlock reads only `record`, of which `holder` and `mode` are copies.
 CREATE TABLE IF NOT EXISTS dlock_records (
-    lock_key bytea PRIMARY KEY,
+    lock_key bytea NOT NULL,
+    position bigint NOT NULL,
     version  bigint NOT NULL,
-    record   bytea NOT NULL
+    holder   text NOT NULL,
+    mode     text NOT NULL,
+    record   bytea NOT NULL,
+    PRIMARY KEY (lock_key, position)
 ) WITH (
     fillfactor = 50,
     autovacuum_vacuum_scale_factor = 0,
@@ -37,37 +42,52 @@ CREATE TABLE IF NOT EXISTS dlock_state (
     max_lease_ms     bigint NOT NULL DEFAULT 0,
     longest_lease_ms bigint NOT NULL DEFAULT 0
 );
-INSERT INTO dlock_state (id, schema_version) VALUES (1, 1) ON CONFLICT DO NOTHING;
 
--- Compare-and-swap for a batch. Keys and records are in hexadecimal. An expected version of 0
--- creates, and a null record deletes. Each row of the result is one of:
---   (step, version, null)    written
---   (step, version, record)  not written, because this record is there
---   (step, 0, null)          not written, because no record is there
--- A step without a row was not written either.
-CREATE OR REPLACE FUNCTION dlock_swap(
-    known_revision bigint, known_boot numeric,
-    lock_ids integer[], keys text[], expected bigint[], records text[]
-) RETURNS TABLE (step integer, step_version bigint, step_record text)
+-- The version is that of dlock_records, which an earlier release may have made.
+INSERT INTO dlock_state (id, schema_version)
+SELECT 1, 1 + count(*) FROM pg_attribute
+WHERE attrelid = 'dlock_records'::regclass AND attname = 'position'
+ON CONFLICT DO NOTHING;
+
+-- Text from UTF-8 in hexadecimal. Another encoding may lack its characters, and gets escapes.
+CREATE OR REPLACE FUNCTION dlock_text(utf8 text) RETURNS text
+LANGUAGE sql STABLE
+AS $$
+    SELECT CASE WHEN getdatabaseencoding() = 'UTF8' THEN convert_from(decode(utf8, 'hex'), 'UTF8')
+        ELSE encode(decode(utf8, 'hex'), 'escape') END
+$$;
+
+-- Makes a batch of writes, and gives a row for each that was made. Keys, holders and records are in
+-- hexadecimal. A write with no position adds a row, and one with no record removes a row. One with
+-- a number in `draws` gets that one of the batch's new positions.
+CREATE OR REPLACE FUNCTION dlock_write(
+    known_revision bigint, known_boot numeric, lock_ids integer[],
+    keys text[], positions bigint[], versions bigint[], draws integer[],
+    holders text[], modes text[], records text[], asks_if_queued boolean[]
+) RETURNS TABLE (step integer, new_position bigint, new_version bigint, queued boolean)
 LANGUAGE plpgsql
 SET lock_timeout = '2s'
 -- A plan made while the table was empty is kept when it has grown.
 SET enable_seqscan = off
+SET enable_bitmapscan = off
+SET plan_cache_mode = force_generic_plan
 SET jit = off
 AS $$
 DECLARE
     lock_id integer;
     this_key bytea;
     base bigint;
+    start bigint;
+    drawn bigint[];
 BEGIN
-    -- Lock before drawing. Otherwise a write could draw its version, stall, and land after
-    -- another session has created and deleted the key with a higher one.
+    -- A key is locked from the draw until the commit, so that its positions become visible in
+    -- order. Keys are locked before any row, so that a renewal never waits for those who join.
     FOREACH lock_id IN ARRAY lock_ids LOOP
         PERFORM pg_advisory_xact_lock(1684828003, lock_id);
     END LOOP;
 
-    SELECT version_offset INTO base FROM dlock_state
-    WHERE id = 1 AND schema_version = 1 AND revision = known_revision;
+    SELECT version_offset, epoch_start INTO base, start FROM dlock_state
+    WHERE id = 1 AND schema_version = 2 AND revision = known_revision;
     IF NOT FOUND OR extract(epoch FROM pg_postmaster_start_time())::numeric <> known_boot THEN
         RAISE EXCEPTION 'the server or dlock_state has changed' USING ERRCODE = '40001';
     END IF;
@@ -76,29 +96,63 @@ BEGIN
         PERFORM set_config('synchronous_commit', 'on', true);
     END IF;
 
+    FOR i IN 1 .. cardinality(lock_ids) LOOP
+        drawn[i] := base + nextval('dlock_versions');
+    END LOOP;
+    IF drawn[1] <= start THEN
+        RAISE EXCEPTION 'dlock_versions has been reset' USING ERRCODE = 'DL001';
+    END IF;
+
     FOR i IN 1 .. cardinality(keys) LOOP
         step := i;
-        step_version := base + nextval('dlock_versions');
-        step_record := NULL;
         this_key := decode(keys[i], 'hex');
-        IF records[i] IS NULL THEN
-            DELETE FROM dlock_records WHERE lock_key = this_key AND version = expected[i];
-        ELSIF expected[i] = 0 THEN
-            INSERT INTO dlock_records VALUES (this_key, step_version, decode(records[i], 'hex'))
-            ON CONFLICT DO NOTHING;
+        new_position := coalesce(drawn[draws[i]], positions[i]);
+        new_version := greatest(versions[i] + 1, start, new_position);
+        IF positions[i] IS NULL THEN
+            INSERT INTO dlock_records (lock_key, position, version, holder, mode, record)
+            VALUES (this_key, new_position, new_version, dlock_text(holders[i]), modes[i],
+                decode(records[i], 'hex'));
+        ELSIF records[i] IS NULL THEN
+            DELETE FROM dlock_records
+            WHERE lock_key = this_key AND position = positions[i] AND version = versions[i];
         ELSE
-            UPDATE dlock_records SET version = step_version, record = decode(records[i], 'hex')
-            WHERE lock_key = this_key AND version = expected[i];
+            UPDATE dlock_records
+            SET position = new_position, version = new_version, record = decode(records[i], 'hex')
+            WHERE lock_key = this_key AND position = positions[i] AND version = versions[i];
         END IF;
-        IF NOT FOUND THEN
-            SELECT version, encode(record, 'hex') INTO step_version, step_record
-            FROM dlock_records WHERE lock_key = this_key;
-            step_version := coalesce(step_version, 0);
-            -- The result is sent before the commit. It must fit in the socket's buffer, or a
-            -- client that stops reading would keep its locks.
-            CONTINUE WHEN octet_length(step_record) > 32768 / cardinality(keys);
+        CONTINUE WHEN NOT FOUND;
+        queued := false;
+        IF asks_if_queued[i] THEN
+            queued := EXISTS (
+                SELECT FROM dlock_records WHERE lock_key = this_key AND position <> new_position);
         END IF;
         RETURN NEXT;
+    END LOOP;
+END
+$$;
+
+-- Gives a row of nulls, and then the entries in each range as they all were at one moment.
+-- It gives nothing if the server or dlock_state has changed.
+CREATE OR REPLACE FUNCTION dlock_read(
+    known_revision bigint, known_boot numeric,
+    keys text[], afters bigint[], ends bigint[], limits bigint[]
+) RETURNS TABLE (entry_key text, entry_position bigint, entry_version bigint, entry_record text)
+LANGUAGE plpgsql STABLE
+SET enable_seqscan = off
+SET enable_bitmapscan = off
+SET plan_cache_mode = force_generic_plan
+SET jit = off
+AS $$
+BEGIN
+    PERFORM FROM dlock_state WHERE id = 1 AND schema_version = 2 AND revision = known_revision;
+    IF NOT FOUND OR extract(epoch FROM pg_postmaster_start_time())::numeric <> known_boot THEN
+        RETURN;
+    END IF;
+    RETURN NEXT;
+    FOR i IN 1 .. cardinality(keys) LOOP
+        RETURN QUERY SELECT keys[i], position, version, encode(record, 'hex') FROM dlock_records
+        WHERE lock_key = decode(keys[i], 'hex') AND position > afters[i] AND position <= ends[i]
+        ORDER BY position LIMIT limits[i];
     END LOOP;
 END
 $$;

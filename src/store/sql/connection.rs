@@ -5,6 +5,8 @@
 
 use std::io::ErrorKind;
 use std::str::FromStr;
+#[cfg(feature = "postgres")]
+use std::task::{Context, Poll};
 
 use async_trait::async_trait;
 use futures::TryStreamExt;
@@ -13,11 +15,18 @@ use sqlx::{AssertSqlSafe, ColumnIndex, Database, Decode, Either, Executor, Row a
 
 use crate::lock::{Error, Result, printable};
 
-/// A connection to one server. After a fault, or a call that was dropped, it must not be used.
+/// A connection to one server. After a call that was dropped it must not be used, and after a
+/// statement that failed, only once it has been rolled back.
 #[async_trait]
 pub trait Connection: Send {
     /// Runs the statements in one round trip, and answers for each.
     async fn run(&mut self, script: String) -> Result<Vec<Answer>, Fault>;
+
+    /// The payload of the next notification. No script may be running.
+    #[cfg(feature = "postgres")]
+    fn poll_notice(&mut self, _context: &mut Context<'_>) -> Poll<Result<String, Fault>> {
+        Poll::Pending
+    }
 
     /// Says goodbye, which keeps a complaint out of the server's log.
     async fn close(self: Box<Self>);
@@ -83,6 +92,14 @@ pub fn hex(bytes: impl AsRef<[u8]>) -> String {
 pub enum Fault {
     /// A table or function is not there.
     Missing(String),
+    /// The tables have schema version 1, or their upgrade is not finished.
+    Outdated,
+    /// Nothing was written, because the counter gave a position from before the epoch.
+    CounterWasReset,
+    /// Nothing was written, because a lock or a statement took too long.
+    Busy(String),
+    /// The server has no connection to spare.
+    Full(String),
     /// Nothing was written, and another try may work: a deadlock, or a marker that changed.
     Again(String),
     /// The connection broke, or its server is no longer the primary. Another may work.
@@ -121,7 +138,12 @@ impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
         match fault {
             Fault::Missing(message) => Self::Refused(message),
-            Fault::Again(message) | Fault::Gone(message) => Self::Unreachable(message),
+            Fault::Outdated => Self::Unreachable("dlock's tables are being upgraded".into()),
+            Fault::CounterWasReset => Self::Unreachable("dlock_versions has been reset".into()),
+            Fault::Busy(message)
+            | Fault::Full(message)
+            | Fault::Again(message)
+            | Fault::Gone(message) => Self::Unreachable(message),
             Fault::Other(error) => error,
         }
     }

@@ -3,13 +3,17 @@
 use async_trait::async_trait;
 
 use super::{Answer, Connection, Fault, Host, Marker, Survey};
-use crate::lock::{Key, Result, Version};
-use crate::store::{Stored, Write};
+use crate::lock::{Key, Mode, Result, Token, Version, printable};
+use crate::store::{Change, EntryId, Notify, Value};
+
+/// The columns of `dlock_records`. Their order in the table differs after an upgrade.
+pub const COLUMNS: &str = "lock_key, position, version, holder, mode, record";
+/// What the holder column holds.
+const HOLDER_CHARACTERS: usize = 253;
 
 /// How to connect to one kind of server, and the scripts that it runs.
 ///
 /// Every script ends with a semicolon, so that another can follow it in the same round trip.
-/// Rows of records have the key in hexadecimal, the version, and the record in hexadecimal.
 #[async_trait]
 pub trait Dialect: Send + Sync + 'static {
     /// The servers that may be the primary.
@@ -18,31 +22,61 @@ pub trait Dialect: Send + Sync + 'static {
     /// Connects to the host with this index.
     async fn connect(&self, host: usize) -> Result<Box<dyn Connection>, Fault>;
 
+    /// An expression for these bytes.
+    fn bytes(&self, bytes: &[u8]) -> String;
+
+    /// An expression for this text.
+    fn text(&self, text: &str) -> String;
+
+    /// Runs the statements in one durable transaction.
+    fn transaction(&self, statements: &str) -> String;
+
+    /// Makes a connection fit for use again, after the server has failed a statement.
+    fn roll_back(&self) -> String;
+
     /// Makes whatever is missing of the schema. Several processes may run it at once.
     fn create_schema(&self) -> String;
+
+    /// Ends by selecting a row if `dlock_records` has the columns of schema version 2.
+    fn select_has_positions(&self) -> String;
+
+    /// Runs `shut_out`, and gives `dlock_records` those columns, with a position of 0 in each row.
+    /// For a user who may not alter the table, it does neither.
+    fn alter_schema(&self, shut_out: &str) -> String;
+
+    /// Statements that move the counter of positions on by at least `count`.
+    fn skip_positions(&self, count: u64) -> String;
 
     /// Sets the session up, and selects the columns that `Facts::read` takes. It needs no schema.
     fn select_facts(&self) -> String;
 
-    /// One statement, which selects [`Marker::COLUMNS`] and whether there is any record.
-    fn select_marker(&self) -> String;
-
     /// Durably replaces the marker, unless it or the server is no longer as surveyed. With a
-    /// `floor`, it lifts versions to at least that, and starts the epoch above every earlier one.
-    fn replace_marker(&self, survey: &Survey, marker: &Marker, floor: Option<Version>) -> String;
+    /// `floor`, it lifts positions to at least that, and starts the epoch above every earlier one.
+    fn replace_marker(&self, survey: &Survey, marker: &Marker, floor: Option<Token>) -> String;
+
+    /// The most new positions that one key may get in one [`Dialect::write`].
+    fn max_positions(&self) -> usize;
 
     /// Makes the writes in one transaction, unless the marker or the server has changed.
-    fn write(&self, survey: &Survey, writes: &[&Write]) -> String;
+    /// They are sorted by key and position. Another script may follow only if `reads_follow`.
+    fn write(&self, survey: &Survey, writes: &[Write], reads_follow: bool) -> String;
 
     /// What came of each write, from answers that begin with those to [`Dialect::write`].
-    fn swaps(&self, writes: &[&Write], answers: &[Answer]) -> Result<Vec<Swap>>;
+    fn effects(&self, survey: &Survey, writes: &[Write], answers: &[Answer])
+    -> Result<Vec<Effect>>;
 
-    /// Ends by selecting these keys' records: a row of nulls if there are none, and no row if the
-    /// marker or the server has changed.
-    fn read(&self, survey: &Survey, keys: &[&Key]) -> String;
+    /// Ends by selecting the entries in these ranges at one moment, as [`Dialect::select_entries`]
+    /// does. A row of nulls among them says that the marker and the server are as surveyed.
+    fn read(&self, survey: &Survey, ranges: &[Range]) -> String;
 
-    /// Ends by selecting the first records, in order, whose keys are in `from..to`.
-    fn page(&self, from: &[u8], to: &[u8], limit: usize) -> String;
+    /// Ends by selecting the key, position, version and record of the rows that `clauses` choose.
+    /// The key and the record are in hexadecimal.
+    fn select_entries(&self, clauses: &str) -> String;
+
+    /// Tells other processes of the changes, on a server that can.
+    fn announce(&self, _marker: &Marker, _changes: &[Change]) -> Option<String> {
+        None
+    }
 
     /// Selects a row if the server confirms no commit that a replica has not.
     fn select_fenced(&self) -> &'static str;
@@ -54,13 +88,53 @@ pub trait Dialect: Send + Sync + 'static {
     fn durability_advice(&self) -> &'static str;
 }
 
+/// A change to one row.
+///
+/// A new row's version is its position. A rewritten row's is the greatest of its old version plus
+/// one, the epoch's start and its position. So a renewal draws nothing from the counter, and still
+/// never repeats a version that a failover lost.
+#[derive(Clone, Copy, Debug)]
+pub struct Write<'a> {
+    pub key: &'a Key,
+    /// The row that must be there; none for a new one.
+    pub old: Option<&'a EntryId>,
+    /// None removes the row.
+    pub value: Option<&'a Value>,
+    /// If the row goes to the back, which of the transaction's new positions it gets, from 1.
+    pub draw: Option<usize>,
+    pub notify: Notify,
+}
+
+impl Write<'_> {
+    /// Names the lock under which the key's positions are drawn. Other keys may share it.
+    pub fn key_lock(&self) -> Option<u32> {
+        self.draw.map(|_| crc32fast::hash(self.key.as_stored().as_bytes()))
+    }
+}
+
+/// What the columns `holder` and `mode` show an administrator. dlock never reads them.
+pub fn describe(value: &Value) -> (String, &'static str) {
+    let holder = printable(&value.request.holder).chars().take(HOLDER_CHARACTERS).collect();
+    (holder, if value.request.mode == Mode::Shared { "shared" } else { "exclusive" })
+}
+
 /// What came of a write.
-#[derive(Clone, Debug)]
-pub enum Swap {
-    /// It was made, with this version.
-    Made(Version),
-    /// It was not made, because this was there.
-    Found(Option<Stored>),
-    /// It was not made, and a read will tell why.
+#[derive(Clone, Copy, Debug)]
+pub enum Effect {
+    /// It was made. `queued` says that the key has other entries, if [`Notify::IfQueued`] asked.
+    Made { position: Token, version: Version, queued: bool },
+    /// The row has changed or is gone.
     Missed,
+    /// Either that, or the marker has changed. A read will tell which.
+    #[cfg_attr(not(feature = "mysql"), expect(dead_code, reason = "PostgreSQL always tells"))]
+    NotMade,
+}
+
+/// The first `limit` of a key's entries whose positions are above `after`, and at most `up_to`.
+#[derive(Clone, Copy, Debug)]
+pub struct Range<'a> {
+    pub key: &'a Key,
+    pub after: Token,
+    pub up_to: Token,
+    pub limit: Option<usize>,
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Marker, Survey};
-use crate::lock::{Instant, Version};
+use crate::lock::{Instant, Token, Version};
 use crate::store::{DEFAULT_MAX_LEASE, PauseTimer};
 
 /// What the caller knows that a survey cannot show.
@@ -12,7 +12,7 @@ pub enum Knowledge {
     Nothing,
     /// If the storage was never used, nobody holds a lock in it.
     NobodyHolds,
-    /// The counter of versions has gone back.
+    /// The counter of positions has gone back.
     CounterWasReset,
 }
 
@@ -37,8 +37,8 @@ impl Memory {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Amendment {
     pub marker: Marker,
-    /// It begins an epoch, whose versions are at least this.
-    pub floor: Option<Version>,
+    /// It begins an epoch, whose positions are at least this.
+    pub floor: Option<Token>,
 }
 
 /// One process's rules for amending markers.

@@ -1,35 +1,45 @@
 //! Taking a batch of steps: usually in one round trip and one commit.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::connection::unexpected;
 use super::epoch::Knowledge;
 use super::primary::{Session, TRIES};
-use super::{Fault, Pool, Primary, Row, Swap};
+use super::{Effect, Fault, Pool, Primary, Range, Row, Write};
 use crate::host::now;
-use crate::lock::{Error, Key, Result};
-use crate::store::{Outcome, Step, Stored, Write, Written};
+use crate::lock::{Error, Result, Token};
+use crate::store::{
+    Action, Answer, Change, Content, Entry, EntryId, Epoch, Notify, Outcome, Read, Step,
+};
 
 /// What the key column holds.
 const MAX_KEY_BYTES: usize = 1024;
-/// Doubled by hexadecimal, and with one more record, it stays below a 4 MiB `max_allowed_packet`.
-const SCRIPT_BYTES: usize = 512 * 1024;
+/// Doubled by hexadecimal, and with the keys, it stays below a 4 MiB `max_allowed_packet`.
+pub(super) const SCRIPT_BYTES: usize = 512 * 1024;
 
-pub async fn exchange(pool: &Arc<Pool>, steps: &[Step]) -> Result<Vec<Result<Outcome>>> {
+pub async fn exchange(pool: &Arc<Pool>, steps: &[Step]) -> Result<Answer> {
     let mut batch = Batch::new(&pool.primary, steps);
-    let (mut tries, mut reconnected) = (0, false);
+    let mut reconnected = false;
     loop {
         let mut loan = pool.lend().await?;
-        tries += 1;
         match batch.finish(loan.session()).await {
-            Ok(()) => {
-                loan.give_back();
-                return Ok(batch.outcomes());
+            Ok(epoch) => {
+                let marker = &loan.session().survey.marker;
+                match pool.primary.dialect.announce(marker, &batch.changes) {
+                    Some(script) => loan.give_back_after(script),
+                    None => loan.give_back(),
+                }
+                return Ok(Answer { epoch, outcomes: batch.outcomes() });
             }
-            Err(Fault::Again(_)) if tries < TRIES => {}
-            // Servers close idle connections. A swap is safe to repeat: if it was made, the second
-            // try finds its record, as the caller's own second try would.
+            // The connection is sound, and a full server might not grant another.
+            Err(Fault::Busy(why)) => {
+                loan.session().link.run(pool.primary.dialect.roll_back()).await?;
+                loan.give_back();
+                return Err(Error::Unreachable(why));
+            }
+            // Servers close idle connections. If a write was made after all, its second try misses
+            // or appends a duplicate, as the engine's own second try would.
             Err(Fault::Gone(_) | Fault::Missing(_)) if !reconnected => reconnected = true,
             Err(fault) => return Err(fault.into()),
         }
@@ -37,26 +47,37 @@ pub async fn exchange(pool: &Arc<Pool>, steps: &[Step]) -> Result<Vec<Result<Out
 }
 
 enum Progress<'a> {
-    ToWrite(&'a Write),
-    ToRead(&'a Key),
+    ToWrite,
+    /// See [`Effect::NotMade`].
+    NotMade,
+    /// A read, or an append that has been made and asked for the entries ahead of it.
+    ToRead(Range<'a>, Option<EntryId>),
     Done(Result<Outcome>),
 }
 
 struct Batch<'a> {
     primary: &'a Primary,
-    steps: Vec<Progress<'a>>,
+    steps: &'a [Step],
+    progress: Vec<Progress<'a>>,
+    /// The start of the epoch in which the writes so far were tried.
+    epoch_start: Option<Token>,
+    /// What other processes are to be told.
+    changes: Vec<Change>,
 }
 
 impl<'a> Batch<'a> {
     fn new(primary: &'a Primary, steps: &'a [Step]) -> Self {
-        let start = |step: &'a Step| match step {
-            _ if step.key().as_stored().len() > MAX_KEY_BYTES => Progress::Done(Err(
-                Error::Invalid(format!("the key has more than {MAX_KEY_BYTES} bytes")),
-            )),
-            Step::Write(write) => Progress::ToWrite(write),
-            Step::Read(key) | Step::Peek(key) => Progress::ToRead(key),
+        let start = |Step { key, action, .. }: &'a Step| match *action {
+            _ if key.as_stored().len() > MAX_KEY_BYTES => Progress::Done(Err(Error::Invalid(
+                format!("the key has more than {MAX_KEY_BYTES} bytes"),
+            ))),
+            Action::Read(Read { after, up_to, limit, .. }) => {
+                Progress::ToRead(Range { key, after, up_to: up_to.min(Read::END), limit }, None)
+            }
+            _ => Progress::ToWrite,
         };
-        Self { primary, steps: steps.iter().map(start).collect() }
+        let progress = steps.iter().map(start).collect();
+        Self { primary, steps, progress, epoch_start: None, changes: Vec::new() }
     }
 
     fn outcomes(self) -> Vec<Result<Outcome>> {
@@ -64,118 +85,174 @@ impl<'a> Batch<'a> {
             Progress::Done(outcome) => outcome,
             _ => unreachable!("a finished batch has done every step"),
         };
-        self.steps.into_iter().map(outcome).collect()
+        self.progress.into_iter().map(outcome).collect()
     }
 
-    async fn finish(&mut self, session: &mut Session) -> Result<(), Fault> {
+    async fn finish(&mut self, session: &mut Session) -> Result<Epoch, Fault> {
+        let Primary { epochs, dialect, .. } = self.primary;
+        let pause = epochs.pause_left(&session.survey.marker, now());
+        let mut reason_to_survey = pause.filter(|left| left.is_zero()).map(|_| Knowledge::Nothing);
         let mut surveys = 0;
-        let mut doubt = None;
-        while self.steps.iter().any(|step| !matches!(step, Progress::Done(_))) {
-            let grants = |step: &Progress| matches!(step, Progress::ToWrite(write) if write.grants);
-            let may_be_paused = session.survey.marker.paused && self.steps.iter().any(grants);
-            if doubt.is_some() || may_be_paused {
+        while self.progress.iter().any(|step| !matches!(step, Progress::Done(_))) {
+            if let Some(knowledge) = reason_to_survey {
                 surveys += 1;
                 if surveys > TRIES {
                     return Err(Fault::Gone("the server keeps changing".into()));
                 }
-                self.primary.settle(session, doubt.unwrap_or(Knowledge::Nothing)).await?;
-                if let Some(left) = self.primary.epochs.pause_left(&session.survey.marker, now()) {
-                    let paused = self.steps.iter_mut().filter(|step| grants(step));
-                    paused.for_each(|step| *step = Progress::Done(Ok(Outcome::Paused(left))));
-                }
+                self.primary.settle(session, knowledge).await?;
             }
-            doubt = self.round_trip(session).await?;
+            if self.epoch_start.is_some_and(|start| start != session.survey.marker.epoch_start) {
+                return Err(Error::Unreachable("the server failed over meanwhile".into()).into());
+            }
+            reason_to_survey = match self.round_trip(session).await {
+                Ok(marker_holds) => (!marker_holds).then_some(Knowledge::Nothing),
+                Err(fault) => {
+                    let knowledge = match fault {
+                        Fault::Again(why) => {
+                            tracing::debug!(%why, "trying a transaction again");
+                            Knowledge::Nothing
+                        }
+                        Fault::CounterWasReset => Knowledge::CounterWasReset,
+                        fault => return Err(fault),
+                    };
+                    session.link.run(dialect.roll_back()).await?;
+                    Some(knowledge)
+                }
+            };
         }
-        Ok(())
+        let marker = &session.survey.marker;
+        let paused_for = epochs.pause_left(marker, now()).filter(|left| !left.is_zero());
+        Ok(Epoch { start: marker.epoch_start, paused_for, max_lease: marker.max_lease })
     }
 
-    /// Takes as many steps as fit in a script, and says whether the marker needs settling.
-    async fn round_trip(&mut self, session: &mut Session) -> Result<Option<Knowledge>, Fault> {
+    /// Takes as many steps as fit in a script. It gives false if the marker has changed.
+    async fn round_trip(&mut self, session: &mut Session) -> Result<bool, Fault> {
         let (dialect, survey) = (&self.primary.dialect, &session.survey);
-        let (places, writes) = self.next_writes();
-        let reads: Vec<&Key> = self.steps.iter().filter_map(Progress::key_to_read).collect();
+        let (places, writes, are_last) = self.next_writes();
+        let ranges = if are_last { self.ranges() } else { Vec::new() };
+        let reads = !ranges.is_empty() || writes.is_empty();
         let mut script = String::new();
         if !writes.is_empty() {
-            script = dialect.write(survey, &writes);
+            script = dialect.write(survey, &writes, reads);
         }
-        // After the commit, so that a client which stops reading holds no row locks.
-        if !reads.is_empty() {
-            script += &dialect.read(survey, &reads);
-        }
-        if script.is_empty() {
-            return Ok(None);
+        // After the commit, so that a client which stops reading holds no locks.
+        if reads {
+            script += &dialect.read(survey, &ranges);
         }
         let answers = session.link.run(script).await?;
 
-        let mut doubt = None;
-        if !reads.is_empty() {
-            match answers.last().ok_or_else(unexpected)?.rows.as_slice() {
-                [] => doubt = Some(Knowledge::Nothing),
-                rows => self.take_reads(rows)?,
+        if !writes.is_empty() {
+            let effects = dialect.effects(survey, &writes, &answers)?;
+            for (place, effect) in places.into_iter().zip(effects) {
+                if !matches!(effect, Effect::NotMade) {
+                    self.epoch_start = Some(survey.marker.epoch_start);
+                }
+                self.progress[place] = self.take_effect(&self.steps[place], effect);
             }
         }
-        let swaps =
-            if writes.is_empty() { Vec::new() } else { dialect.swaps(&writes, &answers)? };
-        let (epoch_start, max_lease) = (survey.marker.epoch_start, survey.marker.max_lease);
-        for ((place, write), swap) in places.into_iter().zip(writes).zip(swaps) {
-            self.steps[place] = match swap {
-                Swap::Made(version) if version < epoch_start && write.value.is_some() => {
-                    doubt = Some(Knowledge::CounterWasReset);
-                    Progress::ToRead(&write.key)
+        Ok(!reads || self.take_rows(&answers.last().ok_or_else(unexpected)?.rows)?)
+    }
+
+    /// The places and writes that fit in a script, in the one order in which every process locks
+    /// rows, and whether no writes are left after them.
+    fn next_writes(&self) -> (Vec<usize>, Vec<Write<'a>>, bool) {
+        let (mut writes, mut bytes, mut draws) = (Vec::new(), 0, 0);
+        let mut steps = self.steps.iter().enumerate();
+        let mut next = || steps.find(|(at, _)| matches!(self.progress[*at], Progress::ToWrite));
+        while bytes < SCRIPT_BYTES
+            && let Some((place, Step { key, action, notify })) = next()
+        {
+            let (old, value, goes_to_back) = match action {
+                Action::Append { value, .. } => (None, Some(value), true),
+                Action::Update(id, value) => (Some(id), Some(value), false),
+                Action::MoveBack(id, value) => (Some(id), Some(value), true),
+                Action::Remove(id) => (Some(id), None, false),
+                Action::Read(_) => unreachable!("a read has nothing to write"),
+            };
+            bytes += value.map_or(0, |value| value.bytes.len());
+            draws += usize::from(goes_to_back);
+            let draw = goes_to_back.then_some(draws);
+            writes.push((place, Write { key, old, value, draw, notify: *notify }));
+        }
+        let are_last = next().is_none();
+        writes.sort_by_key(|(_, write)| (write.key, write.old.map(|old| old.position)));
+        let (places, writes) = writes.into_iter().unzip();
+        (places, writes, are_last)
+    }
+
+    fn ranges(&self) -> Vec<Range<'a>> {
+        let range = |(step, progress): (&'a Step, &Progress<'a>)| match progress {
+            Progress::ToWrite => ahead_of(step),
+            Progress::ToRead(range, _) => Some(*range),
+            _ => None,
+        };
+        self.steps.iter().zip(&self.progress).filter_map(range).collect()
+    }
+
+    fn take_effect(&mut self, step: &'a Step, effect: Effect) -> Progress<'a> {
+        let (position, version, queued) = match effect {
+            Effect::Made { position, version, queued } => (position, version, queued),
+            Effect::Missed => return Progress::Done(Ok(Outcome::Missed)),
+            Effect::NotMade => return Progress::NotMade,
+        };
+        self.primary.wrote(version);
+        let removes = matches!(step.action, Action::Remove(_));
+        if step.notify == Notify::Always || (step.notify == Notify::IfQueued && queued) {
+            if let Action::Remove(old) | Action::MoveBack(old, _) = &step.action {
+                self.changes.push(Change::Removed(step.key.clone(), old.position));
+            }
+            if !removes {
+                self.changes.push(Change::Written(step.key.clone(), position, Some(version)));
+            }
+        }
+        let id = EntryId { position, version, ..EntryId::default() };
+        match ahead_of(step) {
+            Some(range) => Progress::ToRead(Range { up_to: position - 1, ..range }, Some(id)),
+            None if removes => Progress::Done(Ok(Outcome::Removed)),
+            None => Progress::Done(Ok(Outcome::Written(id, Vec::new()))),
+        }
+    }
+
+    /// Answers the reads. It gives false, and answers none, if the marker has changed.
+    fn take_rows(&mut self, rows: &[Row]) -> Result<bool> {
+        let marker_holds = rows.iter().any(|row| row.is_null(0));
+        let mut keys: HashMap<Vec<u8>, BTreeMap<Token, Entry>> = HashMap::new();
+        for row in rows.iter().filter(|row| !row.is_null(0)) {
+            let entry = entry(row)?;
+            keys.entry(row.bytes(0)?).or_default().insert(entry.id.position, entry);
+        }
+        for step in &mut self.progress {
+            *step = match step {
+                Progress::NotMade if marker_holds => Progress::Done(Ok(Outcome::Missed)),
+                Progress::NotMade => Progress::ToWrite,
+                Progress::ToRead(range, appended) if marker_holds => {
+                    let of_key = keys.get(range.key.as_stored().as_bytes()).into_iter();
+                    let found = of_key
+                        .flat_map(|entries| entries.range(range.after.saturating_add(1)..))
+                        .take_while(|(position, _)| **position <= range.up_to)
+                        .take(range.limit.unwrap_or(usize::MAX))
+                        .map(|(_, entry)| entry.clone())
+                        .collect();
+                    Progress::Done(Ok(match appended.take() {
+                        Some(id) => Outcome::Written(id, found),
+                        None => Outcome::Read(found),
+                    }))
                 }
-                Swap::Made(version) => {
-                    self.primary.wrote(version);
-                    Progress::Done(Ok(Outcome::Written(Written {
-                        version,
-                        epoch_start,
-                        max_lease,
-                    })))
-                }
-                Swap::Found(stored) => Progress::Done(Ok(Outcome::Current(stored))),
-                Swap::Missed => Progress::ToRead(&write.key),
+                _ => continue,
             };
         }
-        Ok(doubt)
-    }
-
-    /// Writes and their places, in the one order in which every process locks keys.
-    fn next_writes(&self) -> (Vec<usize>, Vec<&'a Write>) {
-        let (mut writes, mut bytes) = (Vec::new(), 0);
-        for (place, step) in self.steps.iter().enumerate() {
-            if let Progress::ToWrite(write) = step
-                && bytes < SCRIPT_BYTES
-            {
-                bytes += write.value.as_ref().map_or(0, |value| value.len());
-                writes.push((place, *write));
-            }
-        }
-        writes.sort_unstable_by_key(|(_, write)| &write.key);
-        writes.into_iter().unzip()
-    }
-
-    fn take_reads(&mut self, rows: &[Row]) -> Result<()> {
-        let found = rows.iter().filter(|row| !row.is_null(0)).map(|row| Ok((row.bytes(0)?, row)));
-        let found: HashMap<_, _> = found.collect::<Result<_>>()?;
-        for step in &mut self.steps {
-            if let Some(key) = step.key_to_read() {
-                let stored = found.get(key.as_stored().as_bytes()).map(|row| stored(row));
-                *step = Progress::Done(stored.transpose().map(Outcome::Current));
-            }
-        }
-        Ok(())
+        Ok(marker_holds)
     }
 }
 
-impl<'a> Progress<'a> {
-    fn key_to_read(&self) -> Option<&'a Key> {
-        match self {
-            Self::ToRead(key) => Some(key),
-            _ => None,
-        }
-    }
+/// What an append wants read. Its position is not known yet, so the range runs to the back.
+fn ahead_of(step: &Step) -> Option<Range<'_>> {
+    let Action::Append { ahead_after: Some(after), .. } = step.action else { return None };
+    Some(Range { key: &step.key, after, up_to: Read::END, limit: None })
 }
 
-/// The record in a row of key, version and record.
-pub(super) fn stored(row: &Row) -> Result<Stored> {
-    Ok(Stored { version: row.parse(1)?, value: row.bytes(2)?.into() })
+/// The entry in a row of key, position, version and record.
+pub(super) fn entry(row: &Row) -> Result<Entry> {
+    let id = EntryId { position: row.parse(1)?, version: row.parse(2)?, ..EntryId::default() };
+    Ok(Entry { id, content: Ok(Content::Claim(row.bytes(3)?.into())) })
 }

@@ -6,24 +6,26 @@
 
 mod address;
 mod connection;
+mod connector;
 mod dialect;
 mod epoch;
 mod exchange;
 mod foreign;
 mod pool;
 mod primary;
+mod schema;
 mod store;
 mod survey;
 mod tls;
 
 pub use address::{Address, Host};
 pub use connection::{Answer, Connection, Fault, Row, hex, run};
-pub use dialect::{Dialect, Swap};
+pub use dialect::{COLUMNS, Dialect, Effect, Range, Write, describe};
+#[cfg(feature = "postgres")]
+pub use exchange::exchange;
 pub use foreign::{Flavor, Table};
 pub use pool::Pool;
 pub use primary::Primary;
 pub use store::SqlStore;
-#[cfg(feature = "postgres")]
-pub use store::shape;
 pub use survey::{Marker, Survey};
 pub use tls::{TlsMode, TlsSettings};

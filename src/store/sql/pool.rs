@@ -1,78 +1,109 @@
-//! Connections to the primary that are not in use.
+//! Sharing connections to the primary.
 
-use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use futures::future::join_all;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
+use tokio_util::task::TaskTracker;
 
-use super::epoch::Knowledge;
+use super::connector::Connector;
 use super::primary::Session;
 use super::{Answer, Fault, Primary};
 use crate::lock::{Error, Result};
 
 /// One for each lane, and two for notifications, listings and health.
 pub(super) const MOST_IDLE: usize = super::store::LANES + 2;
-/// A server that is slow to accept connections must not be buried in them.
-const MOST_CONNECTING: usize = 16;
+/// A server that is slow to answer must not be buried in connections.
+const MOST_IN_USE: usize = 16;
 const PATIENCE: Duration = Duration::from_secs(15);
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 const GOODBYE: Duration = Duration::from_millis(100);
 
-/// Lends sessions to whoever asks, so that a process with one lock needs one connection.
+/// Lends sessions. Until [`Pool::widen`], borrowers take turns on one connection.
 pub struct Pool {
-    pub primary: Primary,
+    pub primary: Arc<Primary>,
+    connector: Connector,
+    turns: Arc<Semaphore>,
+    is_wide: AtomicBool,
     idle: Mutex<Vec<Session>>,
-    returned: Notify,
-    connecting: Arc<Semaphore>,
+    lent: AtomicUsize,
+    /// A loan has ended, with or without its session.
+    pub returned: Notify,
+    interrupted: Notify,
+    /// The scripts of [`Loan::give_back_after`].
+    last_scripts: TaskTracker,
 }
 
 impl Pool {
     pub fn new(primary: Primary) -> Arc<Self> {
-        let connecting = Arc::new(Semaphore::new(MOST_CONNECTING));
-        Arc::new(Self { primary, idle: Mutex::default(), returned: Notify::new(), connecting })
+        Arc::new(Self {
+            primary: Arc::new(primary),
+            connector: Connector::default(),
+            turns: Arc::new(Semaphore::new(1)),
+            is_wide: AtomicBool::new(false),
+            idle: Mutex::default(),
+            lent: AtomicUsize::new(0),
+            returned: Notify::new(),
+            interrupted: Notify::new(),
+            last_scripts: TaskTracker::new(),
+        })
     }
 
-    /// Borrows a session. Connecting goes on if the call is dropped, for the next caller's sake.
-    pub(super) async fn lend(self: &Arc<Self>) -> Result<Loan<'_>> {
-        let mut connected = pin!(async {
-            let permit = self.connecting.clone().acquire_owned().await;
-            let pool = self.clone();
-            let (sender, receiver) = tokio::sync::oneshot::channel();
-            tokio::spawn(async move {
-                if let Err(Ok(session)) =
-                    sender.send(pool.primary.connect(Knowledge::Nothing).await)
-                {
-                    pool.keep(session);
-                }
-                drop(permit);
-            });
-            receiver.await.unwrap_or_else(|_| Err(Error::Unreachable("shutting down".into())))
-        });
+    /// Lets borrowers have a connection each from now on.
+    pub fn widen(&self) {
+        if !self.is_wide.swap(true, SeqCst) {
+            self.turns.add_permits(MOST_IN_USE - 1);
+        }
+    }
+
+    pub fn is_wide(&self) -> bool {
+        self.is_wide.load(SeqCst)
+    }
+
+    pub async fn lend(self: &Arc<Self>) -> Result<Loan> {
+        let turn = self.turns.clone().acquire_owned().await.expect("it is never closed");
         let session = loop {
-            let returned = self.returned.notified();
-            let idle = self.idle.lock().pop();
-            match idle {
-                Some(session) if self.primary.is_current(&session) => break session,
-                Some(_) => continue,
-                None => {}
+            let mut returned = std::pin::pin!(self.returned.notified());
+            if let Some(session) = self.take_idle() {
+                break session;
             }
             tokio::select! {
                 biased;
-                session = &mut connected => break session?,
-                () = returned => {}
+                () = &mut returned => {}
+                connected = self.connector.connect(&self.primary) => match connected {
+                    // A connection that this process has already will do.
+                    Err(Fault::Full(_)) if self.lent.load(SeqCst) > 0 => returned.await,
+                    connected => break connected?,
+                },
             }
         };
-        Ok(Loan { pool: self, session: Some(session) })
+        self.lent.fetch_add(1, SeqCst);
+        Ok(Loan { pool: self.clone(), session: Some(session), _turn: turn })
+    }
+
+    /// A session that listens goes first, because only its use shows that it is still alive.
+    fn take_idle(&self) -> Option<Session> {
+        let mut idle = self.idle.lock();
+        idle.retain(|session| self.primary.is_current(session));
+        let listening = idle.iter().position(|session| session.listening.is_some());
+        let chosen = listening.or(idle.len().checked_sub(1))?;
+        Some(idle.remove(chosen))
+    }
+
+    /// Closes the idle sessions for which `is_sound` gives false.
+    #[cfg(feature = "postgres")]
+    pub fn check_idle(&self, is_sound: impl FnMut(&mut Session) -> bool) {
+        self.idle.lock().retain_mut(is_sound);
     }
 
     pub(super) fn keep(&self, session: Session) {
         let mut idle = self.idle.lock();
-        if idle.len() < MOST_IDLE {
+        if idle.len() < if self.is_wide() { MOST_IDLE } else { 1 } {
             idle.push(session);
-            self.returned.notify_waiters();
         }
     }
 
@@ -84,40 +115,56 @@ impl Pool {
             loan.give_back();
             Ok(answers)
         };
-        patiently(attempt).await
+        self.with_retry(attempt).await
     }
 
-    pub(super) async fn close_idle(&self) {
+    /// Does work that the engine does not time, and once more if its connection proves broken.
+    pub async fn with_retry<T, F>(&self, attempt: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T, Fault>>,
+    {
+        match self.with_timeout(attempt()).await {
+            Err(Fault::Other(error)) => Err(error),
+            Err(_) => Ok(self.with_timeout(attempt()).await?),
+            Ok(done) => Ok(done),
+        }
+    }
+
+    async fn with_timeout<T>(
+        &self,
+        work: impl Future<Output = Result<T, Fault>>,
+    ) -> Result<T, Fault> {
+        let silent = || Error::Unreachable(format!("the database did not answer in {PATIENCE:?}"));
+        tokio::select! {
+            done = timeout(PATIENCE, work) => done.unwrap_or_else(|_| Err(silent().into())),
+            () = self.interrupted.notified() => Err(Fault::Gone("the database is silent".into())),
+        }
+    }
+
+    /// Ends untimed work on the only connection, so that the next exchange gets a fresh one.
+    pub(super) fn interrupt(&self) {
+        if !self.is_wide() {
+            self.interrupted.notify_waiters();
+        }
+    }
+
+    /// Lets the last scripts finish, and closes the idle connections.
+    pub(super) async fn flush(&self) {
+        self.last_scripts.close();
+        let _ = timeout(FLUSH_TIMEOUT, self.last_scripts.wait()).await;
         let idle = std::mem::take(&mut *self.idle.lock());
         let _ = timeout(GOODBYE, join_all(idle.into_iter().map(|idle| idle.link.close()))).await;
     }
 }
 
-/// Does work that the engine does not time, and once more if an idle connection proves broken.
-pub(super) async fn patiently<T, F>(attempt: impl Fn() -> F) -> Result<T>
-where
-    F: Future<Output = Result<T, Fault>>,
-{
-    let attempts = async {
-        let first = attempt().await;
-        match first {
-            Err(Fault::Other(error)) => return Err(error),
-            Ok(done) => return Ok(done),
-            Err(_) => {}
-        }
-        Ok(attempt().await?)
-    };
-    let silent = |_| Error::Unreachable(format!("the database did not answer in {PATIENCE:?}"));
-    timeout(PATIENCE, attempts).await.map_err(silent)?
-}
-
 /// A session in use. Unless it is given back, its connection is closed.
-pub(super) struct Loan<'a> {
-    pool: &'a Pool,
+pub struct Loan {
+    pool: Arc<Pool>,
     session: Option<Session>,
+    _turn: OwnedSemaphorePermit,
 }
 
-impl Loan<'_> {
+impl Loan {
     pub fn session(&mut self) -> &mut Session {
         self.session.as_mut().expect("only giving it back takes the session")
     }
@@ -127,13 +174,26 @@ impl Loan<'_> {
             self.pool.keep(session);
         }
     }
+
+    /// Gives it back after a script that nobody waits for, and that may be lost.
+    pub(super) fn give_back_after(mut self, script: String) {
+        let pool = self.pool.clone();
+        self.pool.last_scripts.clone().spawn(async move {
+            match pool.with_timeout(self.session().link.run(script)).await {
+                Ok(_) => self.give_back(),
+                Err(fault) => tracing::debug!(?fault, "cannot notify waiters"),
+            }
+        });
+    }
 }
 
-impl Drop for Loan<'_> {
+impl Drop for Loan {
     fn drop(&mut self) {
         // Whatever broke or stalled this connection has probably done so to the others.
-        if self.session.is_some() {
+        if self.session.take().is_some() {
             self.pool.idle.lock().clear();
         }
+        self.pool.lent.fetch_sub(1, SeqCst);
+        self.pool.returned.notify_waiters();
     }
 }

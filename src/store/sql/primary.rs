@@ -6,15 +6,14 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use parking_lot::Mutex;
-use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::DropGuard;
 
 use super::epoch::{Amendment, Epochs, Knowledge, Memory};
-use super::survey::create_schema;
-use super::{Connection, Dialect, Fault, Marker, Survey, hex};
+use super::{Connection, Dialect, Fault, Marker, Survey, hex, schema};
 use crate::host::now;
 use crate::lock::{Error, Instant, Result, Version};
-use crate::store::{Change, ChangeSink};
+use crate::store::{Change, ChangeSink, Config, needs_upgrade};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long one host has to itself before the next is tried too.
@@ -26,14 +25,19 @@ pub(super) const TRIES: usize = 16;
 pub struct Session {
     pub link: Box<dyn Connection>,
     pub survey: Survey,
+    /// Set once the session listens for notifications. It tells the listener of the session's end.
+    pub listening: Option<DropGuard>,
+    /// It is known to have no pooler in the way.
+    #[cfg_attr(not(feature = "postgres"), expect(dead_code, reason = "only PostgreSQL asks"))]
+    pub is_direct: bool,
     host: usize,
 }
 
 /// Where the primary was last found.
 #[derive(Clone, Debug)]
-pub struct Sighting {
-    pub host: usize,
-    pub marker: Marker,
+struct Sighting {
+    host: usize,
+    marker: Marker,
 }
 
 /// What one process knows of a backend's primary.
@@ -41,7 +45,8 @@ pub struct Primary {
     pub dialect: Box<dyn Dialect>,
     pub(super) epochs: Epochs,
     pub(super) sink: OnceLock<ChangeSink>,
-    pub sighting: watch::Sender<Option<Sighting>>,
+    upgrades: bool,
+    sighting: Mutex<Option<Sighting>>,
     history: Mutex<History>,
 }
 
@@ -54,12 +59,13 @@ struct History {
 }
 
 impl Primary {
-    pub fn new(dialect: impl Dialect, max_lease: Option<Duration>) -> Self {
+    pub fn new(dialect: impl Dialect, config: &Config) -> Self {
         Self {
             dialect: Box::new(dialect),
-            epochs: Epochs::new(max_lease),
+            epochs: Epochs::new(config.max_lease),
             sink: OnceLock::new(),
-            sighting: watch::Sender::new(None),
+            upgrades: config.upgrades,
+            sighting: Mutex::default(),
             history: Mutex::default(),
         }
     }
@@ -72,13 +78,13 @@ impl Primary {
 
     /// The marker as last seen.
     pub fn marker(&self) -> Option<Marker> {
-        self.sighting.borrow().as_ref().map(|sighting| sighting.marker.clone())
+        self.sighting.lock().as_ref().map(|sighting| sighting.marker.clone())
     }
 
     /// Whether no later epoch than the session's has been seen.
     pub(super) fn is_current(&self, session: &Session) -> bool {
         let start = session.survey.marker.epoch_start;
-        self.sighting.borrow().as_ref().is_none_or(|seen| seen.marker.epoch_start <= start)
+        self.sighting.lock().as_ref().is_none_or(|seen| seen.marker.epoch_start <= start)
     }
 
     pub(super) fn wrote(&self, version: Version) {
@@ -88,11 +94,12 @@ impl Primary {
     }
 
     /// Connects to whichever host is the primary, trying first the one that last was.
-    pub(super) async fn connect(&self, knowledge: Knowledge) -> Result<Session> {
+    pub(super) async fn connect(&self, knowledge: Knowledge) -> Result<Session, Fault> {
         let hosts = self.dialect.hosts();
-        let first = self.sighting.borrow().as_ref().map_or(0, |sighting| sighting.host);
+        let first = self.sighting.lock().as_ref().map_or(0, |sighting| sighting.host);
         let mut untried = (0..hosts.len()).map(|offset| (first + offset) % hosts.len());
         let (mut tries, mut errors) = (FuturesUnordered::new(), Vec::new());
+        let mut is_full = false;
         loop {
             tries.extend(untried.next().map(|host| async move {
                 let silent = || Fault::Gone(format!("no answer in {CONNECT_TIMEOUT:?}"));
@@ -102,7 +109,10 @@ impl Primary {
             tokio::select! {
                 tried = tries.next() => match tried {
                     Some((_, Ok(session))) => return Ok(session),
-                    Some((host, Err(fault))) => errors.push((host, Error::from(fault))),
+                    Some((host, Err(fault))) => {
+                        is_full |= matches!(fault, Fault::Full(_));
+                        errors.push((host, Error::from(fault)));
+                    }
                     None => break,
                 },
                 () = sleep(HEAD_START), if untried.len() > 0 => {}
@@ -112,31 +122,43 @@ impl Primary {
         let causes = errors.iter().map(|(host, error)| format!("{}: {error}", hosts[*host]));
         let message = causes.collect::<Vec<_>>().join("; ");
         Err(match errors.iter().find(|(_, error)| !matches!(error, Error::Unreachable(_))) {
-            None => Error::Unreachable(message),
-            Some((_, Error::Corrupt(_))) => Error::Corrupt(message),
-            Some(_) => Error::Refused(message),
+            None if is_full => Fault::Full(message),
+            None => Error::Unreachable(message).into(),
+            Some((_, Error::Corrupt(_))) => Error::Corrupt(message).into(),
+            Some(_) => Error::Refused(message).into(),
         })
     }
 
+    /// Connects, and prepares the storage if need be, all on that one connection.
     async fn connect_to(&self, host: usize, knowledge: Knowledge) -> Result<Session, Fault> {
-        let (mut creation, mut tries) = (None, 0);
-        loop {
-            let link = self.dialect.connect(host).await?;
-            let mut session = Session { link, survey: Survey::default(), host };
-            tries += 1;
-            match self.settle(&mut session, knowledge).await {
-                Err(Fault::Again(_)) if tries < TRIES => {}
-                // A failure counts only after another look: a user with more rights may have won.
-                Err(Fault::Missing(why)) => match creation {
-                    Some(created) => return Result::and(created, Err(Fault::Missing(why))),
-                    None => {
-                        let mut link = self.dialect.connect(host).await?;
-                        creation = Some(create_schema(&*self.dialect, &mut *link).await);
-                    }
-                },
-                result => return result.map(|()| session),
+        let dialect = &*self.dialect;
+        let link = dialect.connect(host).await?;
+        let mut session = Session { link, survey: Survey::default(), listening: None, is_direct: false, host };
+        let (mut failure, mut created) = (None, false);
+        for _ in 0..TRIES {
+            let Err(fault) = self.settle(&mut session, knowledge).await else { return Ok(session) };
+            // A failure counts only after another look: a user with more rights may have won.
+            let prepared = match (fault, failure.take()) {
+                (Fault::Outdated, _) if !self.upgrades => return Err(needs_upgrade().into()),
+                (Fault::Missing(_) | Fault::Outdated, Some(failure)) => return Err(failure),
+                (Fault::Missing(_), None) if !created => {
+                    let creation = schema::create(dialect, &mut *session.link).await;
+                    created = creation.is_ok();
+                    creation
+                }
+                (Fault::Outdated, None) => schema::upgrade(dialect, &mut *session.link).await,
+                (again @ Fault::Again(_), _) => Err(again),
+                (fault, _) => return Err(fault),
+            };
+            match prepared {
+                Ok(()) => continue,
+                Err(Fault::Again(_)) => {}
+                Err(refusal @ Fault::Other(Error::Refused(_))) => failure = Some(refusal),
+                Err(fault) => return Err(fault),
             }
+            session.link.run(dialect.roll_back()).await?;
         }
+        Err(Fault::Gone("dlock's tables keep changing".into()))
     }
 
     /// Surveys the session's server afresh, and amends its marker until the two agree.
@@ -163,7 +185,7 @@ impl Primary {
                 session.survey = survey;
                 return self.adopt(session);
             };
-            marker.revision = rand::random_range(1..i64::MAX);
+            marker.revision = Marker::new_revision();
             if marker.storage_id.is_empty() {
                 let known = memory.marker.as_ref().map(|known| known.storage_id.clone());
                 marker.storage_id = known.unwrap_or_else(|| hex(rand::random::<[u8; 16]>()));
@@ -190,15 +212,14 @@ impl Primary {
                 ));
             }
         }
-        let mut new_epoch = false;
-        self.sighting.send_if_modified(|sighting| {
-            let known = sighting.as_ref().map(|known| (known.marker.epoch_start, known.host));
-            if known.is_none_or(|(start, _)| start <= marker.epoch_start) {
-                new_epoch = known.is_some_and(|(start, _)| start < marker.epoch_start);
+        let new_epoch = {
+            let mut sighting = self.sighting.lock();
+            let known = sighting.as_ref().map(|known| known.marker.epoch_start);
+            if known.is_none_or(|start| start <= marker.epoch_start) {
                 *sighting = Some(Sighting { host: session.host, marker: marker.clone() });
             }
-            new_epoch || known.is_none_or(|(_, host)| host != session.host)
-        });
+            known.is_some_and(|start| start < marker.epoch_start)
+        };
         if new_epoch {
             self.report(Change::Resync);
         }

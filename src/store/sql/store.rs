@@ -1,4 +1,4 @@
-//! The record store over any dialect.
+//! The store over any dialect.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,32 +6,54 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
+use tokio::sync::Semaphore;
 
 use super::epoch::Knowledge;
-use super::exchange::{exchange, stored};
-use super::pool::patiently;
-use super::{Pool, Survey};
+use super::exchange::{entry, exchange};
+use super::{Dialect, Pool, Primary, Row, Survey};
 use crate::host::now;
 use crate::lock::{Error, Key, Result};
-use crate::store::{ChangeSink, Feed, Health, Outcome, RecordStore, Shape, Step, Stored};
+use crate::store::{
+    Answer, ChangeSink, Config, Entry, Feed, Health, Interest, Shape, Step, Store,
+};
 
 /// One batch commits while the next is made ready. More lanes would only make batches smaller.
 pub(super) const LANES: usize = 2;
+/// How many rows fill a page of a listing. Its last key's entries may add more.
 const PAGE: usize = 500;
 
-pub fn shape(feed: Feed) -> Shape {
-    Shape { lanes: LANES, max_batch: 128, max_record_bytes: 900 * 1024, feed }
+/// A store that reports no changes but a new epoch.
+pub struct SqlStore {
+    pub pool: Arc<Pool>,
+    /// An exchange that finds this taken runs beside another, so the process is a busy one.
+    only_exchange: Semaphore,
 }
 
-/// A store that reports no changes but a new epoch.
-pub struct SqlStore(pub Arc<Pool>);
+/// Interrupts the pool's other work if it is dropped with the pool still in it.
+struct InterruptOnDrop<'a>(Option<&'a Pool>);
+
+impl Drop for InterruptOnDrop<'_> {
+    fn drop(&mut self) {
+        if let Some(pool) = self.0 {
+            pool.interrupt();
+        }
+    }
+}
 
 impl SqlStore {
+    pub fn new(dialect: impl Dialect, config: &Config) -> Self {
+        let pool = Pool::new(Primary::new(dialect, config));
+        if config.serves_cluster {
+            pool.widen();
+        }
+        Self { pool, only_exchange: Semaphore::new(1) }
+    }
+
     async fn warnings(&self, Survey { facts, .. }: &Survey) -> Result<Vec<String>> {
-        let dialect = &self.0.primary.dialect;
+        let dialect = &self.pool.primary.dialect;
         let mut warnings = Vec::new();
         if (facts.has_replicas || facts.promoted)
-            && self.0.run(dialect.select_fenced()).await?.iter().all(|found| found.rows.is_empty())
+            && self.pool.run(dialect.select_fenced()).await?.iter().all(|found| found.rows.is_empty())
         {
             warnings.push(format!(
                 "a deposed primary would go on confirming renewals: make sure that a failover \
@@ -50,56 +72,70 @@ impl SqlStore {
 
     async fn survey(&self) -> Result<Survey> {
         let attempt = || async {
-            let mut loan = self.0.lend().await?;
-            self.0.primary.settle(loan.session(), Knowledge::Nothing).await?;
+            let mut loan = self.pool.lend().await?;
+            self.pool.primary.settle(loan.session(), Knowledge::Nothing).await?;
             let survey = loan.session().survey.clone();
             loan.give_back();
             Ok(survey)
         };
-        patiently(attempt).await
+        self.pool.with_retry(attempt).await
     }
 }
 
 #[async_trait]
-impl RecordStore for SqlStore {
+impl Store for SqlStore {
     fn shape(&self) -> Shape {
-        shape(Feed::None)
+        Shape {
+            lanes: LANES,
+            max_batch: 128,
+            max_positions: self.pool.primary.dialect.max_positions(),
+            reads_head: true,
+            fixed_order: None,
+            feed: Feed::None,
+        }
     }
 
     fn report_to(&self, sink: ChangeSink) {
-        let _ = self.0.primary.sink.set(sink);
+        let _ = self.pool.primary.sink.set(sink);
     }
 
-    fn set_interest(&self, _key: &Key, _interested: bool) {}
+    fn set_interest(&self, _key: &Key, _interest: Interest) {}
 
     async fn max_lease(&self) -> Result<Duration> {
-        if let Some(sighting) = &*self.0.primary.sighting.borrow() {
-            return Ok(sighting.marker.max_lease);
+        if let Some(marker) = self.pool.primary.marker() {
+            return Ok(marker.max_lease);
         }
-        let mut loan = self.0.lend().await?;
+        let mut loan = self.pool.lend().await?;
         let max_lease = loan.session().survey.marker.max_lease;
         loan.give_back();
         Ok(max_lease)
     }
 
-    async fn exchange(&self, _lane: usize, steps: &[Step]) -> Result<Vec<Result<Outcome>>> {
-        exchange(&self.0, steps).await
+    async fn exchange(&self, _lane: usize, steps: &[Step]) -> Result<Answer> {
+        let alone = self.only_exchange.try_acquire();
+        if alone.is_err() {
+            self.pool.widen();
+        }
+        // If the engine gives up, this may have been waiting for its turn on a dead connection.
+        let mut unfinished = InterruptOnDrop(Some(&self.pool));
+        let answer = exchange(&self.pool, steps).await;
+        unfinished.0 = None;
+        answer
     }
 
-    fn list(&self, prefix: &str) -> BoxStream<'static, Result<(Key, Result<Stored>)>> {
+    fn list(&self, prefix: &str) -> BoxStream<'static, Result<(Key, Result<Vec<Entry>>)>> {
         // No byte of UTF-8 is 0xff.
-        let (pool, to) = (self.0.clone(), [prefix.as_bytes(), &[0xff]].concat());
+        let (pool, to) = (self.pool.clone(), [prefix.as_bytes(), &[0xff]].concat());
         let pages = stream::try_unfold(Some(prefix.as_bytes().to_vec()), move |from| {
-            let script = from.map(|from| pool.primary.dialect.page(&from, &to, PAGE));
+            let script = from.map(|from| select_page(&*pool.primary.dialect, &from, &to));
             let pool = pool.clone();
             async move {
                 let Some(script) = script else { return Ok::<_, Error>(None) };
                 let rows = pool.run(&script).await?.pop().unwrap_or_default().rows;
                 let last = rows.get(PAGE - 1).map(|row| row.bytes(0)).transpose()?;
-                let records = stream::iter(rows).map(|row| {
-                    Ok((Key::from_stored(&String::from_utf8_lossy(&row.bytes(0)?)), stored(&row)))
-                });
-                Ok(Some((records, last.map(|key| [key, vec![0]].concat()))))
+                let keys = rows.chunk_by(|a, b| a.text(0) == b.text(0)).map(key_with_entries);
+                let keys = stream::iter(keys.collect::<Vec<_>>());
+                Ok(Some((keys, last.map(|key| [key, vec![0]].concat()))))
             }
         });
         pages.try_flatten().boxed()
@@ -109,7 +145,7 @@ impl RecordStore for SqlStore {
         let survey = self.survey().await?;
         Ok(Health {
             warnings: self.warnings(&survey).await?,
-            paused_for: self.0.primary.epochs.pause_left(&survey.marker, now()),
+            paused_for: self.pool.primary.epochs.pause_left(&survey.marker, now()),
             max_lease: survey.marker.max_lease,
             storage_id: survey.marker.storage_id,
             server_version: survey.facts.version,
@@ -117,11 +153,28 @@ impl RecordStore for SqlStore {
     }
 
     async fn init(&self) -> Result<()> {
-        self.0.keep(self.0.primary.connect(Knowledge::NobodyHolds).await?);
+        self.pool.keep(self.pool.primary.connect(Knowledge::NobodyHolds).await?);
         Ok(())
     }
 
     async fn flush(&self) {
-        self.0.close_idle().await;
+        self.pool.flush().await;
     }
+}
+
+/// Selects every entry of the first keys in `from..to`.
+fn select_page(dialect: &dyn Dialect, from: &[u8], to: &[u8]) -> String {
+    let (from, to) = (dialect.bytes(from), dialect.bytes(to));
+    dialect.select_entries(&format!(
+        "WHERE lock_key >= {from} AND lock_key < {to} AND lock_key <= COALESCE(\
+           (SELECT lock_key FROM dlock_records WHERE lock_key >= {from} AND lock_key < {to} \
+            ORDER BY lock_key LIMIT 1 OFFSET {}), {to}) \
+         ORDER BY lock_key, position",
+        PAGE - 1
+    ))
+}
+
+fn key_with_entries(rows: &[Row]) -> Result<(Key, Result<Vec<Entry>>)> {
+    let key = Key::from_stored(&String::from_utf8_lossy(&rows[0].bytes(0)?));
+    Ok((key, rows.iter().map(entry).collect()))
 }

@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use super::connection::unexpected;
 use super::{Answer, Connection, Dialect, Fault, Row};
-use crate::lock::{Error, Result, Version};
+use crate::lock::{Error, Result, Token};
 
-const SCHEMA_VERSION: u32 = 1;
+pub(super) const SCHEMA_VERSION: u32 = 2;
+/// The marker's revision while an upgrade is unfinished.
+pub(super) const UPGRADING: i64 = -1;
 
 /// A server, as it is now.
 #[derive(Clone, Debug, Default)]
@@ -26,7 +28,7 @@ pub struct Facts {
 }
 
 impl Facts {
-    fn read(answer: Option<&Answer>) -> Result<Self, Fault> {
+    pub(super) fn read(answer: Option<&Answer>) -> Result<Self, Fault> {
         let row = answer.and_then(|answer| answer.rows.first()).ok_or_else(unexpected)?;
         if !row.flag(0)? {
             return Err(Fault::Gone("the server is read-only, so it is not the primary".into()));
@@ -54,7 +56,7 @@ pub struct Marker {
     pub server: String,
     /// Its boot, or empty where a restart loses nothing.
     pub boot: String,
-    pub epoch_start: Version,
+    pub epoch_start: Token,
     pub paused: bool,
     pub max_lease: Duration,
     /// The longest lease that may still be running, and so the length of a pause.
@@ -62,16 +64,24 @@ pub struct Marker {
 }
 
 impl Marker {
-    pub const COLUMNS: &str = "schema_version, revision, storage_id, server, boot, epoch_start, \
-                               paused, max_lease_ms, longest_lease_ms";
+    const SELECT: &str = "SELECT schema_version, revision, storage_id, server, boot, epoch_start, \
+                          paused, max_lease_ms, longest_lease_ms, \
+                          EXISTS (SELECT 1 FROM dlock_records) FROM dlock_state;";
 
-    fn read(row: &Row) -> Result<Self> {
-        let schema_version: u32 = row.parse(0)?;
-        if schema_version != SCHEMA_VERSION {
-            return Err(Error::Corrupt(format!(
-                "dlock's tables have schema version {schema_version}, and this release uses \
-                 version {SCHEMA_VERSION}: upgrade dlock"
-            )));
+    pub(super) fn new_revision() -> i64 {
+        rand::random_range(1..i64::MAX)
+    }
+
+    fn read(row: &Row) -> Result<Self, Fault> {
+        match (row.parse(0)?, row.parse(1)?) {
+            (1, _) | (SCHEMA_VERSION, UPGRADING) => return Err(Fault::Outdated),
+            (SCHEMA_VERSION, _) => {}
+            (other, _) => {
+                return Err(Fault::Other(Error::Corrupt(format!(
+                    "dlock's tables have schema version {other}, and this release uses \
+                     version {SCHEMA_VERSION}: upgrade dlock"
+                ))));
+            }
         }
         Ok(Self {
             revision: row.parse(1)?,
@@ -119,27 +129,12 @@ pub struct Survey {
 
 impl Survey {
     pub async fn take(dialect: &dyn Dialect, link: &mut dyn Connection) -> Result<Self, Fault> {
-        let mut answers = link.run(dialect.select_facts() + &dialect.select_marker()).await?;
+        let mut answers = link.run(dialect.select_facts() + Marker::SELECT).await?;
         let row = answers.pop().and_then(|mut answer| answer.rows.pop());
         let mut facts = Facts::read(answers.last())?;
         // MySQL shows its replicas only to privileged users.
         facts.has_replicas |= dialect.hosts().len() > 1;
         let row = row.ok_or_else(|| Fault::Missing("the table dlock_state is empty".into()))?;
         Ok(Self { facts, marker: Marker::read(&row)?, has_records: row.flag(9)? })
-    }
-}
-
-/// Makes the schema, on a primary only: a privileged user could write to a MySQL replica too.
-pub async fn create_schema(dialect: &dyn Dialect, link: &mut dyn Connection) -> Result<(), Fault> {
-    Facts::read(link.run(dialect.select_facts()).await?.last())?;
-    match link.run(dialect.create_schema()).await {
-        Ok(_) => Ok(()),
-        Err(Fault::Other(Error::Refused(why)) | Fault::Missing(why)) => {
-            Err(Fault::Other(Error::Refused(format!(
-                "cannot create dlock's tables ({why}): have an administrator run `dlock init`, \
-                 and grant this user access to them"
-            ))))
-        }
-        Err(fault) => Err(fault),
     }
 }

@@ -47,7 +47,8 @@ impl Table {
         flavor: Flavor,
     ) -> Result<Self> {
         let setting = Setting::parse(kind, config.table.as_deref())?;
-        let pool = Pool::new(Primary::new(servers, config.max_lease));
+        let pool = Pool::new(Primary::new(servers, config));
+        pool.widen();
         Ok(Self {
             kind,
             setting,
@@ -167,6 +168,6 @@ impl ForeignLocks for Table {
     }
 
     async fn flush(&self) {
-        self.pool.close_idle().await;
+        self.pool.flush().await;
     }
 }
