@@ -103,7 +103,8 @@ fn lone_change<'a>(writes: &'a [Write<'a>]) -> Option<&'a Write<'a>> {
 /// The server takes the rows in turn, and draws only at the last, when it holds every lock. That
 /// row's value is the check of the marker. One that fails gives a null, which the column refuses.
 fn lock_keys_and_draw(check: &str, writes: &[Write]) -> String {
-    let ids = writes.iter().filter_map(Write::key_lock).map(|lock| 1 + lock % LOCK_ROWS);
+    let drawing = writes.iter().filter(|write| write.draw.is_some());
+    let ids = drawing.map(|write| 1 + write.key_lock() % LOCK_ROWS);
     let locks = ids.sorted_unstable().dedup().map(|id| format!("(-{id},TRUE),")).join("");
     format!(
         "INSERT INTO dlock_versions VALUES {locks}(NULL,{check}) \

@@ -137,7 +137,8 @@ impl Dialect for Servers {
     }
 
     fn write(&self, survey: &Survey, writes: &[Write], reads_follow: bool) -> String {
-        let locks = writes.iter().filter_map(Write::key_lock).map(u32::cast_signed);
+        let lock = |write: &Write| write.key_lock().cast_signed();
+        let locks = writes.iter().filter(|write| write.draw.is_some()).map(lock);
         let new_row = |write: &Write| write.value.filter(|_| write.old.is_none()).map(describe);
         let arguments = [
             array(locks.sorted_unstable().map(Some)),
@@ -148,7 +149,7 @@ impl Dialect for Servers {
             array(writes.iter().map(|write| Some(hex(new_row(write)?.0)))),
             array(writes.iter().map(|write| Some(new_row(write)?.1))),
             array(writes.iter().map(|write| Some(hex(&write.value?.bytes)))),
-            array(writes.iter().map(|write| Some(write.notify == Notify::IfQueued))),
+            array(writes.iter().map(|write| (write.notify == Notify::IfQueued).then(|| lock(write)))),
         ];
         let call = self.call("dlock_write", survey, &arguments);
         match reads_follow {

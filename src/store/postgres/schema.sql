@@ -59,11 +59,12 @@ $$;
 
 -- Makes a batch of writes, and gives a row for each that was made. Keys, holders and records are in
 -- hexadecimal. A write with no position adds a row, and one with no record removes a row. One with
--- a number in `draws` gets that one of the batch's new positions.
+-- a number in `draws` gets that one of the batch's new positions. One with its key's lock in
+-- `locks_to_try` is told whether the key has other rows.
 CREATE OR REPLACE FUNCTION dlock_write(
     known_revision bigint, known_boot numeric, lock_ids integer[],
     keys text[], positions bigint[], versions bigint[], draws integer[],
-    holders text[], modes text[], records text[], asks_if_queued boolean[]
+    holders text[], modes text[], records text[], locks_to_try integer[]
 ) RETURNS TABLE (step integer, new_position bigint, new_version bigint, queued boolean)
 LANGUAGE plpgsql
 SET lock_timeout = '2s'
@@ -122,8 +123,11 @@ BEGIN
         END IF;
         CONTINUE WHEN NOT FOUND;
         queued := false;
-        IF asks_if_queued[i] THEN
-            queued := EXISTS (
+        IF locks_to_try[i] IS NOT NULL THEN
+            -- A join that has not committed yet may still read this row as it was, so it counts.
+            -- It shows by holding the key's lock. A later one waits for this commit.
+            queued := NOT pg_try_advisory_xact_lock_shared(1684828003, locks_to_try[i]);
+            queued := queued OR EXISTS (
                 SELECT FROM dlock_records WHERE lock_key = this_key AND position <> new_position);
         END IF;
         RETURN NEXT;

@@ -107,8 +107,8 @@ pub struct Write<'a> {
 
 impl Write<'_> {
     /// Names the lock under which the key's positions are drawn. Other keys may share it.
-    pub fn key_lock(&self) -> Option<u32> {
-        self.draw.map(|_| crc32fast::hash(self.key.as_stored().as_bytes()))
+    pub fn key_lock(&self) -> u32 {
+        crc32fast::hash(self.key.as_stored().as_bytes())
     }
 }
 
