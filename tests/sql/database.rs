@@ -1,5 +1,7 @@
 //! An administrator's view of a server.
 
+use dlock::store::postgres;
+
 use crate::support::{Kind, env, sql, unique};
 
 pub fn is_postgres(kind: Kind) -> bool {
@@ -47,6 +49,20 @@ impl Database {
 
     pub async fn sql(&self, script: &str) -> usize {
         sql(&self.direct_url(), script).await
+    }
+
+    /// Lets the user read and write rows, with the grants that the schema asks for.
+    pub async fn grant_rows(&self) {
+        let user = &self.name;
+        let grants = if is_postgres(self.kind) {
+            let comments = postgres::SCHEMA.lines().filter_map(|line| line.strip_prefix("--   "));
+            comments.filter(|line| line.starts_with("GRANT")).collect::<String>()
+        } else {
+            let grant =
+                |table| format!("GRANT SELECT, INSERT, UPDATE, DELETE ON {table} TO the_user;");
+            ["dlock_records", "dlock_state", "dlock_versions"].map(grant).concat()
+        };
+        self.sql(&grants.replace("the_user", user)).await;
     }
 
     /// For the administrator, and never through a pooler.

@@ -9,7 +9,7 @@ use dlock::{Error, engine};
 use tokio::time::timeout;
 
 use crate::database::{is_postgres, with_database};
-use crate::process::{PATIENCE, Process, config, found, grant, key, read, swap};
+use crate::process::{PATIENCE, Process, append, config, entry, key, remove, update};
 use crate::support::{Kind, Pair, Proxy, Server, eventually, sql, unique};
 
 const LEASE: Duration = Duration::from_secs(3);
@@ -49,7 +49,7 @@ pub async fn a_lagging_replica_is_promoted_and_then_the_old_primary_returns(kind
 
     pair.link.cut();
     let unseen = with_database(&pair.url(), "unseen");
-    let unseen_version = Process::new(&unseen).write(grant("a")).await.version;
+    let unseen_position = Process::new(&unseen).write(append("a", "held")).await.position;
     let first = hold(&old, &lock).await;
     pair.primary.kill();
     pair.promote().await;
@@ -70,8 +70,8 @@ pub async fn a_lagging_replica_is_promoted_and_then_the_old_primary_returns(kind
 
     // The replica never saw dlock's tables in this database.
     let newcomer = Process::new(&unseen);
-    assert!(matches!(newcomer.step(grant("a")).await, Outcome::Paused(_)));
-    assert!(newcomer.write(swap("a", None, Some("waiting"))).await.version > unseen_version);
+    assert!(newcomer.epoch().await.paused_for.is_some());
+    assert!(newcomer.write(append("a", "waiting")).await.position > unseen_position);
 
     // The old primary's marker still names the old primary.
     pair.replica.kill();
@@ -88,56 +88,58 @@ pub async fn a_deposed_primary_that_needs_its_replica_confirms_no_renewal(kind: 
     let pair = Pair::start(kind).await;
     pair.synchronise().await;
     let holder = Process::new(&pair.primary.url());
-    let version = holder.write(grant("a")).await.version;
+    let id = holder.write(append("a", "held")).await;
     assert_eq!(holder.health().await.warnings, [""; 0]);
     pair.catch_up().await;
 
     pair.link.cut();
     pair.promote().await;
-    let renewal = [swap("a", Some(version), Some("renewed"))];
+    let renewal = [update("a", &id, "renewed")];
     let answer = timeout(LEASE, holder.store.exchange(0, &renewal)).await;
     assert!(!matches!(answer, Ok(Ok(_))), "{answer:?}");
 
     // On the new primary, a claim that survived can be renewed during the pause.
     let follower = Process::new(&pair.replica.url());
-    assert!(follower.write(renewal[0].clone()).await.epoch_start > version);
-    assert!(matches!(follower.step(grant("b")).await, Outcome::Paused(_)));
+    follower.write(renewal[0].clone()).await;
+    let epoch = follower.epoch().await;
+    assert!(epoch.start > id.position && epoch.paused_for.is_some(), "{epoch:?}");
 }
 
 pub async fn a_crash_keeps_claims_and_pauses_only_if_commits_were_not_durable(kind: Kind) {
     let options: &[&str] = if is_postgres(kind) { &["--synchronous_commit=off"] } else { &[] };
     let mut server = Server::start(kind, options).await;
     let process = Process::new(&server.url());
-    let held = process.write(grant("held")).await.version;
-    let gone = process.write(grant("gone")).await.version;
-    let deleted = process.write(swap("gone", Some(gone), None)).await.version;
+    let held = process.write(append("held", "held")).await;
+    let gone = process.write(append("gone", "held")).await;
+    assert_eq!(process.step(remove("gone", &gone)).await, Outcome::Removed);
 
     let careless =
         if is_postgres(kind) { "--fsync=off" } else { "--innodb-flush-log-at-trx-commit=2" };
     server.set_options(&[careless]);
     server.restart().await;
-    assert_eq!(process.step(read("held")).await, found(held, "held"));
-    assert!(process.write(grant("gone")).await.version > deleted);
+    assert_eq!(process.entries("held").await, [entry(&held, "held")]);
+    assert_eq!(process.epoch().await.paused_for, None);
+    assert!(process.write(append("gone", "held")).await.position > gone.position);
     assert!(process.health().await.warnings.concat().contains("can lose commits"));
 
     // MySQL gives the time of its start in whole seconds.
     tokio::time::sleep(Duration::from_secs(1)).await;
     server.restart().await;
-    assert!(matches!(Process::new(&server.url()).step(grant("new")).await, Outcome::Paused(_)));
+    assert!(Process::new(&server.url()).epoch().await.paused_for.is_some());
 }
 
 pub async fn a_process_does_not_take_its_leases_back_to_a_deposed_primary(kind: Kind) {
     let mut pair = Pair::start(kind).await;
-    let version = Process::with(&config(&pair.url(), Some(LEASE))).write(grant("a")).await.version;
+    let id = Process::with(&config(&pair.url(), Some(LEASE))).write(append("a", "held")).await;
     pair.catch_up().await;
     pair.promote().await;
     let (name, url) = Proxy::for_url(&pair.replica.url());
     let holder = Process::new(&url);
     let renewed = Instant::now();
-    let on_successor = holder.write(swap("a", Some(version), Some("renewed"))).await.version;
+    let on_successor = holder.write(update("a", &id, "renewed")).await.version;
 
     name.retarget(pair.primary.address());
     pair.replica.kill();
-    let on_deposed = holder.write(swap("a", Some(version), Some("renewed"))).await.version;
+    let on_deposed = holder.write(update("a", &id, "renewed")).await.version;
     assert!(renewed.elapsed() >= LEASE && on_deposed > on_successor);
 }

@@ -5,7 +5,7 @@ use std::fs;
 use dlock::store::{Config, Tls};
 
 use crate::database::{Database, is_postgres};
-use crate::process::{Process, config, grant};
+use crate::process::{Process, append, config};
 use crate::support::{Kind, Server, TestCa, install_crypto_provider, sql};
 
 pub async fn a_jdbc_url_works_and_a_wrong_password_is_named_but_not_shown(kind: Kind) {
@@ -20,7 +20,7 @@ pub async fn a_jdbc_url_works_and_a_wrong_password_is_named_but_not_shown(kind: 
     let url = |password| {
         format!("jdbc:{server}?user={user}&password={password}&useSSL=false&serverTimezone=UTC\r\n")
     };
-    Process::new(&url(Database::PASSWORD)).write(grant("a")).await;
+    Process::new(&url(Database::PASSWORD)).write(append("a", "held")).await;
 
     let refusal = Process::new(&url("sesame")).refusal().await;
     assert!(refusal.contains("authentication") || refusal.contains("denied"), "{refusal}");
@@ -38,14 +38,16 @@ pub async fn tls_checks_both_certificates(kind: Kind) {
     let identity = Some((pem(&ca.client.cert_file), pem(&ca.client.key_file)));
     let with = |tls| Process::with(&Config { tls, ..config(&server.url(), None) });
 
-    with(Tls { ca: Some(pem(&ca.ca_file)), identity: identity.clone() }).write(grant("a")).await;
+    with(Tls { ca: Some(pem(&ca.ca_file)), identity: identity.clone() })
+        .write(append("a", "held"))
+        .await;
     let files = [&ca.ca_file, &ca.client.cert_file, &ca.client.key_file].map(|file| file.display());
     let [root, cert, key] = files;
     let url = format!(
         "{}?sslmode=verify-full&sslrootcert={root}&sslcert={cert}&sslkey={key}",
         server.url()
     );
-    Process::new(&url).write(grant("b")).await;
+    Process::new(&url).write(append("b", "held")).await;
 
     let stranger = TestCa::generate();
     let refusal = with(Tls { ca: Some(pem(&stranger.ca_file)), identity }).refusal().await;

@@ -3,14 +3,16 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod connections;
 mod database;
+mod entries;
 mod epochs;
 mod failover;
 mod logins;
 mod postgres;
 mod process;
-mod records;
 mod schema;
+mod upgrade;
 
 use support::Kind;
 
@@ -27,18 +29,26 @@ macro_rules! cases {
 macro_rules! on_shared_server {
     ($kind:expr) => {
         cases! { $kind;
-            records:
+            entries:
                 each_step_of_a_batch_has_its_own_outcome,
-                racing_creates_never_deadlock_and_versions_rise,
-                big_records_and_long_listings_are_whole,
+                racing_batches_never_deadlock_and_positions_show_in_order,
+                a_join_draws_under_the_lock_on_its_key_and_a_renewal_needs_none,
+                big_batches_and_long_listings_are_whole,
                 a_stalled_client_holds_nobody_up;
             schema:
                 first_uses_may_race,
                 preparing_outlasts_an_exchange_that_is_dropped,
                 a_user_who_may_not_create_tables_uses_the_printed_schema,
                 a_newer_schema_is_refused;
+            upgrade:
+                racing_processes_carry_every_record_over,
+                an_upgrade_that_was_cut_short_is_finished,
+                one_who_may_not_upgrade_changes_nothing;
+            connections:
+                a_waiting_process_keeps_one_connection,
+                a_connection_that_hangs_is_replaced;
             epochs:
-                a_pause_refuses_only_grants_and_covers_a_lowered_limit,
+                a_pause_lets_writes_go_on_and_covers_a_lowered_limit,
                 storage_that_was_lost_is_not_taken_for_new;
             logins:
                 a_jdbc_url_works_and_a_wrong_password_is_named_but_not_shown;
@@ -54,6 +64,8 @@ macro_rules! on_private_servers {
                 a_crash_keeps_claims_and_pauses_only_if_commits_were_not_durable;
             logins:
                 tls_checks_both_certificates;
+            connections:
+                a_full_server_is_waited_for_with_back_off;
         }
     };
 }
@@ -66,7 +78,11 @@ mod on_postgres {
         failover:
             a_deposed_primary_that_needs_its_replica_confirms_no_renewal,
             a_process_does_not_take_its_leases_back_to_a_deposed_primary;
-        postgres: a_waiting_process_learns_of_writes, each_schema_has_its_own_locks;
+        postgres:
+            a_waiting_process_learns_of_writes,
+            a_waiter_in_a_long_queue_watches_only_its_entries,
+            each_schema_has_its_own_locks;
+        postgres: a_database_that_allows_no_connections_is_waited_for;
     }
 }
 
@@ -74,7 +90,10 @@ mod on_pgbouncer {
     use super::*;
     on_shared_server!(Kind::Pgbouncer);
     cases! { Kind::Pgbouncer;
-        postgres: a_waiting_process_learns_of_writes, each_schema_has_its_own_locks;
+        postgres:
+            a_waiting_process_learns_of_writes,
+            a_waiter_in_a_long_queue_watches_only_its_entries,
+            each_schema_has_its_own_locks;
     }
 }
 
@@ -92,5 +111,8 @@ mod on_mariadb {
     use super::*;
     on_shared_server!(Kind::Mariadb);
     on_private_servers!(Kind::Mariadb);
-    cases! { Kind::Mariadb; failover: a_deposed_primary_that_needs_its_replica_confirms_no_renewal; }
+    cases! { Kind::Mariadb;
+        failover: a_deposed_primary_that_needs_its_replica_confirms_no_renewal;
+        epochs: a_truncated_counter_is_lifted_again;
+    }
 }

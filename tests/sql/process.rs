@@ -3,20 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use dlock::Error;
-use dlock::lock::{Key, Version};
+use dlock::lock::{Key, Request};
 use dlock::store::{
-    self, BackendKind, Change, Config, Health, Outcome, RecordStore, Step, Stored, Write, Written,
+    self, Action, Answer, BackendKind, Change, Config, Content, Entry, EntryId, Epoch, Health,
+    Lifetime, Notify, Outcome, Read, Step, Store, Value,
 };
 use parking_lot::Mutex;
 
 use crate::support::eventually;
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const HOLDER: &str = "o'hara\\锁";
 
 pub struct Process {
-    pub store: Arc<dyn RecordStore>,
+    pub store: Arc<dyn Store>,
     changes: Arc<Mutex<Vec<Change>>>,
 }
 
@@ -37,19 +38,34 @@ impl Process {
     }
 
     /// Tries again only after time-outs, which a busy machine causes, and broken connections.
-    pub async fn exchange(&self, steps: &[Step]) -> Vec<Outcome> {
+    pub async fn answer(&self, steps: &[Step]) -> Answer {
         let answered = async || match self.store.exchange(0, steps).await {
             Err(Error::Unreachable(why)) if !why.to_lowercase().contains("deadlock") => Err(why),
-            outcomes => Ok(outcomes.unwrap().into_iter().map(Result::unwrap).collect()),
+            answer => Ok(answer.unwrap()),
         };
         eventually("an exchange", PATIENCE, answered).await
+    }
+
+    pub async fn exchange(&self, steps: &[Step]) -> Vec<Outcome> {
+        self.answer(steps).await.outcomes.into_iter().map(Result::unwrap).collect()
+    }
+
+    pub async fn epoch(&self) -> Epoch {
+        self.answer(&[read("any")]).await.epoch
+    }
+
+    pub async fn entries(&self, name: &str) -> Vec<Entry> {
+        match self.step(read(name)).await {
+            Outcome::Read(entries) => entries,
+            other => panic!("not read: {other:?}"),
+        }
     }
 
     pub async fn step(&self, step: Step) -> Outcome {
         self.exchange(&[step]).await.remove(0)
     }
 
-    pub async fn write(&self, step: Step) -> Written {
+    pub async fn write(&self, step: Step) -> EntryId {
         written(&self.step(step).await)
     }
 
@@ -67,9 +83,14 @@ impl Process {
         eventually("a refusal", PATIENCE, refused).await
     }
 
+    /// The changes since the last look.
+    pub fn heard(&self) -> Vec<Change> {
+        std::mem::take(&mut self.changes.lock())
+    }
+
     /// Waits for a change, and forgets those so far.
     pub async fn hears(&self, wanted: impl Fn(&Change) -> bool) {
-        let heard = async || self.changes.lock().drain(..).any(|change| wanted(&change));
+        let heard = async || self.heard().iter().any(&wanted);
         eventually("a change", PATIENCE, heard).await;
     }
 }
@@ -82,31 +103,39 @@ pub fn key(name: &str) -> Key {
     Key::from_stored(name)
 }
 
+pub fn step(name: &str, action: Action) -> Step {
+    Step { key: key(name), action, notify: Notify::No }
+}
+
+/// A store does not look into the bytes.
+pub fn value(text: &str) -> Value {
+    let request = Arc::new(Request::new("id", HOLDER, PATIENCE));
+    Value { bytes: text.to_owned().into(), request, lifetime: Lifetime::Renewed }
+}
+
 pub fn read(name: &str) -> Step {
-    Step::Read(key(name))
+    step(name, Action::Read(Read::ALL))
 }
 
-pub fn swap(name: &str, expected: Option<Version>, value: Option<&str>) -> Step {
-    Step::Write(write(name, expected, value))
+pub fn append(name: &str, text: &str) -> Step {
+    step(name, Action::Append { value: value(text), ahead_after: Some(0) })
 }
 
-/// A create that makes a grant.
-pub fn grant(name: &str) -> Step {
-    Step::Write(Write { grants: true, ..write(name, None, Some("held")) })
+pub fn update(name: &str, id: &EntryId, text: &str) -> Step {
+    step(name, Action::Update(id.clone(), value(text)))
 }
 
-pub fn write(name: &str, expected: Option<Version>, value: Option<&str>) -> Write {
-    let value = value.map(|value| Bytes::from(value.to_owned()));
-    Write { key: key(name), expected, value, grants: false, notify: false, holder: None }
+pub fn remove(name: &str, id: &EntryId) -> Step {
+    step(name, Action::Remove(id.clone()))
 }
 
-pub fn written(outcome: &Outcome) -> Written {
+pub fn written(outcome: &Outcome) -> EntryId {
     match outcome {
-        Outcome::Written(written) => *written,
+        Outcome::Written(id, _) => id.clone(),
         other => panic!("not written: {other:?}"),
     }
 }
 
-pub fn found(version: Version, value: &str) -> Outcome {
-    Outcome::Current(Some(Stored { version, value: value.to_owned().into() }))
+pub fn entry(id: &EntryId, text: &str) -> Entry {
+    Entry { id: id.clone(), content: Ok(Content::Claim(text.to_owned().into())) }
 }

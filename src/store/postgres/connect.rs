@@ -1,8 +1,8 @@
 //! Connecting to PostgreSQL, and what its errors mean.
 
+use sqlx::ConnectOptions;
 use sqlx::error::DatabaseError;
 use sqlx::postgres::{PgConnectOptions, PgSslMode};
-use sqlx::ConnectOptions;
 
 use crate::lock::{Error, Result};
 use crate::store::Config;

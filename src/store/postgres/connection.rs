@@ -49,8 +49,8 @@ async fn attempt(options: &PgConnectOptions) -> Result<Option<Box<dyn Connection
     let pool = pool.connect_lazy_with(options.clone());
     let mut connecting = pin!(PgListener::connect_with(&pool));
     let early = timeout(BEFORE_SECOND_ATTEMPT, &mut connecting).await;
-    // No path has a NUL, so any further attempt fails without I/O.
-    pool.set_connect_options(options.clone().socket("\0"));
+    // No path has a NUL in it, so any further attempt fails without I/O.
+    pool.set_connect_options(options.clone().socket("/\0"));
     let connected = match early {
         Ok(connected) => connected,
         Err(_) => connecting.await,

@@ -149,7 +149,9 @@ impl Dialect for Servers {
             array(writes.iter().map(|write| Some(hex(new_row(write)?.0)))),
             array(writes.iter().map(|write| Some(new_row(write)?.1))),
             array(writes.iter().map(|write| Some(hex(&write.value?.bytes)))),
-            array(writes.iter().map(|write| (write.notify == Notify::IfQueued).then(|| lock(write)))),
+            array(
+                writes.iter().map(|write| (write.notify == Notify::IfQueued).then(|| lock(write))),
+            ),
         ];
         let call = self.call("dlock_write", survey, &arguments);
         match reads_follow {

@@ -169,7 +169,8 @@ impl Listener {
             let script = format!("UNLISTEN *;{}", positions.into_iter().map(listen).join(""));
             session.link.run(script).await?;
         }
-        (session.is_direct, session.listening) = (is_direct, Some(session_ended.clone().drop_guard()));
+        (session.is_direct, session.listening) =
+            (is_direct, Some(session_ended.clone().drop_guard()));
         loan.give_back();
         Ok(Subscription { channels: is_direct.then(|| wanted.clone()), session_ended })
     }

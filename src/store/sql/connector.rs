@@ -60,7 +60,7 @@ impl Connector {
             claimed.1 = None;
             let result = result.unwrap_or_else(|_| Err(Fault::Gone("shutting down".into())));
             self.0.lock().note(&result);
-            if result.is_ok() || !is_old_news {
+            if !is_old_news || result.as_ref().is_ok_and(|session| primary.is_current(session)) {
                 return result;
             }
         }

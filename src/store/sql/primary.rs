@@ -109,6 +109,7 @@ impl Primary {
             tokio::select! {
                 tried = tries.next() => match tried {
                     Some((_, Ok(session))) => return Ok(session),
+                    Some((_, Err(Fault::Other(error)))) if error == needs_upgrade() => return Err(error.into()),
                     Some((host, Err(fault))) => {
                         is_full |= matches!(fault, Fault::Full(_));
                         errors.push((host, Error::from(fault)));
@@ -133,7 +134,8 @@ impl Primary {
     async fn connect_to(&self, host: usize, knowledge: Knowledge) -> Result<Session, Fault> {
         let dialect = &*self.dialect;
         let link = dialect.connect(host).await?;
-        let mut session = Session { link, survey: Survey::default(), listening: None, is_direct: false, host };
+        let mut session =
+            Session { link, survey: Survey::default(), listening: None, is_direct: false, host };
         let (mut failure, mut created) = (None, false);
         for _ in 0..TRIES {
             let Err(fault) = self.settle(&mut session, knowledge).await else { return Ok(session) };

@@ -13,9 +13,7 @@ use super::exchange::{entry, exchange};
 use super::{Dialect, Pool, Primary, Row, Survey};
 use crate::host::now;
 use crate::lock::{Error, Key, Result};
-use crate::store::{
-    Answer, ChangeSink, Config, Entry, Feed, Health, Interest, Shape, Step, Store,
-};
+use crate::store::{Answer, ChangeSink, Config, Entry, Feed, Health, Interest, Shape, Step, Store};
 
 /// One batch commits while the next is made ready. More lanes would only make batches smaller.
 pub(super) const LANES: usize = 2;
@@ -53,7 +51,12 @@ impl SqlStore {
         let dialect = &self.pool.primary.dialect;
         let mut warnings = Vec::new();
         if (facts.has_replicas || facts.promoted)
-            && self.pool.run(dialect.select_fenced()).await?.iter().all(|found| found.rows.is_empty())
+            && self
+                .pool
+                .run(dialect.select_fenced())
+                .await?
+                .iter()
+                .all(|found| found.rows.is_empty())
         {
             warnings.push(format!(
                 "a deposed primary would go on confirming renewals: make sure that a failover \
