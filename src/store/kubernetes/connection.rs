@@ -1,8 +1,13 @@
 //! The client for the API server, and what its errors mean.
 
 use std::error::Error as _;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
+use hyper_rustls::{
+    DefaultServerNameResolver, FixedServerNameResolver, HttpsConnector, ResolveServerName,
+};
 use hyper_timeout::TimeoutConnector;
 use hyper_util::client::legacy::Client as Pool;
 use hyper_util::client::legacy::connect::HttpConnector;
@@ -11,23 +16,40 @@ use k8s_openapi::api::coordination::v1::Lease;
 use kube::client::retry::RetryPolicy;
 use kube::client::{Body, ConfigExt};
 use kube::{Api, Client};
-use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
 use tower::retry::RetryLayer;
 use tower::{BoxError, ServiceBuilder};
 
 use crate::lock::{Error, Result};
 
-/// A watch only listens, so it takes TCP's probes to notice that its server has gone.
+/// A watch only listens, so it takes probes to notice that its server has gone. TCP's probes reach
+/// the nearest proxy, and HTTP/2's pings go further.
 const QUIET: Duration = Duration::from_secs(5);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const PROBES: u32 = 4;
+const PING_AFTER: Duration = Duration::from_secs(10);
+/// A request that is dropped sooner than this says nothing about its connection.
+const SLOW: Duration = Duration::from_millis(100);
+/// How long a connection in doubt has to answer before a second one is tried beside it.
+const HEAD_START: Duration = Duration::from_millis(200);
+const LONGEST_CHECK: Duration = Duration::from_secs(3);
+/// A server that passes this many checks and serves no request may be cut off from its etcd.
+const MOST_CHECKS: u32 = 2;
+/// The API server allows a connection as few as 100 streams, and requests must find some free.
+const MOST_WATCHES: usize = 48;
 
-/// A client for `cluster`.
+/// A client for `cluster`, which opens a connection for each request in flight.
 ///
 /// kube's own leaves Nagle's algorithm on, which holds each connection's first request back for
 /// 40 ms, and sends no probes. It has no settings for those, so this is its stack over another
 /// connector.
 pub fn client(cluster: kube::Config) -> kube::Result<Client> {
+    client_offering(cluster, &[])
+}
+
+fn client_offering(cluster: kube::Config, protocols: &[&str]) -> kube::Result<Client> {
     if cluster.proxy_url.is_some() {
         return cluster.try_into();
     }
@@ -37,13 +59,26 @@ pub fn client(cluster: kube::Config) -> kube::Result<Client> {
     tcp.set_keepalive(Some(QUIET));
     tcp.set_keepalive_interval(Some(PROBE_INTERVAL));
     tcp.set_keepalive_retries(Some(PROBES));
-    let mut connector = TimeoutConnector::new(cluster.rustls_https_connector_with_connector(tcp)?);
+    let mut tls = cluster.rustls_client_config()?;
+    tls.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
+    let names: Arc<dyn ResolveServerName + Send + Sync> = match cluster.tls_server_name.clone() {
+        Some(name) => {
+            let name = name.try_into().map_err(|error| kube::Error::Service(Box::new(error)))?;
+            Arc::new(FixedServerNameResolver::new(name))
+        }
+        None => Arc::new(DefaultServerNameResolver::default()),
+    };
+    let mut connector = TimeoutConnector::new(HttpsConnector::new(tcp, tls, false, names));
     connector.set_connect_timeout(cluster.connect_timeout);
     connector.set_read_timeout(cluster.read_timeout);
     connector.set_write_timeout(cluster.write_timeout);
     connector.set_reset_reader_on_write(cluster.reset_reader_on_write);
-    let pool: Pool<_, Body> =
-        Pool::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector);
+    let pool: Pool<_, Body> = Pool::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .timer(TokioTimer::new())
+        .http2_keep_alive_interval(PING_AFTER)
+        .http2_keep_alive_timeout(PING_AFTER)
+        .build(connector);
     let service = ServiceBuilder::new()
         .layer(cluster.base_uri_layer())
         .option_layer(cluster.default_retry.then(|| RetryLayer::new(RetryPolicy::server_retry())))
@@ -54,66 +89,165 @@ pub fn client(cluster: kube::Config) -> kube::Result<Client> {
     Ok(Client::new(service, cluster.default_namespace))
 }
 
-/// A client that is made anew after a request hung, since its idle connections may be dead too.
-pub struct Connection {
+/// One connection for all requests and watches, where the server speaks HTTP/2.
+///
+/// After a request hung, the connection is checked against a new one, and whichever answers first
+/// is kept. Replacing it every time would add TLS handshakes to a machine that is already too slow.
+#[derive(Clone)]
+pub struct Connection(Arc<Inner>);
+
+struct Inner {
     cluster: kube::Config,
-    client: Mutex<Option<Client>>,
+    state: watch::Sender<State>,
+    checks_since_answer: AtomicU32,
+    watches: Arc<Semaphore>,
+}
+
+struct State {
+    link: Link,
+    is_checking: bool,
+}
+
+/// A client, for as long as it is the one to use.
+#[derive(Clone)]
+pub struct Link {
+    client: Client,
+    pub replaced: CancellationToken,
+}
+
+impl Link {
+    fn new(cluster: &kube::Config) -> Result<Self> {
+        let client = client_offering(cluster.clone(), &["h2", "http/1.1"]).map_err(describe)?;
+        Ok(Self { client, replaced: CancellationToken::new() })
+    }
+
+    /// The Leases of one namespace, or of all.
+    pub fn leases(&self, namespace: Option<&str>) -> Api<Lease> {
+        match namespace {
+            Some(namespace) => Api::namespaced(self.client.clone(), namespace),
+            None => Api::all(self.client.clone()),
+        }
+    }
+
+    async fn answers(&self) -> bool {
+        matches!(self.client.apiserver_version().await, Ok(_) | Err(kube::Error::Api(_)))
+    }
 }
 
 impl Connection {
     pub fn new(mut cluster: kube::Config) -> Result<Self> {
         // The engine retries, at a pace that suits the lease.
         cluster.default_retry = false;
-        let connection = Self { cluster, client: Mutex::default() };
-        connection.client()?;
-        Ok(connection)
+        let state = watch::Sender::new(State { link: Link::new(&cluster)?, is_checking: false });
+        let watches = Arc::new(Semaphore::new(MOST_WATCHES));
+        Ok(Self(Arc::new(Inner { cluster, state, checks_since_answer: 0.into(), watches })))
     }
 
-    pub fn client(&self) -> Result<Client> {
-        let mut slot = self.client.lock();
-        let made = slot.take().map_or_else(|| client(self.cluster.clone()), Ok);
-        Ok(slot.insert(made.map_err(describe)?).clone())
+    async fn link(&self) -> Link {
+        let mut states = self.0.state.subscribe();
+        let state = states.wait_for(|state| !state.is_checking).await;
+        state.expect("self has the sender").link.clone()
     }
 
-    /// The Leases of one namespace, or of all.
-    pub fn leases(&self, namespace: Option<&str>) -> Result<Api<Lease>> {
-        let client = self.client()?;
-        Ok(match namespace {
-            Some(namespace) => Api::namespaced(client, namespace),
-            None => Api::all(client),
-        })
+    /// A link for a watch, which keeps the permit while it lasts.
+    pub async fn link_for_watch(&self) -> Result<(Link, Option<OwnedSemaphorePermit>)> {
+        let (mut link, permit) = (self.link().await, self.0.watches.clone().try_acquire_owned());
+        if permit.is_err() {
+            link.client = Link::new(&self.0.cluster)?.client;
+        }
+        Ok((link, permit.ok()))
+    }
+
+    /// Makes one request about the Leases of a namespace, or of all.
+    pub async fn leases<T, F: Future<Output = kube::Result<T>>>(
+        &self,
+        namespace: Option<&str>,
+        request: impl FnOnce(Api<Lease>) -> F,
+    ) -> kube::Result<T> {
+        self.request(|link| request(link.leases(namespace))).await
+    }
+
+    pub async fn server_version(&self) -> Result<String> {
+        let version = self.request(|link| async move { link.client.apiserver_version().await });
+        Ok(version.await.map_err(describe)?.git_version)
     }
 
     /// Anybody may ask, unless the credentials themselves are wrong.
     pub async fn is_unready(&self) -> bool {
-        let Ok(client) = self.client() else { return false };
         let request = http::Request::get("/readyz").body(Vec::new()).expect("a valid request");
-        let answer = client.request_text(request).await;
-        answer.is_err_and(|error| !is_status(&error, 401) && !is_status(&error, 404))
+        let answer = self.request(|link| async move { link.client.request_text(request).await });
+        answer.await.is_err_and(|error| !is_status(&error, 401) && !is_status(&error, 404))
     }
 
-    pub fn discard(&self) {
-        self.client.lock().take();
+    async fn request<T, F: Future<Output = kube::Result<T>>>(
+        &self,
+        request: impl FnOnce(Link) -> F,
+    ) -> kube::Result<T> {
+        let link = self.link().await;
+        let replaced = link.replaced.clone();
+        let mut pending =
+            Pending { connection: self, since: Some(Instant::now()), link: &replaced };
+        let answer = replaced.run_until_cancelled(request(link)).await;
+        pending.since = None;
+        let silent = || kube::Error::Service("its connection went silent".into());
+        let answer = answer.ok_or_else(silent)?;
+        self.0.checks_since_answer.store(0, Relaxed);
+        answer
     }
 
-    /// Discards the client if the result is dropped before it is finished.
-    pub fn attempt(&self) -> Attempt<'_> {
-        Attempt(Some(self))
+    /// Begins to check the connection, and holds new requests back until that is done.
+    ///
+    /// The check is a task of its own, so that a slow handshake outlasts the request that needs it.
+    pub fn check(&self) {
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+        if self.0.state.send_if_modified(|state| !std::mem::replace(&mut state.is_checking, true)) {
+            let connection = self.clone();
+            runtime.spawn(async move {
+                let better = connection.better_link().await;
+                connection.0.state.send_modify(|state| {
+                    state.is_checking = false;
+                    if let Some(link) = better {
+                        connection.0.checks_since_answer.store(0, Relaxed);
+                        std::mem::replace(&mut state.link, link).replaced.cancel();
+                    }
+                });
+            });
+        }
+    }
+
+    async fn better_link(&self) -> Option<Link> {
+        let (old, fresh) = (self.0.state.borrow().link.clone(), || Link::new(&self.0.cluster).ok());
+        if self.0.checks_since_answer.fetch_add(1, Relaxed) >= MOST_CHECKS {
+            return fresh();
+        }
+        let second = async {
+            sleep(HEAD_START).await;
+            let link = fresh()?;
+            link.answers().await;
+            Some(link)
+        };
+        let race = async {
+            tokio::select! {
+                biased;
+                answers = old.answers() => if answers { None } else { fresh() },
+                link = second => link,
+            }
+        };
+        timeout(LONGEST_CHECK, race).await.unwrap_or_else(|_| fresh())
     }
 }
 
-pub struct Attempt<'a>(Option<&'a Connection>);
-
-impl Attempt<'_> {
-    pub fn finish(mut self) {
-        self.0 = None;
-    }
+/// Has the connection checked if a request is dropped after a wait.
+struct Pending<'a> {
+    connection: &'a Connection,
+    link: &'a CancellationToken,
+    since: Option<Instant>,
 }
 
-impl Drop for Attempt<'_> {
+impl Drop for Pending<'_> {
     fn drop(&mut self) {
-        if let Some(connection) = self.0 {
-            connection.discard();
+        if self.since.is_some_and(|since| since.elapsed() >= SLOW) && !self.link.is_cancelled() {
+            self.connection.check();
         }
     }
 }

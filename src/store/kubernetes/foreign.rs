@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
-use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
+use kube::api::{Api, ObjectMeta, Patch, PatchParams, PostParams};
 use parking_lot::Mutex;
 
 use super::connection::{Connection, describe, is_status};
@@ -70,11 +70,8 @@ impl ClientGo {
 
     async fn read(&self, lock: &str) -> Result<Option<Lease>> {
         let (namespace, name) = self.place(lock)?;
-        let leases = self.connection.leases(Some(namespace))?;
-        let attempt = self.connection.attempt();
-        let lease = leases.get_opt(name).await;
-        attempt.finish();
-        lease.map_err(describe)
+        let get = |leases: Api<Lease>| async move { leases.get_opt(name).await };
+        self.connection.leases(Some(namespace), get).await.map_err(describe)
     }
 
     /// A holder has expired once its spec was seen unchanged for its duration.
@@ -122,19 +119,18 @@ impl ClientGo {
     /// False if somebody else wrote first.
     async fn write(&self, lock: &str, over: Option<String>, spec: LeaseSpec) -> Result<bool> {
         let (namespace, name) = self.place(lock)?;
-        let leases = self.connection.leases(Some(namespace))?;
         let exists = over.is_some();
         let metadata =
             ObjectMeta { name: Some(name.into()), resource_version: over, ..Default::default() };
         let lease = Lease { metadata, spec: Some(spec) };
-        let attempt = self.connection.attempt();
         // A patch, since replacing a Lease that is gone would create it whatever the version.
-        let written = match exists {
-            true => leases.patch(name, &PatchParams::default(), &Patch::Merge(&lease)).await,
-            false => leases.create(&PostParams::default(), &lease).await,
+        let write = |leases: Api<Lease>| async move {
+            match exists {
+                true => leases.patch(name, &PatchParams::default(), &Patch::Merge(&lease)).await,
+                false => leases.create(&PostParams::default(), &lease).await,
+            }
         };
-        attempt.finish();
-        match written {
+        match self.connection.leases(Some(namespace), write).await {
             Ok(_) => Ok(true),
             Err(error) if is_status(&error, 409) || exists && is_status(&error, 404) => Ok(false),
             Err(error) => Err(describe(error)),

@@ -1,25 +1,40 @@
-//! How a record is written into a Lease.
+//! How an entry is written into a Lease.
+
+use std::fmt::Display;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use bytes::Bytes;
+use compact_str::CompactString;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::ResourceExt;
-use serde_json::{Value, json};
+use serde_json::{Value as Json, json};
 
-use crate::lock::{Error, Key, Result, Version, printable};
-use crate::store::{Stored, Write};
+use crate::lock::{Error, Key, Result, Token, Version, printable};
+use crate::store::{Content, Entry, EntryId, Read, Value};
 
 /// Marks dlock's Leases, and gives their format's version.
 pub const FORMAT_LABEL: &str = "dlock.dev/format";
-const FORMAT: &str = "1";
+const FORMAT: &str = "2";
+const KEY_LABEL: &str = "dlock.dev/digest";
+/// Bounds on the position, by which a list is narrowed. Every list includes the main Lease.
+const MIN_LABEL: &str = "dlock.dev/min-position";
+const MAX_LABEL: &str = "dlock.dev/max-position";
 const KEY_ANNOTATION: &str = "dlock.dev/key";
+const CLAIM_ANNOTATION: &str = "dlock.dev/claim";
+/// Without this, the position is the Lease's version.
+const POSITION_ANNOTATION: &str = "dlock.dev/position";
+/// A random number, since the API server gives no new version to a write that changes nothing.
+const WRITE_ANNOTATION: &str = "dlock.dev/write";
+/// Format 1 kept a whole queue here.
 const RECORD_ANNOTATION: &str = "dlock.dev/record";
+/// The version that a Lease in format 1 had before its upgrade began.
+const FROZEN_ANNOTATION: &str = "dlock.dev/record-version";
 const LONGEST_READABLE_PART: usize = 40;
 
-/// The Lease that keeps a key.
-#[derive(Debug, PartialEq, Eq)]
+/// A key's main Lease. The key's other Leases have its name, a dot and a suffix.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Place {
     pub namespace: String,
     pub name: String,
@@ -41,6 +56,33 @@ impl Place {
             name: format!("{}-{digest:032x}", readable.trim_end_matches('-').to_ascii_lowercase()),
         }
     }
+
+    /// The place that a Lease's name puts it in, whatever key it claims to keep. A tenant could
+    /// otherwise speak for another namespace's locks.
+    pub fn of_lease(lease: &Lease) -> Self {
+        let name = lease.metadata.name.as_deref().unwrap_or_default();
+        let main = name.split_once('.').map_or(name, |(main, _)| main);
+        Self { namespace: lease.namespace().unwrap_or_default(), name: main.to_owned() }
+    }
+
+    /// The name of one of the key's other Leases.
+    pub fn name_with(&self, suffix: impl Display) -> String {
+        format!("{}.{suffix}", self.name)
+    }
+
+    /// Selects the key's Leases in format 2.
+    pub fn selector(&self) -> String {
+        format!("{KEY_LABEL}={}", self.digest())
+    }
+
+    /// Selects the main Lease, and the entries that may be in this range of positions.
+    pub fn selector_for(&self, after: Token, up_to: Token) -> String {
+        format!("{},{MAX_LABEL}>{after},{MIN_LABEL}<{}", self.selector(), up_to + 1)
+    }
+
+    fn digest(&self) -> &str {
+        self.name.rsplit_once('-').map_or("", |(_, digest)| digest)
+    }
 }
 
 /// The namespace that a key starts with, if it does.
@@ -48,37 +90,6 @@ pub fn namespace_of(key: &str) -> Option<&str> {
     let (namespace, _) = key.split_once('/')?;
     let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
     ((1..=63).contains(&namespace.len()) && namespace.bytes().all(allowed)).then_some(namespace)
-}
-
-/// The key that a Lease keeps. One that names a key whose place it is not counts for nothing,
-/// or a tenant could speak for another namespace's locks.
-pub fn key_of(lease: &Lease, default_namespace: &str) -> Option<Key> {
-    let key = Key::from_stored(lease.annotations().get(KEY_ANNOTATION)?);
-    let place = Place { namespace: lease.namespace()?, name: lease.name_any() };
-    (Place::of(&key, default_namespace) == place).then_some(key)
-}
-
-/// The Lease for a write, which also serves as a merge patch over the version `over`.
-pub fn lease(write: &Write, place: &Place, over: Option<Version>) -> Value {
-    let holder = write.holder.as_ref();
-    json!({
-        "metadata": {
-            "name": place.name,
-            "resourceVersion": over.map(|version| version.to_string()),
-            // This turns off the tracking of fields' owners, a third of the server's work for a write.
-            "managedFields": [{}],
-            "labels": { FORMAT_LABEL: FORMAT },
-            "annotations": {
-                KEY_ANNOTATION: write.key.as_stored(),
-                RECORD_ANNOTATION: BASE64.encode(write.value.as_deref().unwrap_or_default()),
-            },
-        },
-        "spec": {
-            "holderIdentity": holder.map(|(name, _)| printable(name)),
-            "leaseDurationSeconds": holder.map(|(_, lease)| lease.as_secs_f64().ceil() as i32),
-            "renewTime": MicroTime(jiff::Timestamp::now()),
-        },
-    })
 }
 
 /// A `resourceVersion` as a number, which it is on any API server that stores in etcd or kine.
@@ -89,80 +100,228 @@ pub fn version(resource_version: &Option<String>) -> Result<Version> {
     })
 }
 
-/// What a Lease holds.
-#[derive(Clone, Debug)]
-pub struct Contents {
-    pub version: Version,
-    /// None when it was emptied.
-    pub value: Result<Option<Bytes>>,
+/// What to write into a Lease.
+pub enum Draft<'a> {
+    Empty,
+    /// An entry whose position is the version of this write, which will be above this one.
+    AtBack(&'a Value, Version),
+    At(&'a Value, Token),
+    /// Shuts earlier releases out of a Lease in format 1 with this version, and keeps its record.
+    Frozen(Version),
 }
 
-impl Contents {
-    pub fn of(lease: &Lease, key: &Key) -> Self {
-        match version(&lease.metadata.resource_version) {
-            Ok(version) => Self { version, value: record(lease, key) },
-            Err(error) => Self { version: 0, value: Err(error) },
+impl Draft<'_> {
+    /// A merge patch over the version `over`, or else a new Lease.
+    pub fn to_json(&self, key: &Key, place: &Place, name: &str, over: Option<Version>) -> Json {
+        let (value, position, bounds) = match *self {
+            Self::Empty | Self::Frozen(_) => (None, None, None),
+            Self::AtBack(value, above) => (Some(value), None, Some((above, Read::END))),
+            Self::At(value, position) => (Some(value), Some(position), Some((position, position))),
+        };
+        let bounds = if name == place.name { Some((0, Read::END)) } else { bounds };
+        let mut lease = json!({"metadata": {
+            "name": name,
+            "resourceVersion": over.map(|version| version.to_string()),
+            // This turns off the tracking of fields' owners, a third of the server's work for a write.
+            "managedFields": [{}],
+            "labels": {
+                FORMAT_LABEL: FORMAT,
+                KEY_LABEL: place.digest(),
+                MIN_LABEL: bounds.map(|(min, _)| min.to_string()),
+                MAX_LABEL: bounds.map(|(_, max)| max.to_string()),
+            },
+        }});
+        if let Self::Frozen(version) = self {
+            lease["metadata"]["annotations"] = json!({ FROZEN_ANNOTATION: version.to_string() });
+            return lease;
+        }
+        lease["metadata"]["annotations"] = json!({
+            KEY_ANNOTATION: key.as_stored(),
+            CLAIM_ANNOTATION: value.map_or_else(String::new, |value| BASE64.encode(&value.bytes)),
+            POSITION_ANNOTATION: position.map(|position| position.to_string()),
+            WRITE_ANNOTATION: rand::random::<u64>().to_string(),
+            RECORD_ANNOTATION: null,
+            FROZEN_ANNOTATION: null,
+        });
+        let request = value.map(|value| &value.request);
+        lease["spec"] = json!({
+            "holderIdentity": request.map(|request| printable(&request.holder)),
+            "leaseDurationSeconds": request.map(|request| request.lease.as_secs_f64().ceil() as i32),
+            "renewTime": MicroTime(jiff::Timestamp::now()),
+        });
+        for part in ["labels", "annotations"].into_iter().filter(|_| over.is_none()) {
+            if let Some(part) = lease["metadata"][part].as_object_mut() {
+                part.retain(|_, value| !value.is_null());
+            }
+        }
+        lease
+    }
+}
+
+/// One version of a Lease.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stored {
+    pub name: CompactString,
+    pub version: Version,
+    /// The key that it names, if it is in that key's place.
+    pub key: Option<Key>,
+    /// The id of the write that gave it its position, until the position is written into it.
+    pub placed_by: Option<u64>,
+    pub contents: Contents,
+}
+
+/// What a Lease holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Contents {
+    Empty,
+    Entry(Token, Result<Bytes>),
+    /// A record in format 1, which is empty if the key was free.
+    Format1 {
+        record: Bytes,
+        written: Version,
+        is_frozen: bool,
+    },
+    /// It has no known place in the queue, so it stops its whole key.
+    Unreadable(Error),
+}
+
+impl Stored {
+    pub fn of(lease: &Lease, default_namespace: &str) -> Result<Self> {
+        let (version, place) = (version(&lease.metadata.resource_version)?, Place::of_lease(lease));
+        let annotation = |name| lease.annotations().get(name);
+        let key = annotation(KEY_ANNOTATION).map(|key| Key::from_stored(key));
+        let key = key.filter(|key| Place::of(key, default_namespace) == place);
+        let contents = match key {
+            Some(_) => contents(lease, &place, version),
+            None => Err(unreadable(lease, "has lost dlock's annotations")),
+        };
+        let contents = contents.unwrap_or_else(Contents::Unreadable);
+        let placed_by = annotation(WRITE_ANNOTATION).and_then(|id| id.parse().ok()).filter(|_| {
+            matches!(contents, Contents::Entry(..)) && annotation(POSITION_ANNOTATION).is_none()
+        });
+        Ok(Self { name: lease.name_any().into(), version, key, placed_by, contents })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        match &self.contents {
+            Contents::Format1 { record, .. } => record.is_empty(),
+            contents => *contents == Contents::Empty,
         }
     }
 
-    pub fn stored(self) -> Result<Option<Stored>> {
-        Ok(self.value?.map(|value| Stored { version: self.version, value }))
+    pub fn position(&self) -> Option<Token> {
+        match self.contents {
+            Contents::Entry(position, _) => Some(position),
+            _ => None,
+        }
+    }
+
+    pub fn entry(&self) -> Option<Entry> {
+        let Contents::Entry(position, claim) = &self.contents else { return None };
+        let id = EntryId { position: *position, version: self.version, handle: self.name.clone() };
+        Some(Entry { id, content: claim.clone().map(Content::Claim) })
     }
 }
 
-fn record(lease: &Lease, key: &Key) -> Result<Option<Bytes>> {
-    let unreadable = |why: &str| Error::Corrupt(format!("the Lease {} {why}", lease.name_any()));
-    if lease.labels().get(FORMAT_LABEL).is_some_and(|format| format != FORMAT) {
-        return Err(unreadable("is from a newer dlock"));
-    }
+fn unreadable(lease: &Lease, why: &str) -> Error {
+    Error::Corrupt(format!("the Lease {} {why}", lease.name_any()))
+}
+
+fn contents(lease: &Lease, place: &Place, version: Version) -> Result<Contents> {
+    let label = |name| lease.labels().get(name).map(String::as_str);
     let annotation = |name| lease.annotations().get(name).map(String::as_str);
-    let text = annotation(RECORD_ANNOTATION)
-        .filter(|_| annotation(KEY_ANNOTATION) == Some(key.as_stored()))
-        .ok_or_else(|| unreadable("has lost dlock's annotations"))?;
-    let bytes = BASE64.decode(text).map_err(|_| unreadable("has a damaged record"))?;
+    let damaged = |part: &str| unreadable(lease, &format!("has a damaged {part}"));
+    let number = |text: &str| text.parse().ok().filter(|number| (1..Read::END).contains(number));
     let has_holder = lease.spec.as_ref().is_some_and(|spec| spec.holder_identity.is_some());
-    match bytes.is_empty() {
-        true if has_holder => Err(unreadable("has a holder but no record")),
-        true => Ok(None),
-        false => Ok(Some(bytes.into())),
+    let bytes = |name, part| match annotation(name).map(|text| BASE64.decode(text)) {
+        Some(Ok(bytes)) if !(bytes.is_empty() && has_holder) => Ok(Bytes::from(bytes)),
+        _ => Err(damaged(part)),
+    };
+    let is_main = lease.metadata.name.as_ref() == Some(&place.name);
+    let format1 = |written, is_frozen| {
+        Ok(Contents::Format1 { record: bytes(RECORD_ANNOTATION, "record")?, written, is_frozen })
+    };
+    let bound = |name| label(name).and_then(|text| text.parse::<Token>().ok());
+    match (label(FORMAT_LABEL), annotation(FROZEN_ANNOTATION)) {
+        (Some("1") | None, _) if is_main && label(KEY_LABEL).is_none() => format1(version, false),
+        (Some(format), _) if format != FORMAT && format != "1" => {
+            Err(unreadable(lease, "is from a newer dlock"))
+        }
+        (format, _) if format != Some(FORMAT) || label(KEY_LABEL) != Some(place.digest()) => {
+            Err(damaged("label"))
+        }
+        _ if is_main && (bound(MIN_LABEL), bound(MAX_LABEL)) != (Some(0), Some(Read::END)) => {
+            Err(damaged("label"))
+        }
+        (_, Some(written)) if is_main => {
+            format1(number(written).ok_or_else(|| damaged("record"))?, true)
+        }
+        _ => {
+            let claim = bytes(CLAIM_ANNOTATION, "claim");
+            if claim.as_ref().is_ok_and(Bytes::is_empty) {
+                return Ok(Contents::Empty);
+            }
+            let position = annotation(POSITION_ANNOTATION).map_or(Some(version), number);
+            let has_bounds = bound(MIN_LABEL).and(bound(MAX_LABEL)).is_some();
+            let position = position.filter(|_| has_bounds).ok_or_else(|| damaged("position"))?;
+            Ok(Contents::Entry(position, claim))
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use super::*;
     use crate::fuzz;
+    use crate::lock::{MIN_LEASE, Request};
+    use crate::store::Lifetime;
 
-    fn written(key: &Key, value: &[u8]) -> Value {
-        let (place, holder) =
-            (Place::of(key, "default"), Some(("a".into(), crate::lock::MIN_LEASE)));
-        let value = Some(Bytes::copy_from_slice(value));
-        let write =
-            Write { key: key.clone(), expected: None, value, grants: true, notify: true, holder };
-        let mut lease = lease(&write, &place, Some(7));
+    /// The Lease that the API server would keep, with the version 7.
+    fn written(key: &Key, bytes: &[u8], position: Option<Token>) -> Json {
+        let (place, request) = (Place::of(key, "default"), Request::new("id", "a", MIN_LEASE));
+        let (bytes, request) = (Bytes::copy_from_slice(bytes), Arc::new(request));
+        let value = Value { bytes, request, lifetime: Lifetime::Renewed };
+        let draft = position.map_or(Draft::AtBack(&value, 3), |at| Draft::At(&value, at));
+        let mut lease = draft.to_json(key, &place, &place.name_with(1), None);
         lease["metadata"]["namespace"] = place.namespace.into();
+        lease["metadata"]["resourceVersion"] = "7".into();
         lease
     }
 
     #[test]
     fn any_key_gets_a_valid_name_and_reads_back() {
-        fuzz::values((fuzz::text(), fuzz::text()), |(name, value)| {
-            let (key, value) = (Key::from_stored(&format!("team/{name}")), format!("r{value}"));
-            let lease: Lease = serde_json::from_value(written(&key, value.as_bytes())).unwrap();
-            assert!(namespace_of(&format!("{}/", &lease.name_any()[..38])).is_some());
-            assert_eq!(key_of(&lease, "default").as_ref(), Some(&key));
-            let stored = Contents::of(&lease, &key).stored();
-            assert_eq!(stored, Ok(Some(Stored { version: 7, value: value.into() })));
+        fuzz::values((fuzz::text(), fuzz::text()), |(name, claim)| {
+            let (key, claim) = (Key::from_stored(&format!("team/{name}")), format!("c{claim}"));
+            for (position, expected) in [(None, 7), (Some(5), 5)] {
+                let lease = written(&key, claim.as_bytes(), position);
+                let lease: Lease = serde_json::from_value(lease).unwrap();
+                assert!(namespace_of(&format!("{}/", &lease.name_any()[..38])).is_some());
+                let stored = Stored::of(&lease, "default").unwrap();
+                assert_eq!(stored.key.as_ref(), Some(&key));
+                assert_eq!(stored.contents, Contents::Entry(expected, Ok(claim.clone().into())));
+            }
         });
     }
 
     #[test]
     fn a_fuzzed_lease_with_a_holder_is_never_read_as_free() {
         let key = Key::from_stored("team/web");
-        fuzz::documents(&[written(&key, b"record")], |json| {
+        let format_1 = json!({
+            "metadata": {
+                "name": Place::of(&key, "default").name,
+                "namespace": "team",
+                "resourceVersion": "7",
+                "labels": { FORMAT_LABEL: "1" },
+                "annotations": { KEY_ANNOTATION: "team/web", RECORD_ANNOTATION: "cmVjb3Jk" },
+            },
+            "spec": { "holderIdentity": "a" },
+        });
+        let good = [written(&key, b"claim", None), written(&key, b"claim", Some(5)), format_1];
+        fuzz::documents(&good, |json| {
             let Ok(lease) = serde_json::from_value::<Lease>(json.clone()) else { return };
-            key_of(&lease, "default");
-            let is_free = Contents::of(&lease, &key).stored() == Ok(None);
+            let is_free = Stored::of(&lease, "default").is_ok_and(|stored| stored.is_empty());
             assert!(!is_free || json["spec"]["holderIdentity"].is_null());
         });
     }

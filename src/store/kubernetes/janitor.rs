@@ -4,48 +4,66 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use compact_str::CompactString;
 use futures::StreamExt;
-use kube::api::{DeleteParams, Preconditions};
+use kube::api::ListParams;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::Shared;
-use crate::lock::{Key, Version};
+use super::format::Place;
+use super::requests::Age;
+use crate::lock::{Error, Result, Version};
+use crate::store::Read;
 
 /// How long a Lease stays that this process emptied.
 pub const OWN_DELAY: Duration = Duration::from_secs(1);
 /// How long one stays that another emptied, and may have died before deleting.
 pub const OTHERS_DELAY: Duration = Duration::from_secs(30);
 const AT_ONCE: usize = 8;
-const LONGEST_DELETE: Duration = Duration::from_secs(5);
+const LONGEST_TRY: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Janitor {
-    emptied: Mutex<HashMap<Key, (Version, Instant)>>,
+    emptied: Mutex<HashMap<Place, HashMap<CompactString, Emptied>>>,
     work: Notify,
+    /// Held while Leases are deleted, so that a process which is ending can wait for that.
+    deleting: tokio::sync::Mutex<()>,
+}
+
+struct Emptied {
+    version: Version,
+    due: Instant,
+    is_own: bool,
 }
 
 impl Janitor {
-    /// The version of the key's Lease, if it was last seen empty.
-    pub fn emptied(&self, key: &Key) -> Option<Version> {
-        self.emptied.lock().get(key).map(|(version, _)| *version)
+    /// Takes a Lease that this process emptied, to use it again. The main one is preferred.
+    pub fn take_spare(&self, place: &Place) -> Option<(CompactString, Version)> {
+        let mut emptied = self.emptied.lock();
+        let leases = emptied.get_mut(place)?;
+        let own = leases.iter().filter(|(_, lease)| lease.is_own);
+        let name = own.map(|(name, _)| name).min_by_key(|name| name.len())?.clone();
+        leases.remove(&name).map(|lease| (name, lease.version))
     }
 
-    /// Notes a write, unless a later one is known.
-    pub fn note(&self, key: &Key, version: Version, empty: bool, delay: Duration) {
+    /// Notes a version of a Lease, unless a later one is known. An empty Lease comes with the delay
+    /// after which to delete it.
+    pub fn note(&self, place: &Place, name: &str, version: Version, delay: Option<Duration>) {
         let mut emptied = self.emptied.lock();
-        let due = Instant::now() + delay;
-        match emptied.get_mut(key) {
-            Some((known, _)) if *known > version => {}
-            Some((known, known_due)) if *known == version && empty => {
-                *known_due = due.min(*known_due)
-            }
-            _ if empty => {
-                emptied.insert(key.clone(), (version, due));
-                self.work.notify_one();
-            }
-            _ => drop(emptied.remove(key)),
+        let known = emptied.get(place).and_then(|leases| leases.get(name));
+        let is_own = delay == Some(OWN_DELAY);
+        if known.is_some_and(|known| known.version > version || known.version == version && !is_own)
+        {
+            return;
+        }
+        if let Some(delay) = delay {
+            let lease = Emptied { version, due: Instant::now() + delay, is_own };
+            emptied.entry(place.clone()).or_default().insert(name.into(), lease);
+            self.work.notify_one();
+        } else if let Some(leases) = emptied.get_mut(place) {
+            leases.remove(name);
         }
     }
 }
@@ -61,20 +79,53 @@ pub async fn run(shared: Arc<Shared>) {
 }
 
 /// Deletes the Leases that are due `within` this time, if they are still empty.
-pub async fn delete_due(shared: &Shared, within: Duration) {
-    let limit = Instant::now() + within;
-    let due: Vec<_> =
-        shared.janitor.emptied.lock().extract_if(|_, (_, due)| *due <= limit).collect();
-    let delete = |(key, (version, _)): (Key, (Version, Instant))| async move {
-        let place = shared.place(&key);
-        let unchanged = Preconditions { resource_version: Some(version.to_string()), uid: None };
-        let options = DeleteParams::default().preconditions(unchanged);
-        let Ok(leases) = shared.connection.leases(Some(&place.namespace)) else { return };
-        match tokio::time::timeout(LONGEST_DELETE, leases.delete(&place.name, &options)).await {
-            Ok(Ok(_)) => {}
-            Ok(Err(kube::Error::Api(status))) if status.code < 429 => {}
-            _ => shared.janitor.note(&key, version, true, OTHERS_DELAY),
+pub async fn delete_due(shared: &Arc<Shared>, within: Duration) {
+    let _deleting = shared.janitor.deleting.lock().await;
+    let (limit, mut jobs) = (Instant::now() + within, Vec::new());
+    shared.janitor.emptied.lock().retain(|place, leases| {
+        let due = leases.extract_if(|_, lease| lease.due <= limit);
+        let due: Vec<_> = due.map(|(name, lease)| (name, lease.version)).collect();
+        let main_is_spare = leases.get(place.name.as_str()).is_some_and(|main| main.is_own);
+        if !due.is_empty() {
+            jobs.push((place.clone(), due, main_is_spare));
+        }
+        !leases.is_empty()
+    });
+    let work = |(place, due, main_is_spare): (Place, Vec<(CompactString, Version)>, bool)| async move {
+        let delete = async {
+            for (name, version) in due.iter().filter(|(name, _)| *name != place.name) {
+                shared.requests.delete(&place, name, *version).await?;
+            }
+            if main_is_spare { Ok(()) } else { delete_main(shared, &place).await }
+        };
+        if let Err(_) | Ok(Err(Error::Unreachable(_))) = timeout(LONGEST_TRY, delete).await {
+            for (name, version) in &due {
+                shared.janitor.note(&place, name, *version, Some(OTHERS_DELAY));
+            }
         }
     };
-    futures::stream::iter(due).for_each_concurrent(AT_ONCE, delete).await;
+    futures::stream::iter(jobs).for_each_concurrent(AT_ONCE, work).await;
+}
+
+/// Deletes a key's main Lease if one read shows it empty and the key without entries.
+/// Whoever adds an entry after that read changes the main Lease, so that the deletion fails.
+async fn delete_main(shared: &Arc<Shared>, place: &Place) -> Result<()> {
+    let first = Read { limit: Some(1), ..Read::ALL };
+    let snapshot = match shared.caught_up_cache(place).await? {
+        Some(cache) => cache.look(place, |leases| leases.snapshot(place, &first))?,
+        None => {
+            // The main Lease sorts first, and any other that is selected has an entry.
+            let options = ListParams::default().labels(&place.selector_for(0, Read::END)).limit(2);
+            let (mut index, _) =
+                shared.requests.list(Some(&place.namespace), options, Age::Seen).await?;
+            if index.keys().any(|other| other != place) {
+                return Ok(());
+            }
+            index.remove(place).unwrap_or_default().snapshot(place, &first)?
+        }
+    };
+    match snapshot.main.filter(|main| main.is_empty() && snapshot.entries.is_empty()) {
+        Some(main) => shared.requests.delete(place, &main.name, main.version).await,
+        None => Ok(()),
+    }
 }

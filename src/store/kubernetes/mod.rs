@@ -1,18 +1,23 @@
-//! Records in Kubernetes Leases. The version is the Lease's `resourceVersion`.
+//! Entries in Kubernetes Leases. An entry's version is its Lease's `resourceVersion`, and its
+//! position is the version of the write that appended it or sent it to the back.
 //!
-//! dlock empties a Lease before it deletes it. So a Lease that goes with claims in it was deleted
-//! by somebody else, and every process that watches can tell.
+//! dlock empties a Lease before it deletes it. So a Lease that goes with a claim in it was deleted
+//! by somebody else, and a process that watches it puts it back.
 
 mod connection;
 mod foreign;
 mod format;
+mod index;
 mod janitor;
+mod requests;
+mod steps;
+mod upgrade;
 mod watch;
+mod watchers;
 
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -20,19 +25,22 @@ use async_trait::async_trait;
 use futures::future::join_all;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
-use k8s_openapi::api::coordination::v1::Lease;
-use kube::api::{Patch, PatchParams, PostParams};
-use parking_lot::Mutex;
+use kube::api::ListParams;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use self::connection::{Connection, is_status};
+use self::connection::Connection;
 pub use self::connection::{client, describe};
 pub use self::foreign::ClientGo;
-use self::format::{Contents, Place};
+use self::format::{Contents, Draft, FORMAT_LABEL, Place};
+use self::index::Index;
 use self::janitor::Janitor;
+use self::requests::{Age, Requests};
+use self::steps::KeySteps;
 use self::watch::Watcher;
+use self::watchers::Watchers;
 use super::{
-    ChangeSink, Config, Feed, Health, Outcome, RecordStore, Shape, Step, Stored, Write, Written,
+    Answer, Change, ChangeSink, Config, Entry, Epoch, Feed, Health, Interest, Read, Shape, Step,
+    Store,
 };
 use crate::lock::{Error, Key, Result, Version};
 
@@ -46,9 +54,11 @@ pub struct Scope {
     pub default_namespace: String,
     /// What to keep in memory.
     pub watch: Watch,
+    /// See [`Config::upgrades`].
+    pub upgrades: bool,
 }
 
-/// Which Leases a store keeps in memory. Other namespaces are watched from their first use.
+/// Which Leases a store keeps in memory. It watches others as it needs them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Watch {
     /// Those of every namespace.
@@ -66,24 +76,27 @@ pub async fn infer_cluster() -> Result<kube::Config> {
 }
 
 /// The store for this cluster.
-pub fn open(config: &Config, cluster: kube::Config) -> Result<Arc<dyn RecordStore>> {
-    let watch = if config.serves_cluster { Watch::Cluster } else { Watch::AsUsed };
-    let scope = Scope { default_namespace: cluster.default_namespace.clone(), watch };
-    Ok(Arc::new(Store::new(cluster, scope)?))
+pub fn open(config: &Config, cluster: kube::Config) -> Result<Arc<dyn Store>> {
+    let scope = Scope {
+        default_namespace: cluster.default_namespace.clone(),
+        watch: if config.serves_cluster { Watch::Cluster } else { Watch::AsUsed },
+        upgrades: config.upgrades,
+    };
+    Ok(Arc::new(Leases::new(cluster, scope)?))
 }
 
 /// The Lease store.
-pub struct Store {
+pub struct Leases {
     shared: Arc<Shared>,
-    watchers: Mutex<HashMap<Option<String>, Arc<Watcher>>>,
     _stop: DropGuard,
 }
 
 /// What the store's tasks share.
 struct Shared {
-    connection: Connection,
+    requests: Requests,
     scope: Scope,
     sink: OnceLock<ChangeSink>,
+    watchers: Watchers,
     janitor: Janitor,
     stopped: CancellationToken,
 }
@@ -93,214 +106,133 @@ impl Shared {
         Place::of(key, &self.scope.default_namespace)
     }
 
-    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        tokio::spawn(self.stopped.clone().run_until_cancelled_owned(task));
+    fn report(&self, change: Change) {
+        if let Some(sink) = self.sink.get() {
+            sink(change);
+        }
+    }
+
+    /// Keeps later reads of a key from being older than this version of one of its Leases.
+    fn expect(self: &Arc<Self>, place: &Place, version: Version) {
+        if let Some(cache) = self.watchers.cache(self, place) {
+            cache.expect(version);
+        }
+    }
+
+    /// The watcher that has all of a key's Leases, once it has every version that was expected.
+    async fn caught_up_cache(self: &Arc<Self>, place: &Place) -> Result<Option<Arc<Watcher>>> {
+        let of_scope = self.watchers.of_scope(self, Some(&place.namespace));
+        let listed = || self.watchers.cache(self, place).filter(|cache| cache.has_listed());
+        let Some(cache) = of_scope.or_else(listed) else { return Ok(None) };
+        Ok(cache.catch_up().await?.then_some(cache))
+    }
+
+    /// See [`Requests::write`].
+    async fn write(
+        self: &Arc<Self>,
+        (key, place): (&Key, &Place),
+        name: &str,
+        over: Option<Version>,
+        draft: &Draft<'_>,
+    ) -> Result<Option<Version>> {
+        let written = self.requests.write((key, place), name, over, draft).await?;
+        Ok(written.inspect(|version| self.expect(place, *version)))
+    }
+
+    /// Writes an empty Lease, and leaves it to the janitor. False if somebody else was first.
+    async fn empty(
+        self: &Arc<Self>,
+        (key, place): (&Key, &Place),
+        name: &str,
+        over: Option<Version>,
+    ) -> Result<bool> {
+        let written = self.write((key, place), name, over, &Draft::Empty).await?;
+        let note = |version| self.janitor.note(place, name, version, Some(janitor::OWN_DELAY));
+        Ok(written.map(note).is_some())
     }
 }
 
-impl Store {
+impl Leases {
     /// A store that has not connected yet.
     pub fn new(cluster: kube::Config, scope: Scope) -> Result<Self> {
         super::install_crypto();
         let stopped = CancellationToken::new();
         let shared = Arc::new(Shared {
-            connection: Connection::new(cluster)?,
+            requests: Requests::new(Connection::new(cluster)?, scope.default_namespace.clone()),
             scope,
             sink: OnceLock::new(),
+            watchers: Watchers::default(),
             janitor: Janitor::default(),
             stopped: stopped.clone(),
         });
-        shared.spawn(janitor::run(shared.clone()));
-        Ok(Self { shared, watchers: Mutex::default(), _stop: stopped.drop_guard() })
-    }
-
-    /// The watcher that keeps all of a namespace's Leases in memory, if there is one.
-    fn cache_of(&self, namespace: Option<&str>) -> Option<Arc<Watcher>> {
-        match &self.shared.scope.watch {
-            Watch::Cluster => Some(self.start_watcher(None, true)),
-            Watch::Namespace(own) if namespace.is_none_or(|namespace| namespace == own) => {
-                Some(self.start_watcher(Some(own), true))
-            }
-            _ => None,
-        }
-    }
-
-    fn watcher(&self, namespace: &str) -> Arc<Watcher> {
-        self.cache_of(Some(namespace)).unwrap_or_else(|| self.start_watcher(Some(namespace), false))
-    }
-
-    fn start_watcher(&self, namespace: Option<&str>, lists_all: bool) -> Arc<Watcher> {
-        let mut watchers = self.watchers.lock();
-        let start =
-            |namespace: &Option<String>| Watcher::start(&self.shared, namespace.clone(), lists_all);
-        watchers.entry(namespace.map(str::to_owned)).or_insert_with_key(start).clone()
-    }
-
-    /// An API server that is starting refuses everybody, until it has loaded its RBAC rules.
-    async fn step(&self, step: &Step) -> Result<Outcome> {
-        match self.try_step(step).await {
-            Err(Error::Refused(why)) if self.shared.connection.is_unready().await => {
-                Err(Error::Unreachable(format!("{why}; it does not report itself ready")))
-            }
-            // It may have become ready since it refused.
-            Err(Error::Refused(_)) => Box::pin(self.try_step(step)).await,
-            outcome => outcome,
-        }
-    }
-
-    async fn try_step(&self, step: &Step) -> Result<Outcome> {
-        let (key, place) = (step.key(), self.shared.place(step.key()));
-        let contents = match (step, self.cache_of(Some(&place.namespace))) {
-            (Step::Write(write), _) => return self.write(write, &place).await,
-            (Step::Peek(_), Some(cache)) => {
-                cache.catch_up().await?;
-                cache.last_seen(key)
-            }
-            _ => self.read(key, &place).await?,
-        };
-        Ok(Outcome::Current(contents.map(Contents::stored).transpose()?.flatten()))
-    }
-
-    async fn read(&self, key: &Key, place: &Place) -> Result<Option<Contents>> {
-        let leases = self.shared.connection.leases(Some(&place.namespace))?;
-        if let Some(lease) = leases.get_opt(&place.name).await.map_err(describe)? {
-            return Ok(Some(Contents::of(&lease, key)));
-        }
-        let started = || self.watchers.lock().get(&Some(place.namespace.clone())).cloned();
-        if let Some(watcher) = self.cache_of(Some(&place.namespace)).or_else(started) {
-            watcher.see_gone(key).await?;
-        }
-        Ok(None)
-    }
-
-    async fn write(&self, write: &Write, place: &Place) -> Result<Outcome> {
-        let watcher = self.watcher(&place.namespace);
-        // An emptied Lease counts as absent, and is written over.
-        let mut over = write.expected.or_else(|| self.shared.janitor.emptied(&write.key));
-        loop {
-            let written = match over {
-                Some(version) => self.update(write, place, version, &watcher).await?,
-                None => self.create(write, place, &watcher).await?,
-            };
-            if let Some(version) = written {
-                self.shared.janitor.note(
-                    &write.key,
-                    version,
-                    write.value.is_none(),
-                    janitor::OWN_DELAY,
-                );
-                return Ok(Outcome::Written(Written {
-                    version,
-                    epoch_start: 0,
-                    max_lease: MAX_LEASE,
-                }));
-            }
-            let found = self.read(&write.key, place).await?;
-            over = found.as_ref().map(|contents| contents.version);
-            let current = found.map(Contents::stored).transpose()?.flatten();
-            if current.is_some() || write.expected.is_some() {
-                return Ok(Outcome::Current(current));
-            }
-        }
-    }
-
-    /// A patch, since replacing a Lease that is gone would create it whatever the version.
-    async fn update(
-        &self,
-        write: &Write,
-        place: &Place,
-        over: Version,
-        watcher: &Watcher,
-    ) -> Result<Option<Version>> {
-        let leases = self.shared.connection.leases(Some(&place.namespace))?;
-        let patch = Patch::Merge(format::lease(write, place, Some(over)));
-        match leases.patch(&place.name, &PatchParams::default(), &patch).await {
-            Ok(lease) => {
-                Ok(Some(watcher.expect(format::version(&lease.metadata.resource_version)?)))
-            }
-            Err(error) if is_status(&error, 409) || is_status(&error, 404) => Ok(None),
-            Err(error) => Err(describe(error)),
-        }
-    }
-
-    /// It waits until the watch shows the new Lease, and so any deletion by hand just before it.
-    async fn create(
-        &self,
-        write: &Write,
-        place: &Place,
-        watcher: &Watcher,
-    ) -> Result<Option<Version>> {
-        watcher.started().await?;
-        let leases = self.shared.connection.leases(Some(&place.namespace))?;
-        let lease: Lease = serde_json::from_value(format::lease(write, place, None))
-            .map_err(|error| Error::Invalid(error.to_string()))?;
-        match leases.create(&PostParams::default(), &lease).await {
-            Ok(lease) => {
-                let version = watcher.expect(format::version(&lease.metadata.resource_version)?);
-                watcher.catch_up().await?;
-                Ok(Some(version))
-            }
-            Err(error) if is_status(&error, 409) => Ok(None),
-            Err(error) => Err(describe(error)),
-        }
+        let chores = futures::future::join(
+            janitor::run(shared.clone()),
+            Watchers::narrow_when_idle(shared.clone()),
+        );
+        tokio::spawn(stopped.clone().run_until_cancelled_owned(chores));
+        Ok(Self { shared, _stop: stopped.drop_guard() })
     }
 }
 
 #[async_trait]
-impl RecordStore for Store {
+impl Store for Leases {
     fn shape(&self) -> Shape {
-        // Annotations may have 256 KiB in all, and the record is in base64.
-        Shape { lanes: 16, max_batch: 4, max_record_bytes: 168 << 10, feed: Feed::Complete }
+        Shape {
+            lanes: 16,
+            max_batch: 4,
+            max_positions: 1,
+            reads_head: self.shared.scope.watch != Watch::AsUsed,
+            fixed_order: None,
+            feed: Feed::Complete,
+        }
     }
 
     fn report_to(&self, sink: ChangeSink) {
         let _ = self.shared.sink.set(sink);
     }
 
-    fn set_interest(&self, key: &Key, interested: bool) {
-        if interested {
-            self.watcher(&self.shared.place(key).namespace);
-        }
+    fn set_interest(&self, key: &Key, interest: Interest) {
+        self.shared.watchers.set_interest(&self.shared, key, interest);
     }
 
     async fn max_lease(&self) -> Result<Duration> {
         Ok(MAX_LEASE)
     }
 
-    async fn exchange(&self, _lane: usize, steps: &[Step]) -> Result<Vec<Result<Outcome>>> {
-        let attempt = self.shared.connection.attempt();
-        let outcomes = join_all(steps.iter().map(|step| self.step(step))).await;
-        attempt.finish();
-        Ok(outcomes)
+    async fn exchange(&self, _lane: usize, steps: &[Step]) -> Result<Answer> {
+        let mut keys = Vec::new();
+        for steps in steps.chunk_by(|a, b| a.key == b.key) {
+            keys.push(async move {
+                let (mut key, mut outcomes) = (KeySteps::new(&self.shared, &steps[0].key), vec![]);
+                for step in steps {
+                    outcomes.push(key.take(&step.action).await);
+                }
+                outcomes
+            });
+        }
+        let epoch = Epoch { start: 0, paused_for: None, max_lease: MAX_LEASE };
+        Ok(Answer { epoch, outcomes: join_all(keys).await.into_iter().flatten().collect() })
     }
 
-    fn list(&self, prefix: &str) -> BoxStream<'static, Result<(Key, Result<Stored>)>> {
-        let namespace = format::namespace_of(prefix);
-        let all = match self.cache_of(namespace) {
-            Some(cache) => {
-                let everything = async move { cache.catch_up().await.map(|()| cache.everything()) };
-                stream::once(everything).boxed()
+    fn list(&self, prefix: &str) -> BoxStream<'static, Result<(Key, Result<Vec<Entry>>)>> {
+        let (shared, prefix) = (self.shared.clone(), prefix.to_owned());
+        let keys = async move {
+            let namespace = format::namespace_of(&prefix);
+            if let Some(cache) = shared.watchers.of_scope(&shared, namespace) {
+                cache.catch_up().await?;
+                return Ok(cache.look_at_all(|index| keys_in(index, &prefix)));
             }
-            None => {
-                let pages =
-                    watch::pages(self.shared.clone(), namespace.map(str::to_owned), watch::PAGE);
-                pages.map_ok(|page| page.leases).boxed()
-            }
+            let options = ListParams::default().labels(FORMAT_LABEL);
+            let (index, _) = shared.requests.list(namespace, options, Age::Fresh).await?;
+            Ok::<_, Error>(keys_in(&index, &prefix))
         };
-        let prefix = prefix.to_owned();
-        let wanted = move |(key, contents): (Key, Contents)| {
-            let stored =
-                contents.stored().transpose().filter(|_| key.as_stored().starts_with(&prefix));
-            std::future::ready(Ok(stored.map(|stored| (key, stored))))
-        };
-        all.map_ok(|page| stream::iter(page).map(Ok)).try_flatten().try_filter_map(wanted).boxed()
+        stream::once(keys).map_ok(|keys| stream::iter(keys).map(Ok)).try_flatten().boxed()
     }
 
     async fn health(&self) -> Result<Health> {
-        let server =
-            self.shared.connection.client()?.apiserver_version().await.map_err(describe)?;
+        let version = self.shared.requests.connection.server_version().await?;
         Ok(Health {
-            server_version: format!("Kubernetes {}", server.git_version),
+            server_version: format!("Kubernetes {version}"),
             storage_id: "kubernetes".into(),
             max_lease: MAX_LEASE,
             paused_for: None,
@@ -315,4 +247,23 @@ impl RecordStore for Store {
     async fn flush(&self) {
         janitor::delete_due(&self.shared, janitor::OWN_DELAY).await;
     }
+}
+
+/// The keys that start with `prefix` and have entries. One in format 1 is converted in memory.
+fn keys_in(index: &Index, prefix: &str) -> Vec<(Key, Result<Vec<Entry>>)> {
+    let mut keys = Vec::new();
+    for (place, leases) in index {
+        let key = leases.all().find_map(|lease| lease.key.as_ref());
+        let Some(key) = key.filter(|key| key.as_stored().starts_with(prefix)) else { continue };
+        let entries = match leases.get(&place.name).map(|main| &main.contents) {
+            Some(Contents::Format1 { record, written, .. }) => {
+                upgrade::preview(place, record, *written)
+            }
+            _ => leases.snapshot(place, &Read::ALL).map(|snapshot| snapshot.entries),
+        };
+        if !entries.as_ref().is_ok_and(Vec::is_empty) {
+            keys.push((key.clone(), entries));
+        }
+    }
+    keys
 }

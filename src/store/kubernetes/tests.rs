@@ -6,6 +6,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::*;
+use crate::store::Action;
 
 /// Refuses every request for a Lease, and answers `/readyz` with this status.
 async fn refusing_server(readiness: u16) -> SocketAddr {
@@ -31,17 +32,18 @@ async fn refusing_server(readiness: u16) -> SocketAddr {
     address
 }
 
-fn store_on(server: SocketAddr) -> Store {
+fn store_on(server: SocketAddr) -> Leases {
     let cluster = kube::Config::new(format!("http://{server}").parse().unwrap());
-    Store::new(cluster, Scope { default_namespace: "ns".into(), watch: Watch::AsUsed }).unwrap()
+    let scope = Scope { default_namespace: "ns".into(), watch: Watch::AsUsed, upgrades: true };
+    Leases::new(cluster, scope).unwrap()
 }
 
 #[tokio::test]
 async fn a_refusal_is_final_unless_the_server_is_still_starting() {
-    let read = Step::Read(Key::new(None, "nightly", None).unwrap());
+    let (key, read) = (Key::new(None, "nightly", None).unwrap(), Action::Read(Read::ALL));
     for (readiness, is_final) in [(200, true), (401, true), (403, false), (500, false)] {
         let store = store_on(refusing_server(readiness).await);
-        match (store.step(&read).await, is_final) {
+        match (KeySteps::new(&store.shared, &key).take(&read).await, is_final) {
             (Err(Error::Refused(why)), true) | (Err(Error::Unreachable(why)), false) => {
                 assert!(why.contains("not for you"), "{why}");
             }
@@ -55,7 +57,7 @@ async fn a_quiet_connection_is_probed() {
     const PROBE_TIMER: &str = "02:";
     let server = refusing_server(200).await;
     let store = store_on(server);
-    assert!(!store.shared.connection.is_unready().await);
+    assert!(!store.shared.requests.connection.is_unready().await);
     let (sockets, port) =
         (std::fs::read_to_string("/proc/net/tcp").unwrap(), format!(":{:04X}", server.port()));
     let mut rows = sockets.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());

@@ -1,123 +1,156 @@
-//! Watching dlock's Leases in one namespace, or in all.
+//! One watch on Leases, and the copy of them that it keeps in memory.
 //!
 //! kube's own watcher does not say how far it has got, and the store must know that.
 
 use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use futures::{Stream, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::api::{ListParams, WatchEvent, WatchParams};
 use tokio::sync::{Notify, watch};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::connection::{describe, is_status};
-use super::format::{self, Contents, FORMAT_LABEL};
+use super::format::{self, Contents, Draft, FORMAT_LABEL, Place, Stored};
+use super::index::{Index, KeyLeases};
+use super::requests::{Age, by_name};
 use super::{Shared, janitor};
-use crate::lock::{Error, Key, Result, Version};
-use crate::store::Change;
+use crate::lock::{Error, Key, Result, StoredClaim, Token, Version};
+use crate::store::{Change, EntryId, Value};
 
-pub const PAGE: u32 = 500;
-const LONGEST_REQUEST: Duration = Duration::from_secs(30);
-/// A watch that has been silent about this process's own write for this long is made again.
+/// A watch that has been silent for this long about a write that it owes is opened again.
 const LONGEST_LAG: Duration = Duration::from_secs(1);
+/// After this many openings in vain the write will never show, and only a new list helps.
+const MOST_REOPENINGS: u32 = 3;
 /// The server ends a watch after five minutes, so one that is silent for longer is dead.
 const LONGEST_SILENCE: Duration = Duration::from_secs(310);
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(2);
 
+/// Which of dlock's Leases to watch.
+#[derive(Clone)]
+pub enum Selection {
+    /// Those of a namespace, or of all.
+    All(Option<String>),
+    /// Those of a key. A main Lease in format 1 is not among them.
+    Key(Key, Place),
+    /// The one that has this entry.
+    Entry(Key, Place, EntryId),
+}
+
 pub struct Watcher {
+    pub selection: Selection,
     state: watch::Sender<State>,
-    /// The latest version that this process wrote.
+    /// The watch owes a report of this version, or of a later one.
     expected: AtomicU64,
     /// Somebody waits for the watch, so it should not rest after a failure.
     needed: Notify,
+    stopped: CancellationToken,
 }
 
 #[derive(Default)]
 struct State {
     /// Every change up to this version was reported. None before the first list.
     seen_up_to: Option<Version>,
-    leases: HashMap<Key, Contents>,
+    leases: Index,
     failure: Option<Error>,
 }
 
+/// A watcher, which stops when this is dropped.
+pub struct Running {
+    pub watcher: Arc<Watcher>,
+    _stop: DropGuard,
+}
+
 impl Watcher {
-    /// Without `lists_all` it learns only of Leases that change from now on.
-    pub fn start(shared: &Arc<Shared>, namespace: Option<String>, lists_all: bool) -> Arc<Self> {
-        let state = watch::Sender::default();
-        let watcher = Arc::new(Self { state, expected: AtomicU64::new(0), needed: Notify::new() });
-        shared.spawn(
-            Task { shared: shared.clone(), watcher: watcher.clone(), namespace, lists_all }.run(),
-        );
-        watcher
+    pub fn start(shared: &Arc<Shared>, selection: Selection) -> Running {
+        let stopped = shared.stopped.child_token();
+        let watcher = Arc::new(Self {
+            selection,
+            state: watch::Sender::default(),
+            expected: AtomicU64::new(0),
+            needed: Notify::new(),
+            stopped: stopped.clone(),
+        });
+        let (shared, restored) = (shared.clone(), HashMap::new());
+        let task = Task { shared, watcher: watcher.clone(), restored, reopenings: 0 };
+        tokio::spawn(stopped.clone().run_until_cancelled_owned(task.run()));
+        Running { watcher, _stop: stopped.drop_guard() }
     }
 
-    /// Notes a write of this process, which the watch owes a report of.
-    pub fn expect(&self, version: Version) -> Version {
-        self.expected.fetch_max(version, Ordering::Relaxed);
-        version
+    /// Notes that one of the watched Leases has had this version.
+    pub fn expect(&self, version: Version) {
+        self.expected.fetch_max(version, Relaxed);
     }
 
-    pub fn last_seen(&self, key: &Key) -> Option<Contents> {
-        self.state.borrow().leases.get(key).cloned()
+    pub fn has_listed(&self) -> bool {
+        self.state.borrow().seen_up_to.is_some()
     }
 
-    pub fn everything(&self) -> Vec<(Key, Contents)> {
-        self.state.borrow().leases.clone().into_iter().collect()
+    pub fn look<T>(&self, place: &Place, look: impl FnOnce(&KeyLeases) -> T) -> T {
+        look(self.state.borrow().leases.get(place).unwrap_or(&KeyLeases::default()))
     }
 
-    pub async fn started(&self) -> Result<()> {
-        self.until(|state| state.seen_up_to.is_some()).await
+    pub fn look_at_all<T>(&self, look: impl FnOnce(&Index) -> T) -> T {
+        look(&self.state.borrow().leases)
     }
 
-    /// Waits until everything up to this process's last write was reported.
-    pub async fn catch_up(&self) -> Result<()> {
-        let expected = self.expected.load(Ordering::Relaxed);
-        self.until(|state| state.seen_up_to >= Some(expected)).await
-    }
-
-    /// Waits until the deletion of a Lease that was found missing has been reported.
-    pub async fn see_gone(&self, key: &Key) -> Result<()> {
-        self.catch_up().await?;
-        let Some(last) = self.last_seen(key).filter(|last| last.value != Ok(None)) else {
-            return Ok(());
-        };
-        // The deletion has a later version, so a watch that stays silent now is behind.
-        self.expect(last.version + 1);
-        self.until(|state| state.leases.get(key).is_none_or(|now| now.version != last.version))
+    /// Waits until every version that is expected by now was reported. False if the watch stopped.
+    pub async fn catch_up(&self) -> Result<bool> {
+        let expected = self.expected.load(Relaxed);
+        self.until(|state| state.seen_up_to >= Some(expected.min(self.expected.load(Relaxed))))
             .await
     }
 
-    async fn until(&self, reached: impl Fn(&State) -> bool) -> Result<()> {
+    /// Waits for the report of why a list at version `listed` did not show this entry.
+    /// True if the entry is still there, because its Lease was deleted by hand and made again.
+    pub async fn outlives(&self, place: &Place, id: &EntryId, listed: Version) -> Result<bool> {
+        let find = |state: &State| {
+            let lease = state.leases.get(place)?.get(&id.handle)?;
+            (lease.position() == Some(id.position)).then_some(lease.version)
+        };
+        let is_reported = |state: &State| {
+            let is_reported = find(state).is_none_or(|version| version > listed);
+            if !is_reported {
+                self.expect(state.seen_up_to.unwrap_or_default() + 1);
+            }
+            is_reported
+        };
+        Ok(self.until(is_reported).await? && find(&self.state.borrow()).is_some())
+    }
+
+    async fn until(&self, reached: impl Fn(&State) -> bool) -> Result<bool> {
         let mut states = self.state.subscribe();
         if reached(&states.borrow_and_update()) {
-            return Ok(());
+            return Ok(!self.stopped.is_cancelled());
         }
         self.needed.notify_waiters();
-        while states.changed().await.is_ok() {
+        while self.stopped.run_until_cancelled(states.changed()).await.is_some() {
             let state = states.borrow_and_update();
             if reached(&state) {
                 break;
             }
             state.failure.clone().map_or(Ok(()), Err)?;
         }
-        Ok(())
+        Ok(!self.stopped.is_cancelled())
     }
 }
 
 struct Task {
     shared: Arc<Shared>,
     watcher: Arc<Watcher>,
-    namespace: Option<String>,
-    lists_all: bool,
+    /// The versions of the Leases that this task made again, until the next report of each.
+    restored: HashMap<(Place, String), Version>,
+    reopenings: u32,
 }
 
 impl Task {
-    async fn run(self) {
+    async fn run(mut self) {
         let (mut from, mut retry) = (None, FIRST_RETRY);
         loop {
             let next = match from {
@@ -137,48 +170,79 @@ impl Task {
         }
     }
 
-    async fn list(&self) -> Result<Version> {
-        let size = if self.lists_all { PAGE } else { 1 };
-        let mut pages = pin!(pages(self.shared.clone(), self.namespace.clone(), size));
-        let (mut leases, mut version) = (HashMap::new(), 0);
-        while let Some(page) = pages.try_next().await? {
-            version = page.version;
-            if !self.lists_all {
-                break;
+    fn selected(&self) -> (Option<String>, ListParams) {
+        let labelled = |selector: &str| ListParams::default().labels(selector);
+        match &self.watcher.selection {
+            Selection::All(namespace) => (namespace.clone(), labelled(FORMAT_LABEL)),
+            Selection::Key(_, place) => {
+                (Some(place.namespace.clone()), labelled(&place.selector()))
             }
-            leases.extend(page.leases.into_iter().inspect(|(key, found)| self.note(key, found)));
+            Selection::Entry(_, place, id) => (Some(place.namespace.clone()), by_name(&id.handle)),
         }
-        self.watcher.state.send_replace(State { seen_up_to: Some(version), leases, failure: None });
-        self.report(Change::Resync);
+    }
+
+    async fn list(&mut self) -> Result<Version> {
+        let (watcher, (namespace, options)) = (&self.watcher, self.selected());
+        let (is_first, expected) = (!watcher.has_listed(), watcher.expected.load(Relaxed));
+        let is_wide = matches!(watcher.selection, Selection::All(_));
+        let age = if is_first && !is_wide { Age::Seen } else { Age::Fresh };
+        let (leases, version) =
+            self.shared.requests.list(namespace.as_deref(), options, age).await?;
+        for (place, leases) in &leases {
+            leases.all().for_each(|lease| self.tell_janitor(place, lease));
+        }
+        // A version that the server has not reached by now is not worth waiting for.
+        let _ =
+            watcher.expected.compare_exchange(expected, expected.min(version), Relaxed, Relaxed);
+        watcher.state.send_replace(State { seen_up_to: Some(version), leases, failure: None });
+        match &watcher.selection {
+            Selection::All(_) => self.shared.report(Change::Resync),
+            Selection::Entry(key, place, id) if is_first => {
+                let now = watcher.look(place, |leases| leases.get(&id.handle).cloned());
+                if now.as_ref().is_none_or(|now| now.version != id.version) {
+                    self.report(key, Some(id.position), now.as_ref());
+                }
+            }
+            Selection::Key(key, _) | Selection::Entry(key, ..) => {
+                self.shared.report(Change::Touched(key.clone()));
+            }
+        }
+        self.restored.clear();
+        self.reopenings = 0;
         Ok(version)
     }
 
-    /// Gives the version to go on from, or none when it is too old and a list is needed.
-    async fn watch(&self, mut from: Version) -> Result<Option<Version>> {
-        let leases = self.shared.connection.leases(self.namespace.as_deref())?;
-        let (options, start) = (WatchParams::default().labels(FORMAT_LABEL), from.to_string());
+    /// Gives the version to go on from, or none when a list is needed.
+    async fn watch(&mut self, mut from: Version) -> Result<Option<Version>> {
+        let connection = self.shared.requests.connection.clone();
+        let (link, _permit) = connection.link_for_watch().await?;
+        let (namespace, ListParams { label_selector, field_selector, .. }) = self.selected();
+        let options = WatchParams { label_selector, field_selector, ..WatchParams::default() };
+        let (leases, start) = (link.leases(namespace.as_deref()), from.to_string());
         let events = stream::once(leases.watch(&options, &start)).try_flatten();
-        let (mut events, opened) = (pin!(events), tokio::time::Instant::now());
-        let (mut silence, mut owed) = (Duration::ZERO, false);
+        let mut events = pin!(events.take_until(link.replaced.cancelled()));
+        let (opened, mut silence, mut owed) = (Instant::now(), Duration::ZERO, false);
         loop {
             let Ok(event) = timeout(LONGEST_LAG, events.try_next()).await else {
                 silence += LONGEST_LAG;
                 if owed || silence > LONGEST_SILENCE {
-                    self.shared.connection.discard();
-                    // Resuming would not help where the owed write will never show.
-                    return Ok((!owed || from.to_string() != start).then_some(from));
+                    connection.check();
+                    self.reopenings += 1;
+                    return Ok((self.reopenings <= MOST_REOPENINGS).then_some(from));
                 }
-                owed = self.watcher.expected.load(Ordering::Relaxed) > from;
+                owed = self.watcher.expected.load(Relaxed) > from;
                 continue;
             };
-            (silence, owed) = (Duration::ZERO, false);
-            let (lease, deleted) = match event {
-                Ok(Some(WatchEvent::Added(lease) | WatchEvent::Modified(lease))) => (lease, false),
-                Ok(Some(WatchEvent::Deleted(lease))) => (lease, true),
+            match event {
+                Ok(Some(WatchEvent::Added(lease) | WatchEvent::Modified(lease))) => {
+                    from = self.apply(&lease, false).await?;
+                }
+                Ok(Some(WatchEvent::Deleted(lease))) => from = self.apply(&lease, true).await?,
                 Ok(Some(WatchEvent::Bookmark(mark))) => {
                     from = from.max(format::version(&Some(mark.metadata.resource_version))?);
-                    self.watcher.state.send_modify(|state| state.seen_up_to = Some(from));
-                    continue;
+                    self.watcher.state.send_modify(|state| {
+                        (state.seen_up_to, state.failure) = (Some(from), None)
+                    });
                 }
                 Ok(None) => {
                     // A proxy may end every watch at once.
@@ -191,79 +255,111 @@ impl Task {
                 }
                 Err(error) if is_status(&error, 410) => return Ok(None),
                 Err(error) => return Err(describe(error)),
-            };
-            from = format::version(&lease.metadata.resource_version)?;
-            self.watcher.state.send_modify(|state| {
-                self.apply(state, &lease, deleted);
-                (state.seen_up_to, state.failure) = (Some(from), None);
-            });
+            }
+            (silence, owed, self.reopenings) = (Duration::ZERO, false, 0);
         }
     }
 
-    fn apply(&self, state: &mut State, lease: &Lease, deleted: bool) {
-        let Some(key) = format::key_of(lease, &self.shared.scope.default_namespace) else { return };
-        let mut contents = Contents::of(lease, &key);
-        let version = contents.version;
-        if deleted {
-            self.shared.janitor.note(&key, version, false, Duration::ZERO);
-            // The event has the deletion's version, and a token may be that of the last write.
-            contents.version = state.leases.remove(&key).map_or(version, |last| last.version);
-            return self.report(match contents.stored() {
-                Ok(Some(last)) => Change::Vanished(key, last),
-                _ => Change::Written(key, version, None),
-            });
+    /// Takes in one change, and gives its version.
+    async fn apply(&mut self, lease: &Lease, is_deleted: bool) -> Result<Version> {
+        let (place, name) = (Place::of_lease(lease), lease.metadata.name.as_deref().unwrap_or(""));
+        let mut before = self.watcher.look(&place, |leases| leases.get(name).cloned());
+        if let Some(before) = &mut before {
+            self.shared.requests.keep_position(before);
         }
-        self.note(&key, &contents);
-        state.leases.insert(key.clone(), contents.clone());
-        self.report(match contents.value {
-            Ok(value) => Change::Written(key, version, value),
-            Err(_) => Change::Touched(key),
+        let now = self.shared.requests.parse(lease)?;
+        let (version, key) =
+            (now.version, now.key.clone().or_else(|| before.as_ref()?.key.clone()));
+        self.undo_late_restoration(&place, &now).await?;
+        let kept = match &before {
+            Some(before) if is_deleted => self.restore(&place, before).await?,
+            _ => Some(now.clone()).filter(|_| !is_deleted),
+        };
+        if is_deleted {
+            self.shared.janitor.note(&place, name, version, None);
+        } else {
+            self.tell_janitor(&place, &now);
+        }
+        self.watcher.state.send_modify(|state| {
+            (state.seen_up_to, state.failure) = (Some(version), None);
+            let leases = state.leases.entry(place.clone()).or_default();
+            match &kept {
+                Some(kept) => leases.insert(kept.clone()),
+                None => leases.remove(name),
+            }
+            if leases.is_empty() {
+                state.leases.remove(&place);
+            }
         });
+        if let Some(key) = key {
+            if before.as_ref().is_some_and(stops_its_key) {
+                self.shared.report(Change::Touched(key.clone()));
+            }
+
+            self.report(&key, before.and_then(|before| before.position()), kept.as_ref());
+        }
+        Ok(version)
     }
 
-    fn note(&self, key: &Key, contents: &Contents) {
-        let empty = contents.value == Ok(None);
-        self.shared.janitor.note(key, contents.version, empty, janitor::OTHERS_DELAY);
+    /// Makes a deleted Lease again if it had a claim in it, since dlock deletes only empty ones.
+    /// It gives what to keep in memory until the next report of that Lease.
+    async fn restore(&mut self, place: &Place, last: &Stored) -> Result<Option<Stored>> {
+        let (Some(key), Contents::Entry(position, Ok(bytes))) = (&last.key, &last.contents) else {
+            return Ok(None);
+        };
+        let Ok(claim) = StoredClaim::decode(bytes) else { return Ok(None) };
+        let (value, requests) = (Value::new(&claim), &self.shared.requests);
+        match requests.write((key, place), &last.name, None, &Draft::At(&value, *position)).await {
+            Ok(Some(made)) => {
+                self.restored.insert((place.clone(), last.name.to_string()), made);
+                Ok(Some(last.clone()))
+            }
+            // Another process was first, or the Lease only lost the label that the watch selects by.
+            Ok(None) => {
+                let found = requests.get(place, &last.name).await?;
+                Ok(found.filter(stops_its_key).or_else(|| Some(last.clone())))
+            }
+            // Its namespace may be going too.
+            Err(Error::Refused(why)) => {
+                tracing::warn!(%key, why, "a Lease with a claim was deleted, and cannot be put back");
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
     }
 
-    fn report(&self, change: Change) {
-        if let Some(sink) = self.shared.sink.get() {
-            sink(change);
+    /// Empties a Lease that this task made again, if `next` shows that another process had done so
+    /// earlier. That Lease has gone since, so its claim may have ended.
+    async fn undo_late_restoration(&mut self, place: &Place, next: &Stored) -> Result<()> {
+        if !self.restored.is_empty()
+            && let Some(made) = self.restored.remove(&(place.clone(), next.name.to_string()))
+            && let Some(key) = next.key.as_ref().filter(|_| next.version < made)
+        {
+            self.shared.empty((key, place), &next.name, Some(made)).await?;
+        }
+        Ok(())
+    }
+
+    fn tell_janitor(&self, place: &Place, lease: &Stored) {
+        let delay =
+            (lease.is_empty() && self.shared.scope.upgrades).then_some(janitor::OTHERS_DELAY);
+        self.shared.janitor.note(place, &lease.name, lease.version, delay);
+    }
+
+    fn report(&self, key: &Key, position_before: Option<Token>, now: Option<&Stored>) {
+        let position = now.and_then(Stored::position);
+        if now.is_some_and(stops_its_key) {
+            return self.shared.report(Change::Touched(key.clone()));
+        }
+        if let Some(before) = position_before.filter(|before| position != Some(*before)) {
+            self.shared.report(Change::Removed(key.clone(), before));
+        }
+        if let Some(position) = position {
+            self.shared.report(Change::Written(key.clone(), position, now.map(|now| now.version)));
         }
     }
 }
 
-pub struct Page {
-    version: Version,
-    pub leases: Vec<(Key, Contents)>,
-}
-
-/// dlock's Leases, as they are at one version.
-pub fn pages(
-    shared: Arc<Shared>,
-    namespace: Option<String>,
-    size: u32,
-) -> impl Stream<Item = Result<Page>> {
-    let first = ListParams::default().labels(FORMAT_LABEL).limit(size);
-    stream::try_unfold(Some(first), move |options| {
-        let (shared, namespace) = (shared.clone(), namespace.clone());
-        async move {
-            let Some(options) = options else { return Ok(None) };
-            let leases = shared.connection.leases(namespace.as_deref())?;
-            let late = |_| Error::Unreachable("the API server did not list Leases in time".into());
-            let list = timeout(LONGEST_REQUEST, leases.list(&options))
-                .await
-                .map_err(late)?
-                .map_err(describe)?;
-            let read = |lease: &Lease| {
-                let key = format::key_of(lease, &shared.scope.default_namespace)?;
-                let contents = Contents::of(lease, &key);
-                Some((key, contents))
-            };
-            let version = format::version(&list.metadata.resource_version)?;
-            let page = Page { version, leases: list.items.iter().filter_map(read).collect() };
-            let more = list.metadata.continue_.filter(|token| !token.is_empty());
-            Ok(Some((page, more.map(|token| options.continue_token(&token)))))
-        }
-    })
+fn stops_its_key(lease: &Stored) -> bool {
+    matches!(lease.contents, Contents::Format1 { .. } | Contents::Unreadable(_))
 }

@@ -1,0 +1,76 @@
+//! Leases in memory, by key and position.
+
+use std::collections::{BTreeSet, HashMap};
+
+use compact_str::CompactString;
+
+use super::format::{Contents, Place, Stored};
+use crate::lock::{Result, Token};
+use crate::store::{Entry, Read};
+
+/// Where a Lease sorts that stops its whole key.
+const UNREADABLE: Token = 0;
+
+/// The Leases of many keys.
+pub type Index = HashMap<Place, KeyLeases>;
+
+/// The Leases of one key, or those that a list selected.
+#[derive(Clone, Debug, Default)]
+pub struct KeyLeases {
+    by_name: HashMap<CompactString, Stored>,
+    in_order: BTreeSet<(Token, CompactString)>,
+}
+
+/// A key's main Lease and a range of its entries, as they were at one moment.
+#[derive(Default)]
+pub struct Snapshot {
+    pub main: Option<Stored>,
+    pub entries: Vec<Entry>,
+}
+
+impl KeyLeases {
+    pub fn get(&self, name: &str) -> Option<&Stored> {
+        self.by_name.get(name)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Stored> {
+        self.by_name.values()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_name.is_empty()
+    }
+
+    pub fn insert(&mut self, lease: Stored) {
+        self.remove(&lease.name);
+        self.in_order.extend(sort_key(&lease));
+        self.by_name.insert(lease.name.clone(), lease);
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        if let Some(sort_key) = self.by_name.remove(name).as_ref().and_then(sort_key) {
+            self.in_order.remove(&sort_key);
+        }
+    }
+
+    /// The entries that `read` asks for. It fails if any of the Leases is unreadable.
+    pub fn snapshot(&self, place: &Place, read: &Read) -> Result<Snapshot> {
+        if let Some((_, name)) = self.in_order.first()
+            && let Contents::Unreadable(error) = &self.by_name[name].contents
+        {
+            return Err(error.clone());
+        }
+        let entries = self
+            .in_order
+            .range((read.after + 1, CompactString::default())..)
+            .take_while(|(position, _)| *position <= read.up_to)
+            .take(read.limit.unwrap_or(usize::MAX))
+            .filter_map(|(_, name)| self.by_name[name].entry());
+        Ok(Snapshot { main: self.get(&place.name).cloned(), entries: entries.collect() })
+    }
+}
+
+fn sort_key(lease: &Stored) -> Option<(Token, CompactString)> {
+    let is_unreadable = matches!(lease.contents, Contents::Unreadable(_));
+    Some((lease.position().or(is_unreadable.then_some(UNREADABLE))?, lease.name.clone()))
+}

@@ -1,0 +1,188 @@
+//! Single requests about Leases, and how recent the answers must be.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::api::{
+    Api, DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions, VersionMatch,
+};
+use parking_lot::Mutex;
+use tokio::time::timeout;
+
+use super::connection::{Connection, describe, is_status};
+use super::format::{self, Contents, Draft, Place, Stored};
+use super::index::Index;
+use crate::lock::{Key, Result, Token, Version};
+
+const PAGE: u32 = 500;
+const LONGEST_LIST: Duration = Duration::from_secs(30);
+/// At least this many of the latest positions are remembered.
+const POSITIONS_KEPT: usize = 4096;
+
+/// How recent a list must be.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Age {
+    /// It shows every confirmed write.
+    Fresh,
+    /// It is no older than anything that this process has seen.
+    Seen,
+    /// It is only a hint.
+    Any,
+}
+
+pub struct Requests {
+    pub connection: Connection,
+    default_namespace: String,
+    /// The latest version seen that the API server's cache of Leases is sure to reach.
+    cached: AtomicU64,
+    /// The version of the latest fresh list. It counts writes to other resources too, so the cache
+    /// may not reach it until a Lease is written.
+    listed: AtomicU64,
+    /// Positions by the id of their write, the newer ones first.
+    positions: Mutex<[HashMap<u64, Token>; 2]>,
+}
+
+impl Requests {
+    pub fn new(connection: Connection, default_namespace: String) -> Self {
+        let positions = Mutex::default();
+        Self { connection, default_namespace, cached: 0.into(), listed: 0.into(), positions }
+    }
+
+    /// A version that every later write will be above.
+    pub fn latest_version(&self) -> Version {
+        self.cached.load(Relaxed).max(self.listed.load(Relaxed))
+    }
+
+    pub fn parse(&self, lease: &Lease) -> Result<Stored> {
+        let mut stored = Stored::of(lease, &self.default_namespace)?;
+        self.cached.fetch_max(stored.version, Relaxed);
+        self.keep_position(&mut stored);
+        Ok(stored)
+    }
+
+    /// Gives a Lease the position that it was first seen with. Somebody else's edit, such as a new
+    /// annotation, would otherwise send an entry to the back that has not been updated yet.
+    pub fn keep_position(&self, lease: &mut Stored) {
+        if let (Some(write), Contents::Entry(position, _)) = (lease.placed_by, &mut lease.contents)
+        {
+            let [newer, older] = &mut *self.positions.lock();
+            if newer.len() >= POSITIONS_KEPT {
+                *older = std::mem::take(newer);
+            }
+            let first = newer.get(&write).or(older.get(&write));
+            *position = first.map_or(*position, |first| *first.min(position));
+            newer.insert(write, *position);
+        }
+    }
+
+    pub async fn get(&self, place: &Place, name: &str) -> Result<Option<Stored>> {
+        let get = |leases: Api<Lease>| async move { leases.get_opt(name).await };
+        let lease = self.connection.leases(Some(&place.namespace), get).await.map_err(describe)?;
+        lease.map(|lease| self.parse(&lease)).transpose()
+    }
+
+    /// The Leases that `options` select, and the version at which they were read.
+    /// With a limit, they are only the first page.
+    pub async fn list(
+        &self,
+        namespace: Option<&str>,
+        mut options: ListParams,
+        age: Age,
+    ) -> Result<(Index, Version)> {
+        let cached = self.cached.load(Relaxed);
+        let cache_will_do = cached > 0 && cached >= self.listed.load(Relaxed);
+        if age == Age::Any || age == Age::Seen && cache_will_do {
+            let options = options.clone().at(&cached.to_string());
+            match self.page(namespace, &options.matching(VersionMatch::NotOlderThan)).await {
+                // The server's cache is behind.
+                Err(error) if is_status(&error, 504) => {}
+                page => {
+                    let (page, mut index) = (page.map_err(describe)?, Index::new());
+                    let version = self.add_to(&mut index, &page)?;
+                    self.cached.fetch_max(version, Relaxed);
+                    return Ok((index, version));
+                }
+            }
+        }
+        let (mut index, wants_all) = (Index::new(), options.limit.is_none());
+        options.limit.get_or_insert(PAGE);
+        loop {
+            let page = self.page(namespace, &options).await.map_err(describe)?;
+            let version = self.add_to(&mut index, &page)?;
+            options.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if options.continue_token.is_none() || !wants_all {
+                self.listed.fetch_max(version, Relaxed);
+                return Ok((index, version));
+            }
+        }
+    }
+
+    async fn page(&self, namespace: Option<&str>, options: &ListParams) -> kube::Result<Page> {
+        let list = |leases: Api<Lease>| async move { leases.list(options).await };
+        let late = |_| Err(kube::Error::Service("it did not list Leases in time".into()));
+        timeout(LONGEST_LIST, self.connection.leases(namespace, list)).await.unwrap_or_else(late)
+    }
+
+    fn add_to(&self, index: &mut Index, page: &Page) -> Result<Version> {
+        for lease in &page.items {
+            index.entry(Place::of_lease(lease)).or_default().insert(self.parse(lease)?);
+        }
+        format::version(&page.metadata.resource_version)
+    }
+
+    /// Writes over that version of a Lease, or else creates it. It gives the new version, or none
+    /// if somebody else was first.
+    pub async fn write(
+        &self,
+        (key, place): (&Key, &Place),
+        name: &str,
+        over: Option<Version>,
+        draft: &Draft<'_>,
+    ) -> Result<Option<Version>> {
+        let (json, latest) = (draft.to_json(key, place, name, over), self.latest_version());
+        let write = |leases: Api<Lease>| async move {
+            if over.is_some() {
+                // A patch, since replacing a Lease that is gone would create it whatever the version.
+                return leases.patch(name, &PatchParams::default(), &Patch::Merge(json)).await;
+            }
+            let lease = serde_json::from_value(json).map_err(kube::Error::SerdeError)?;
+            leases.create(&PostParams::default(), &lease).await
+        };
+        match self.connection.leases(Some(&place.namespace), write).await {
+            Ok(lease) => {
+                let version = self.parse(&lease)?.version;
+                if version <= latest {
+                    // etcd was restored from a snapshot, and its revision went back.
+                    self.cached.store(version, Relaxed);
+                    self.listed.store(0, Relaxed);
+                }
+                Ok(Some(version))
+            }
+            Err(error) if is_status(&error, 409) => Ok(None),
+            Err(error) if is_status(&error, 404) && over.is_some() => Ok(None),
+            Err(error) => Err(describe(error)),
+        }
+    }
+
+    /// Deletes a Lease unless it has changed.
+    pub async fn delete(&self, place: &Place, name: &str, version: Version) -> Result<()> {
+        let unchanged = Preconditions { resource_version: Some(version.to_string()), uid: None };
+        let options = DeleteParams::default().preconditions(unchanged);
+        let delete = |leases: Api<Lease>| async move { leases.delete(name, &options).await };
+        match self.connection.leases(Some(&place.namespace), delete).await {
+            Err(error) if !is_status(&error, 404) && !is_status(&error, 409) => {
+                Err(describe(error))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+type Page = kube::core::ObjectList<Lease>;
+
+/// Selects one Lease. The API server finds it, and the watches on it, without a search.
+pub fn by_name(name: &str) -> ListParams {
+    ListParams::default().fields(&format!("metadata.name={name}"))
+}

@@ -1,0 +1,294 @@
+//! Taking the engine's steps on one key.
+//!
+//! Earlier releases know only a key's main Lease, and refuse it in format 2. So that Lease must
+//! exist for as long as the key has an entry, and no entry is shown before that is sure.
+
+use std::sync::Arc;
+
+use kube::api::ListParams;
+
+use super::format::{Contents, Draft, Place, Stored};
+use super::index::{KeyLeases, Snapshot};
+use super::requests::{Age, by_name};
+use super::watch::Selection;
+use super::{Shared, upgrade};
+use crate::lock::{Error, Key, Result, Token, Version};
+use crate::store::{Action, Entry, EntryId, Outcome, Read, Value};
+
+/// Up to this many entries are read by name, one after the other. A list takes one round trip, but
+/// makes the server match every Lease of the namespace.
+const MOST_GETS: usize = 3;
+/// A fresh read of a key's head covers this many more entries, in case some have just gone.
+const SPARE_ENTRIES: usize = 16;
+
+pub struct KeySteps<'a> {
+    shared: &'a Arc<Shared>,
+    key: &'a Key,
+    place: Place,
+    /// After a write, whatever is as new as that write is fresh enough for the exchange.
+    has_written: bool,
+}
+
+impl<'a> KeySteps<'a> {
+    pub fn new(shared: &'a Arc<Shared>, key: &'a Key) -> Self {
+        Self { shared, key, place: shared.place(key), has_written: false }
+    }
+
+    /// An API server that is starting refuses everybody, until it has loaded its RBAC rules.
+    pub async fn take(&mut self, action: &Action) -> Result<Outcome> {
+        match self.try_action(action).await {
+            Err(Error::Refused(why)) if self.shared.requests.connection.is_unready().await => {
+                Err(Error::Unreachable(format!("{why}; it does not report itself ready")))
+            }
+            // It may have become ready since it refused.
+            Err(Error::Refused(_)) => Box::pin(self.try_action(action)).await,
+            outcome => outcome,
+        }
+    }
+
+    async fn try_action(&mut self, action: &Action) -> Result<Outcome> {
+        let written =
+            |id: Option<EntryId>| id.map_or(Outcome::Missed, |id| Outcome::Written(id, vec![]));
+        match action {
+            Action::Append { value, ahead_after } => self.append(value, *ahead_after).await,
+            Action::Update(id, value) => {
+                let draft = Draft::At(value, id.position);
+                let version = self.write(&id.handle, Some(id.version), &draft).await?;
+                Ok(written(version.map(|version| EntryId { version, ..id.clone() })))
+            }
+            Action::MoveBack(id, value) => {
+                Ok(written(self.put_at_back(&id.handle, Some(id.version), value).await?))
+            }
+            Action::Remove(id) => {
+                let emptied = self.empty(&id.handle, Some(id.version)).await?;
+                self.has_written |= emptied;
+                Ok(if emptied { Outcome::Removed } else { Outcome::Missed })
+            }
+            Action::Read(read) => {
+                let read = Read { fresh: read.fresh && !self.has_written, ..read.clone() };
+                if let Some(entries) = self.read_by_name(&read).await? {
+                    return Ok(Outcome::Read(entries));
+                }
+                let snapshot = self.snapshot(&read).await?;
+                Ok(Outcome::Read(self.entries(snapshot, &read, self.shared.scope.upgrades).await?))
+            }
+        }
+    }
+
+    async fn write(
+        &mut self,
+        name: &str,
+        over: Option<Version>,
+        draft: &Draft<'_>,
+    ) -> Result<Option<Version>> {
+        let version = self.shared.write((self.key, &self.place), name, over, draft).await?;
+        self.has_written |= version.is_some();
+        Ok(version)
+    }
+
+    async fn empty(&self, name: &str, over: Option<Version>) -> Result<bool> {
+        self.shared.empty((self.key, &self.place), name, over).await
+    }
+
+    async fn put_at_back(
+        &mut self,
+        name: &str,
+        over: Option<Version>,
+        value: &Value,
+    ) -> Result<Option<EntryId>> {
+        let draft = Draft::AtBack(value, self.shared.requests.latest_version());
+        let version = self.write(name, over, &draft).await?;
+        Ok(version.map(|version| EntryId { position: version, version, handle: name.into() }))
+    }
+
+    /// It takes three round trips at most, unless it meets an upgrade or the janitor.
+    async fn append(&mut self, value: &Value, ahead_after: Option<Token>) -> Result<Outcome> {
+        self.shared.watchers.count_append(self.shared, &self.place);
+        let (mut reusable, mut empty_main) = (None, None);
+        if let Some((name, version)) = self.shared.janitor.take_spare(&self.place) {
+            reusable = Some((name, Some(version)));
+        } else {
+            match self.main_lease().await? {
+                None => reusable = Some((self.place.name.as_str().into(), None)),
+                // Others may race for an empty one, and a distant process would always lose.
+                Some(main) => empty_main = main.is_empty().then_some(main.version),
+            }
+        }
+        let mut id = match reusable {
+            Some((name, over)) => self.put_at_back(&name, over, value).await?,
+            None => None,
+        };
+        let id = loop {
+            if let Some(id) = id {
+                break id;
+            }
+            let name = self.place.name_with(format_args!("{:016x}", rand::random::<u64>()));
+            id = self.put_at_back(&name, None, value).await?;
+        };
+
+        let after = ahead_after.unwrap_or(id.position - 1);
+        let read = Read { after, up_to: id.position, fresh: false, ..Read::ALL };
+        let keep_main = async {
+            let Some(version) = empty_main else { return Ok(false) };
+            self.empty(&self.place.name, Some(version)).await
+        };
+        let (snapshot, is_kept) = futures::try_join!(self.snapshot(&read), keep_main)?;
+        let mut ahead = self.entries(snapshot, &read, !is_kept).await?;
+        ahead.retain(|entry| entry.id.position < id.position);
+        Ok(Outcome::Written(id, ahead))
+    }
+
+    /// The main Lease in format 2, as it was lately.
+    async fn main_lease(&self) -> Result<Option<Stored>> {
+        let (place, cache) = (&self.place, self.shared.watchers.cache(self.shared, &self.place));
+        let find = |leases: &KeyLeases| leases.get(&place.name).cloned();
+        let main = match cache.filter(|cache| cache.has_listed()) {
+            Some(cache) => cache.look(place, find),
+            // Unlike a get, this tells the server's latest version, a close bound on the position.
+            None => {
+                let list = self.shared.requests.list(
+                    Some(&place.namespace),
+                    by_name(&place.name),
+                    Age::Any,
+                );
+                list.await?.0.get(place).and_then(find)
+            }
+        };
+        match main.as_ref().map(|main| &main.contents) {
+            Some(Contents::Format1 { .. } | Contents::Unreadable(_)) => {
+                upgrade::run(self.shared, self.key, place).await
+            }
+            _ => Ok(main),
+        }
+    }
+
+    /// Reads the known entries, unless another way is better, or one of their Leases is missing.
+    async fn read_by_name(&self, read: &Read) -> Result<Option<Vec<Entry>>> {
+        let cache = self.shared.watchers.cache(self.shared, &self.place);
+        let few = read.known.as_ref().filter(|known| (1..=MOST_GETS).contains(&known.len()));
+        let Some(mut known) = few.filter(|_| read.fresh || cache.is_none()).cloned() else {
+            return Ok(None);
+        };
+        known.sort_by_key(|id| id.position);
+        let mut entries = Vec::new();
+        for id in known {
+            let Some(lease) = self.shared.requests.get(&self.place, &id.handle).await? else {
+                return Ok(None);
+            };
+            match &lease.contents {
+                Contents::Unreadable(error) => return Err(error.clone()),
+                Contents::Format1 { .. } => return Ok(None),
+                _ => self.shared.expect(&self.place, lease.version),
+            }
+            entries.extend(lease.entry().filter(|entry| entry.id.position == id.position));
+        }
+        entries.retain(|entry| (read.after + 1..=read.up_to).contains(&entry.id.position));
+        entries.truncate(read.limit.unwrap_or(usize::MAX));
+        Ok(Some(entries))
+    }
+
+    /// The entries of a snapshot, or of a later one if the key had to be upgraded.
+    ///
+    /// With `keeps_main` it makes sure that the main Lease outlasts them. The janitor deletes that
+    /// Lease only after a read that showed its last version and no entry. An entry that is older
+    /// than that version would be in every such read, and otherwise a new version is needed.
+    async fn entries(
+        &self,
+        mut snapshot: Snapshot,
+        read: &Read,
+        keeps_main: bool,
+    ) -> Result<Vec<Entry>> {
+        loop {
+            let Snapshot { main, entries } = snapshot;
+            let oldest = entries.first().map(|entry| entry.id.position).filter(|_| keeps_main);
+            let is_settled = match (main, oldest) {
+                (Some(Stored { contents: Contents::Format1 { .. }, .. }), _) => false,
+                (Some(main), Some(oldest)) if main.is_empty() && main.version < oldest => {
+                    self.empty(&main.name, Some(main.version)).await?
+                }
+                (None, Some(_)) => self.empty(&self.place.name, None).await?,
+                _ => true,
+            };
+            if is_settled {
+                return Ok(entries);
+            }
+            // The main Lease is in format 1 or has just changed, so a later snapshot is needed.
+            let main = upgrade::run(self.shared, self.key, &self.place).await?;
+            if main.is_none() && oldest.is_some() {
+                self.empty(&self.place.name, None).await?;
+            }
+            snapshot = self.snapshot(read).await?;
+        }
+    }
+
+    async fn snapshot(&self, read: &Read) -> Result<Snapshot> {
+        let (place, wants_cache) = (&self.place, !read.fresh || read.limit.is_some());
+        let cache = if wants_cache { self.shared.caught_up_cache(place).await? } else { None };
+        let in_cache = |read: &Read| {
+            // The server has the last word on damage, which may have hidden a Lease from the watch.
+            cache.as_ref()?.look(place, |leases| leases.snapshot(place, read)).ok()
+        };
+        let mut snapshot = if read.fresh {
+            // The server cannot sort by position, but the cache knows about where the head ends.
+            let last = read.limit.and_then(|limit| {
+                let longer =
+                    in_cache(&Read { limit: Some(limit + SPARE_ENTRIES), ..read.clone() })?;
+                Some(longer.entries.get(limit + SPARE_ENTRIES - 1)?.id.position)
+            });
+            let head =
+                self.list(&Read { up_to: last.unwrap_or(read.up_to), ..read.clone() }).await?;
+            let is_short = last.is_some() && Some(head.entries.len()) < read.limit;
+            if is_short { self.list(read).await? } else { head }
+        } else if let Some(snapshot) = in_cache(read) {
+            if cache.as_ref().is_some_and(|cache| matches!(cache.selection, Selection::All(_))) {
+                return Ok(snapshot);
+            }
+            snapshot
+        } else {
+            self.list(read).await?
+        };
+        // A main Lease in format 1, or a damaged one, lacks the labels that select a key's Leases.
+        if snapshot.main.is_none() {
+            let main = self.shared.requests.get(place, &place.name).await?;
+            match main.as_ref().map(|main| &main.contents) {
+                Some(Contents::Unreadable(error)) => return Err(error.clone()),
+                Some(Contents::Format1 { .. }) => snapshot.main = main,
+                // It was made after the snapshot, perhaps by an upgrade that the snapshot missed.
+                Some(_) => {
+                    self.shared.expect(place, main.map_or(0, |main| main.version));
+                    return Box::pin(self.snapshot(read)).await;
+                }
+                None => {}
+            }
+        }
+        Ok(snapshot)
+    }
+
+    /// Asks the server. An entry that a watcher knows is left out only once its end is confirmed.
+    async fn list(&self, read: &Read) -> Result<Snapshot> {
+        let (place, age) = (&self.place, if read.fresh { Age::Fresh } else { Age::Seen });
+        let range = Read { limit: None, ..read.clone() };
+        // Without bounds, the list also shows a Lease whose bounds are damaged.
+        let selector = match (read.after, read.up_to) {
+            (0, Read::END) => place.selector(),
+            (after, up_to) => place.selector_for(after, up_to),
+        };
+        'again: loop {
+            let options = ListParams::default().labels(&selector);
+            let (mut index, version) =
+                self.shared.requests.list(Some(&place.namespace), options, age).await?;
+            let listed = index.remove(place).unwrap_or_default();
+            self.shared.expect(place, listed.all().map(|lease| lease.version).max().unwrap_or(0));
+            for watcher in self.shared.watchers.of_key(self.shared, place) {
+                let watched = watcher.look(place, |leases| leases.snapshot(place, &range));
+                for Entry { id, .. } in watched.unwrap_or_default().entries {
+                    let is_missing = id.position <= version && listed.get(&id.handle).is_none();
+                    if is_missing && watcher.outlives(place, &id, version).await? {
+                        continue 'again;
+                    }
+                }
+            }
+            return listed.snapshot(place, read);
+        }
+    }
+}

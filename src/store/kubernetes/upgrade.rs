@@ -1,0 +1,105 @@
+//! Turning a key's one Lease in format 1 into a Lease for each claim.
+//!
+//! The main Lease is frozen first, which shuts earlier releases out and keeps its record. Then the
+//! entries are written, and last the main Lease is emptied. Any process finishes what another began.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use kube::api::ListParams;
+
+use super::Shared;
+use super::format::{Contents, Draft, Place, Stored};
+use super::requests::Age;
+use crate::lock::{Key, Result, Token, Version};
+use crate::store::{Content, Entry, EntryId, Value, needs_upgrade};
+
+const AT_ONCE: usize = 8;
+
+/// A claim of the record, and the Lease that it goes into.
+struct Planned {
+    name: String,
+    value: Value,
+    /// A holder's position is below any that an append can get. A waiter goes to the back.
+    position: Option<Token>,
+}
+
+fn plan(place: &Place, record: &Bytes, written: Version) -> Result<Vec<Planned>> {
+    let claims = if record.is_empty() { vec![] } else { Value::from_format_1(record, written)? };
+    let planned = |(number, (value, holds)): (u64, (Value, bool))| {
+        let name = place.name_with(format_args!("{written}-{number}"));
+        Planned { name, value, position: holds.then_some(number) }
+    };
+    Ok((1..).zip(claims).map(planned).collect())
+}
+
+/// The entries that an upgrade would make, for a listing.
+pub fn preview(place: &Place, record: &Bytes, written: Version) -> Result<Vec<Entry>> {
+    let entry = |(number, planned): (u64, Planned)| {
+        let position = planned.position.unwrap_or(written + number);
+        let id = EntryId { position, version: written, handle: planned.name.into() };
+        Entry { id, content: Ok(Content::Claim(planned.value.bytes)) }
+    };
+    Ok((1..).zip(plan(place, record, written)?).map(entry).collect())
+}
+
+/// Upgrades the key if it needs that, and gives its main Lease in format 2, if it has one.
+pub async fn run(shared: &Arc<Shared>, key: &Key, place: &Place) -> Result<Option<Stored>> {
+    loop {
+        let Some(main) = shared.requests.get(place, &place.name).await? else { return Ok(None) };
+        match &main.contents {
+            Contents::Unreadable(error) => return Err(error.clone()),
+            Contents::Format1 { .. } if !shared.scope.upgrades => return Err(needs_upgrade()),
+            Contents::Format1 { record, written, is_frozen } => {
+                // A damaged record fails here, and is left as it is.
+                let plan = plan(place, record, *written)?;
+                if !is_frozen {
+                    let draft = Draft::Frozen(*written);
+                    shared.write((key, place), &main.name, Some(main.version), &draft).await?;
+                } else if write_entries(shared, (key, place), &main, &plan).await? {
+                    shared.empty((key, place), &main.name, Some(main.version)).await?;
+                }
+            }
+            _ => {
+                shared.expect(place, main.version);
+                return Ok(Some(main));
+            }
+        }
+    }
+}
+
+/// True once every entry is there. False if the caller must look again.
+///
+/// Each Lease is created empty, and filled only over a version that was listed beside the frozen
+/// main Lease. A process that stalls here therefore cannot bring back a claim that has since ended.
+async fn write_entries(
+    shared: &Arc<Shared>,
+    (key, place): (&Key, &Place),
+    frozen: &Stored,
+    plan: &[Planned],
+) -> Result<bool> {
+    let options = ListParams::default().labels(&place.selector());
+    let (mut index, _) = shared.requests.list(Some(&place.namespace), options, Age::Seen).await?;
+    let leases = index.remove(place).unwrap_or_default();
+    if leases.get(&place.name).is_none_or(|main| main.version != frozen.version) {
+        return Ok(false);
+    }
+    let missing = plan.iter().filter(|planned| leases.get(&planned.name).is_none());
+    let creations: Vec<_> = missing
+        .map(|planned| shared.write((key, place), &planned.name, None, &Draft::Empty))
+        .collect();
+    if !creations.is_empty() {
+        let _: Vec<_> = stream::iter(creations).buffer_unordered(AT_ONCE).try_collect().await?;
+        return Ok(false);
+    }
+    for Planned { name, value, position } in plan {
+        let Some(empty) = leases.get(name).filter(|lease| lease.is_empty()) else { continue };
+        let at_back = Draft::AtBack(value, shared.requests.latest_version());
+        let draft = position.map_or(at_back, |position| Draft::At(value, position));
+        if shared.write((key, place), name, Some(empty.version), &draft).await?.is_none() {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
