@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use dlock::lock::Key;
-use dlock::store::kubernetes::{Scope, Store as Leases, Watch};
+use dlock::store::kubernetes::{Leases, Scope, Watch};
 use dlock::store::{Backend, Config};
 use futures::TryStreamExt;
 use futures::future::join_all;
@@ -91,7 +91,8 @@ pub async fn elected(report: &mut Report) {
         [&"-N", &namespace.name(), &"--kubeconfig", &audited.cluster.kubeconfig()];
     crate::status::time(report, &format!("{LOCKS} locks"), &flags).await;
 
-    let scope = Scope { default_namespace: namespace.name().into(), watch: Watch::AsUsed };
+    let scope =
+        Scope { default_namespace: namespace.name().into(), watch: Watch::AsUsed, upgrades: true };
     let leases = std::sync::Arc::new(Leases::new(audited.cluster.config(), scope).unwrap());
     let backend = dlock::engine::Engine::start(leases, <dyn dlock::host::Host>::system(), false);
     let any =

@@ -18,7 +18,7 @@ use crate::catalog::{Catalog, Platform, Settings};
 use crate::engine::{self, Engine};
 use crate::host::Host;
 use crate::server::{self, Server, webhook};
-use crate::store::kubernetes::{Scope, Store, Watch};
+use crate::store::kubernetes::{Leases, Scope, Watch};
 
 /// Together these stay within Kubernetes's default grace period of 30 seconds.
 const LONGEST_DRAIN: Duration = Duration::from_secs(10);
@@ -88,8 +88,9 @@ async fn start_catalog(options: &Options) -> Result<Arc<Catalog>> {
     let scope = Scope {
         default_namespace: settings.namespace.clone(),
         watch: settings.watch_namespace.clone().map_or(Watch::Cluster, Watch::Namespace),
+        upgrades: true,
     };
-    let store = Arc::new(Store::new(options.cluster.clone(), scope)?);
+    let store = Arc::new(Leases::new(options.cluster.clone(), scope)?);
     let host = <dyn Host>::system();
     let platform = Platform {
         client: crate::store::kubernetes::client(options.cluster.clone())?,

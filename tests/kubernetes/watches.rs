@@ -1,6 +1,6 @@
 //! What a process is told, and what it does about a Lease that somebody deletes.
 
-use dlock::store::{Change, Interest, Read, Store};
+use dlock::store::{Action, Change, EntryId, Interest, Read, Store};
 
 use crate::site::{PATIENCE, Site, holders};
 use crate::support::eventually;
@@ -54,4 +54,22 @@ async fn a_lease_that_is_deleted_by_hand_is_put_back_and_never_read_as_gone() {
         }
         assert!(!watcher.changes.lock().iter().any(|change| matches!(change, Change::Removed(..))));
     }
+}
+
+#[tokio::test]
+async fn a_lease_that_cannot_be_put_back_is_read_as_gone() {
+    let site = Site::new().await;
+    let operator = site.operator();
+    let (holder, waiter) = (operator.append("holder").await, operator.append("waiter").await);
+    let without_create =
+        r#"[{"op": "replace", "path": "/rules/0/verbs", "value": ["get", "list", "watch"]}]"#;
+    let patch = ["patch", "role", "locks", "--type=json", "--patch", without_create];
+    site.namespace.kubectl(&patch, "").await.unwrap();
+    let stale = Action::Remove(EntryId { version: 1, ..holder });
+    eventually("the role to change", PATIENCE, async || {
+        operator.step(stale.clone()).await.is_err()
+    })
+    .await;
+    site.leases().delete(&waiter.handle, &Default::default()).await.unwrap();
+    assert_eq!(holders(&operator.read(Read::ALL).await), ["holder"]);
 }

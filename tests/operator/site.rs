@@ -91,9 +91,9 @@ impl Site {
 
     pub async fn in_cluster(cluster: Cluster) -> Self {
         let operator = Operator::install(&cluster).await;
-        let scope =
-            Scope { default_namespace: operator.namespace().name().into(), watch: Watch::AsUsed };
-        let store = Arc::new(kubernetes::Store::new(cluster.config(), scope).unwrap());
+        let default_namespace = operator.namespace().name().into();
+        let scope = Scope { default_namespace, watch: Watch::AsUsed, upgrades: true };
+        let store = Arc::new(kubernetes::Leases::new(cluster.config(), scope).unwrap());
         let leases = Arc::new(Engine::start(store, <dyn Host>::system(), false));
         Self { cluster, operator, backend: None, leases }
     }

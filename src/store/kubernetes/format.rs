@@ -209,6 +209,11 @@ impl Stored {
         }
     }
 
+    /// Whether the key's entries cannot be read as they are.
+    pub fn stops_its_key(&self) -> bool {
+        matches!(self.contents, Contents::Format1 { .. } | Contents::Unreadable(_))
+    }
+
     pub fn position(&self) -> Option<Token> {
         match self.contents {
             Contents::Entry(position, _) => Some(position),

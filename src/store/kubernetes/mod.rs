@@ -10,6 +10,7 @@ mod format;
 mod index;
 mod janitor;
 mod requests;
+mod restore;
 mod steps;
 mod upgrade;
 mod watch;

@@ -154,12 +154,10 @@ impl<'a> KeySteps<'a> {
                 list.await?.0.get(place).and_then(find)
             }
         };
-        match main.as_ref().map(|main| &main.contents) {
-            Some(Contents::Format1 { .. } | Contents::Unreadable(_)) => {
-                upgrade::run(self.shared, self.key, place).await
-            }
-            _ => Ok(main),
+        if main.as_ref().is_some_and(Stored::stops_its_key) {
+            return upgrade::run(self.shared, self.key, place).await;
         }
+        Ok(main)
     }
 
     /// Reads the known entries, unless another way is better, or one of their Leases is missing.

@@ -10,18 +10,20 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::coordination::v1::Lease;
+use kube::ResourceExt;
 use kube::api::{ListParams, WatchEvent, WatchParams};
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::connection::{describe, is_status};
-use super::format::{self, Contents, Draft, FORMAT_LABEL, Place, Stored};
+use super::format::{self, FORMAT_LABEL, Place, Stored};
 use super::index::{Index, KeyLeases};
 use super::requests::{Age, by_name};
+use super::restore::Deleted;
 use super::{Shared, janitor};
-use crate::lock::{Error, Key, Result, StoredClaim, Token, Version};
-use crate::store::{Change, EntryId, Value};
+use crate::lock::{Error, Key, Result, Token, Version};
+use crate::store::{Change, EntryId};
 
 /// A watch that has been silent for this long about a write that it owes is opened again.
 const LONGEST_LAG: Duration = Duration::from_secs(1);
@@ -61,6 +63,19 @@ struct State {
     failure: Option<Error>,
 }
 
+impl State {
+    fn set(&mut self, place: &Place, name: &str, lease: Option<Stored>) {
+        let leases = self.leases.entry(place.clone()).or_default();
+        match lease {
+            Some(lease) => leases.insert(lease),
+            None => leases.remove(name),
+        }
+        if leases.is_empty() {
+            self.leases.remove(place);
+        }
+    }
+}
+
 /// A watcher, which stops when this is dropped.
 pub struct Running {
     pub watcher: Arc<Watcher>,
@@ -77,8 +92,8 @@ impl Watcher {
             needed: Notify::new(),
             stopped: stopped.clone(),
         });
-        let (shared, restored) = (shared.clone(), HashMap::new());
-        let task = Task { shared, watcher: watcher.clone(), restored, reopenings: 0 };
+        let (shared, restoring) = (shared.clone(), HashMap::new());
+        let task = Task { shared, watcher: watcher.clone(), restoring, reopenings: 0 };
         tokio::spawn(stopped.clone().run_until_cancelled_owned(task.run()));
         Running { watcher, _stop: stopped.drop_guard() }
     }
@@ -98,6 +113,28 @@ impl Watcher {
 
     pub fn look_at_all<T>(&self, look: impl FnOnce(&Index) -> T) -> T {
         look(&self.state.borrow().leases)
+    }
+
+    /// Replaces a Lease that could not be put back, unless the watch has reported it since.
+    pub fn correct(
+        &self,
+        shared: &Shared,
+        key: &Key,
+        place: &Place,
+        last: &Stored,
+        found: Option<Stored>,
+    ) {
+        let is_changed = self.state.send_if_modified(|state| {
+            let kept = state.leases.get(place).and_then(|leases| leases.get(&last.name));
+            let is_kept = kept.is_some_and(|kept| kept.version == last.version);
+            if is_kept {
+                state.set(place, &last.name, found);
+            }
+            is_kept
+        });
+        if is_changed {
+            shared.report(Change::Touched(key.clone()));
+        }
     }
 
     /// Waits until every version that is expected by now was reported. False if the watch stopped.
@@ -144,8 +181,8 @@ impl Watcher {
 struct Task {
     shared: Arc<Shared>,
     watcher: Arc<Watcher>,
-    /// The versions of the Leases that this task made again, until the next report of each.
-    restored: HashMap<(Place, String), Version>,
+    /// The Leases that are being put back, each of which wants the version of its next report.
+    restoring: HashMap<(Place, String), oneshot::Sender<Version>>,
     reopenings: u32,
 }
 
@@ -207,13 +244,14 @@ impl Task {
                 self.shared.report(Change::Touched(key.clone()));
             }
         }
-        self.restored.clear();
+
         self.reopenings = 0;
         Ok(version)
     }
 
     /// Gives the version to go on from, or none when a list is needed.
     async fn watch(&mut self, mut from: Version) -> Result<Option<Version>> {
+        self.restoring.retain(|_, restoration| !restoration.is_closed());
         let connection = self.shared.requests.connection.clone();
         let (link, _permit) = connection.link_for_watch().await?;
         let (namespace, ListParams { label_selector, field_selector, .. }) = self.selected();
@@ -235,9 +273,9 @@ impl Task {
             };
             match event {
                 Ok(Some(WatchEvent::Added(lease) | WatchEvent::Modified(lease))) => {
-                    from = self.apply(&lease, false).await?;
+                    from = self.apply(&lease, false)?;
                 }
-                Ok(Some(WatchEvent::Deleted(lease))) => from = self.apply(&lease, true).await?,
+                Ok(Some(WatchEvent::Deleted(lease))) => from = self.apply(&lease, true)?,
                 Ok(Some(WatchEvent::Bookmark(mark))) => {
                     from = from.max(format::version(&Some(mark.metadata.resource_version))?);
                     self.watcher.state.send_modify(|state| {
@@ -261,83 +299,48 @@ impl Task {
     }
 
     /// Takes in one change, and gives its version.
-    async fn apply(&mut self, lease: &Lease, is_deleted: bool) -> Result<Version> {
-        let (place, name) = (Place::of_lease(lease), lease.metadata.name.as_deref().unwrap_or(""));
-        let mut before = self.watcher.look(&place, |leases| leases.get(name).cloned());
+    fn apply(&mut self, lease: &Lease, is_deleted: bool) -> Result<Version> {
+        let (place, name) = (Place::of_lease(lease), lease.name_any());
+        let mut before = self.watcher.look(&place, |leases| leases.get(&name).cloned());
         if let Some(before) = &mut before {
             self.shared.requests.keep_position(before);
         }
         let now = self.shared.requests.parse(lease)?;
         let (version, key) =
             (now.version, now.key.clone().or_else(|| before.as_ref()?.key.clone()));
-        self.undo_late_restoration(&place, &now).await?;
-        let kept = match &before {
-            Some(before) if is_deleted => self.restore(&place, before).await?,
-            _ => Some(now.clone()).filter(|_| !is_deleted),
-        };
-        if is_deleted {
-            self.shared.janitor.note(&place, name, version, None);
-        } else {
-            self.tell_janitor(&place, &now);
+        let lease = (place, name);
+        if let Some(restoration) = self.restoring.remove(&lease) {
+            let _ = restoration.send(version);
         }
+        let (place, name) = &lease;
+        let kept = if is_deleted {
+            self.shared.janitor.note(place, name, version, None);
+            before.clone().filter(|last| self.restore(place, last))
+        } else {
+            self.tell_janitor(place, &now);
+            Some(now)
+        };
         self.watcher.state.send_modify(|state| {
             (state.seen_up_to, state.failure) = (Some(version), None);
-            let leases = state.leases.entry(place.clone()).or_default();
-            match &kept {
-                Some(kept) => leases.insert(kept.clone()),
-                None => leases.remove(name),
-            }
-            if leases.is_empty() {
-                state.leases.remove(&place);
-            }
+            state.set(place, name, kept.clone());
         });
-        if let Some(key) = key {
-            if before.as_ref().is_some_and(stops_its_key) {
+        if let Some(key) = key.filter(|_| kept != before) {
+            if before.as_ref().is_some_and(Stored::stops_its_key) {
                 self.shared.report(Change::Touched(key.clone()));
             }
-
             self.report(&key, before.and_then(|before| before.position()), kept.as_ref());
         }
         Ok(version)
     }
 
-    /// Makes a deleted Lease again if it had a claim in it, since dlock deletes only empty ones.
-    /// It gives what to keep in memory until the next report of that Lease.
-    async fn restore(&mut self, place: &Place, last: &Stored) -> Result<Option<Stored>> {
-        let (Some(key), Contents::Entry(position, Ok(bytes))) = (&last.key, &last.contents) else {
-            return Ok(None);
-        };
-        let Ok(claim) = StoredClaim::decode(bytes) else { return Ok(None) };
-        let (value, requests) = (Value::new(&claim), &self.shared.requests);
-        match requests.write((key, place), &last.name, None, &Draft::At(&value, *position)).await {
-            Ok(Some(made)) => {
-                self.restored.insert((place.clone(), last.name.to_string()), made);
-                Ok(Some(last.clone()))
-            }
-            // Another process was first, or the Lease only lost the label that the watch selects by.
-            Ok(None) => {
-                let found = requests.get(place, &last.name).await?;
-                Ok(found.filter(stops_its_key).or_else(|| Some(last.clone())))
-            }
-            // Its namespace may be going too.
-            Err(Error::Refused(why)) => {
-                tracing::warn!(%key, why, "a Lease with a claim was deleted, and cannot be put back");
-                Ok(None)
-            }
-            Err(error) => Err(error),
-        }
-    }
-
-    /// Empties a Lease that this task made again, if `next` shows that another process had done so
-    /// earlier. That Lease has gone since, so its claim may have ended.
-    async fn undo_late_restoration(&mut self, place: &Place, next: &Stored) -> Result<()> {
-        if !self.restored.is_empty()
-            && let Some(made) = self.restored.remove(&(place.clone(), next.name.to_string()))
-            && let Some(key) = next.key.as_ref().filter(|_| next.version < made)
-        {
-            self.shared.empty((key, place), &next.name, Some(made)).await?;
-        }
-        Ok(())
+    /// Begins to put a deleted Lease back. False if it had no claim.
+    fn restore(&mut self, place: &Place, last: &Stored) -> bool {
+        let Some(deleted) = Deleted::new(place, last) else { return false };
+        let (sender, next_report) = oneshot::channel();
+        self.restoring.insert((place.clone(), last.name.to_string()), sender);
+        let restore = deleted.restore(self.shared.clone(), self.watcher.clone(), next_report);
+        tokio::spawn(self.shared.stopped.clone().run_until_cancelled_owned(restore));
+        true
     }
 
     fn tell_janitor(&self, place: &Place, lease: &Stored) {
@@ -348,7 +351,7 @@ impl Task {
 
     fn report(&self, key: &Key, position_before: Option<Token>, now: Option<&Stored>) {
         let position = now.and_then(Stored::position);
-        if now.is_some_and(stops_its_key) {
+        if now.is_some_and(Stored::stops_its_key) {
             return self.shared.report(Change::Touched(key.clone()));
         }
         if let Some(before) = position_before.filter(|before| position != Some(*before)) {
@@ -358,8 +361,4 @@ impl Task {
             self.shared.report(Change::Written(key.clone(), position, now.map(|now| now.version)));
         }
     }
-}
-
-fn stops_its_key(lease: &Stored) -> bool {
-    matches!(lease.contents, Contents::Format1 { .. } | Contents::Unreadable(_))
 }

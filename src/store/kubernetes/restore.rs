@@ -1,0 +1,84 @@
+//! Putting back a Lease that was deleted with a claim in it, which dlock itself never does.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
+
+use super::Shared;
+use super::format::{Contents, Draft, Place, Stored};
+use super::watch::Watcher;
+use crate::lock::{Error, Key, Result, StoredClaim, Token, Version};
+use crate::store::Value;
+
+/// Reads of the key may wait for this long.
+const LONGEST_TRY: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_millis(200);
+
+/// A deleted Lease. Its watcher goes on showing it until it is back, or cannot be put back.
+pub struct Deleted {
+    key: Key,
+    place: Place,
+    last: Stored,
+    position: Token,
+    value: Value,
+}
+
+impl Deleted {
+    /// None unless the Lease had a readable claim, since deleting a damaged one is how to mend it.
+    pub fn new(place: &Place, last: &Stored) -> Option<Self> {
+        let Contents::Entry(position, Ok(bytes)) = &last.contents else { return None };
+        let (key, value) = (last.key.clone()?, Value::new(&StoredClaim::decode(bytes).ok()?));
+        Some(Self { key, place: place.clone(), last: last.clone(), position: *position, value })
+    }
+
+    /// It runs beside the watch, so that one tenant's deletions hold up nobody else's reports.
+    /// `next_report` gives the version at which the watch next sees a Lease of this name.
+    pub async fn restore(
+        self,
+        shared: Arc<Shared>,
+        watcher: Arc<Watcher>,
+        next_report: oneshot::Receiver<Version>,
+    ) {
+        let (key, place, name) = (&self.key, &self.place, &self.last.name);
+        let restore = async {
+            if let Some(made) = self.create(&shared).await? {
+                return Ok(Some(made));
+            }
+            // Another process was first, or the Lease only lost the label that the watch selects by.
+            if let Some(found) =
+                shared.requests.get(place, name).await?.filter(Stored::stops_its_key)
+            {
+                watcher.correct(&shared, key, place, &self.last, Some(found));
+            }
+            Ok(None)
+        };
+        let late = |_| Err(Error::Unreachable("the API server did not answer in time".into()));
+        match timeout(LONGEST_TRY, restore).await.unwrap_or_else(late) {
+            // If another process put it back earlier, it has gone again, and its claim may be over.
+            Ok(Some(made)) if next_report.await.is_ok_and(|next| next < made) => {
+                let _ = timeout(LONGEST_TRY, shared.empty((key, place), name, Some(made))).await;
+            }
+            Ok(_) => {}
+            Err(error) => {
+                tracing::warn!(%key, %error, "a Lease with a claim was deleted, and cannot be put back");
+                watcher.correct(&shared, key, place, &self.last, None);
+            }
+        }
+    }
+
+    async fn create(&self, shared: &Shared) -> Result<Option<Version>> {
+        let draft = Draft::At(&self.value, self.position);
+        loop {
+            match shared
+                .requests
+                .write((&self.key, &self.place), &self.last.name, None, &draft)
+                .await
+            {
+                Err(Error::Unreachable(_)) => sleep(RETRY).await,
+                outcome => return outcome,
+            }
+        }
+    }
+}
