@@ -1,24 +1,49 @@
-//! Records in Kubernetes Leases. The version is the Lease's `resourceVersion`.
+//! Entries in Kubernetes Leases. An entry's version is its Lease's `resourceVersion`, and its
+//! position is the version of the write that appended it or sent it to the back.
 //!
-//! dlock empties a Lease before it deletes it. So a Lease that goes with claims in it was deleted
-//! by somebody else, and every process that watches can tell.
+//! dlock empties a Lease before it deletes it. So a Lease that goes with a claim in it was deleted
+//! by somebody else, and a process that watches it puts it back.
 
 mod connection;
 mod foreign;
+mod format;
+mod index;
+mod janitor;
+mod requests;
+mod restore;
+mod steps;
+mod upgrade;
+mod watch;
+mod watchers;
 
-mod format {
-    pub fn namespace_of(key: &str) -> Option<&str> {
-        key.split_once('/').map(|(namespace, _)| namespace)
-    }
-}
+#[cfg(test)]
+mod tests;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use async_trait::async_trait;
+use futures::future::join_all;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use kube::api::ListParams;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use self::connection::Connection;
 pub use self::connection::{client, describe};
 pub use self::foreign::ClientGo;
-use super::{Config, Store};
-use crate::lock::{Error, Result};
+use self::format::{Contents, Draft, FORMAT_LABEL, Place};
+use self::index::Index;
+use self::janitor::Janitor;
+use self::requests::{Age, Requests};
+use self::steps::KeySteps;
+use self::watch::Watcher;
+use self::watchers::Watchers;
+use super::{
+    Answer, Change, ChangeSink, Config, Entry, Epoch, Feed, Health, Interest, Read, Shape, Step,
+    Store,
+};
+use crate::lock::{Error, Key, Result, Version};
 
 /// The longest lease. The API server never forgets a write, so no pause limits it.
 pub const MAX_LEASE: Duration = Duration::from_secs(60 * 60);
@@ -30,9 +55,11 @@ pub struct Scope {
     pub default_namespace: String,
     /// What to keep in memory.
     pub watch: Watch,
+    /// See [`Config::upgrades`].
+    pub upgrades: bool,
 }
 
-/// Which Leases a store keeps in memory. Other namespaces are watched from their first use.
+/// Which Leases a store keeps in memory. It watches others as it needs them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Watch {
     /// Those of every namespace.
@@ -50,6 +77,194 @@ pub async fn infer_cluster() -> Result<kube::Config> {
 }
 
 /// The store for this cluster.
-pub fn open(_: &Config, _: kube::Config) -> Result<Arc<dyn Store>> {
-    Err(Error::Invalid("the Lease store is not ported yet".into()))
+pub fn open(config: &Config, cluster: kube::Config) -> Result<Arc<dyn Store>> {
+    let scope = Scope {
+        default_namespace: cluster.default_namespace.clone(),
+        watch: if config.serves_cluster { Watch::Cluster } else { Watch::AsUsed },
+        upgrades: config.upgrades,
+    };
+    Ok(Arc::new(Leases::new(cluster, scope)?))
+}
+
+/// The Lease store.
+pub struct Leases {
+    shared: Arc<Shared>,
+    _stop: DropGuard,
+}
+
+/// What the store's tasks share.
+struct Shared {
+    requests: Requests,
+    scope: Scope,
+    sink: OnceLock<ChangeSink>,
+    watchers: Watchers,
+    janitor: Janitor,
+    stopped: CancellationToken,
+}
+
+impl Shared {
+    fn place(&self, key: &Key) -> Place {
+        Place::of(key, &self.scope.default_namespace)
+    }
+
+    fn report(&self, change: Change) {
+        if let Some(sink) = self.sink.get() {
+            sink(change);
+        }
+    }
+
+    /// Keeps later reads of a key from being older than this version of one of its Leases.
+    fn expect(self: &Arc<Self>, place: &Place, version: Version) {
+        if let Some(cache) = self.watchers.cache(self, place) {
+            cache.expect(version);
+        }
+    }
+
+    /// The watcher that has all of a key's Leases, once it has every version that was expected.
+    async fn caught_up_cache(self: &Arc<Self>, place: &Place) -> Result<Option<Arc<Watcher>>> {
+        let of_scope = self.watchers.of_scope(self, Some(&place.namespace));
+        let listed = || self.watchers.cache(self, place).filter(|cache| cache.has_listed());
+        let Some(cache) = of_scope.or_else(listed) else { return Ok(None) };
+        Ok(cache.catch_up().await?.then_some(cache))
+    }
+
+    /// See [`Requests::write`].
+    async fn write(
+        self: &Arc<Self>,
+        (key, place): (&Key, &Place),
+        name: &str,
+        over: Option<Version>,
+        draft: &Draft<'_>,
+    ) -> Result<Option<Version>> {
+        let written = self.requests.write((key, place), name, over, draft).await?;
+        Ok(written.inspect(|version| self.expect(place, *version)))
+    }
+
+    /// Writes an empty Lease, and leaves it to the janitor. False if somebody else was first.
+    async fn empty(
+        self: &Arc<Self>,
+        (key, place): (&Key, &Place),
+        name: &str,
+        over: Option<Version>,
+    ) -> Result<bool> {
+        let written = self.write((key, place), name, over, &Draft::Empty).await?;
+        let note = |version| self.janitor.note(place, name, version, Some(janitor::OWN_DELAY));
+        Ok(written.map(note).is_some())
+    }
+}
+
+impl Leases {
+    /// A store that has not connected yet.
+    pub fn new(cluster: kube::Config, scope: Scope) -> Result<Self> {
+        super::install_crypto();
+        let stopped = CancellationToken::new();
+        let shared = Arc::new(Shared {
+            requests: Requests::new(Connection::new(cluster)?, scope.default_namespace.clone()),
+            scope,
+            sink: OnceLock::new(),
+            watchers: Watchers::default(),
+            janitor: Janitor::default(),
+            stopped: stopped.clone(),
+        });
+        let chores = futures::future::join(
+            janitor::run(shared.clone()),
+            Watchers::narrow_when_idle(shared.clone()),
+        );
+        tokio::spawn(stopped.clone().run_until_cancelled_owned(chores));
+        Ok(Self { shared, _stop: stopped.drop_guard() })
+    }
+}
+
+#[async_trait]
+impl Store for Leases {
+    fn shape(&self) -> Shape {
+        Shape {
+            lanes: 16,
+            max_batch: 4,
+            max_positions: 1,
+            reads_head: self.shared.scope.watch != Watch::AsUsed,
+            fixed_order: None,
+            feed: Feed::Complete,
+        }
+    }
+
+    fn report_to(&self, sink: ChangeSink) {
+        let _ = self.shared.sink.set(sink);
+    }
+
+    fn set_interest(&self, key: &Key, interest: Interest) {
+        self.shared.watchers.set_interest(&self.shared, key, interest);
+    }
+
+    async fn max_lease(&self) -> Result<Duration> {
+        Ok(MAX_LEASE)
+    }
+
+    async fn exchange(&self, _lane: usize, steps: &[Step]) -> Result<Answer> {
+        let mut keys = Vec::new();
+        for steps in steps.chunk_by(|a, b| a.key == b.key) {
+            keys.push(async move {
+                let (mut key, mut outcomes) = (KeySteps::new(&self.shared, &steps[0].key), vec![]);
+                for step in steps {
+                    outcomes.push(key.take(&step.action).await);
+                }
+                outcomes
+            });
+        }
+        let epoch = Epoch { start: 0, paused_for: None, max_lease: MAX_LEASE };
+        Ok(Answer { epoch, outcomes: join_all(keys).await.into_iter().flatten().collect() })
+    }
+
+    fn list(&self, prefix: &str) -> BoxStream<'static, Result<(Key, Result<Vec<Entry>>)>> {
+        let (shared, prefix) = (self.shared.clone(), prefix.to_owned());
+        let keys = async move {
+            let namespace = format::namespace_of(&prefix);
+            if let Some(cache) = shared.watchers.of_scope(&shared, namespace) {
+                cache.catch_up().await?;
+                return Ok(cache.look_at_all(|index| keys_in(index, &prefix)));
+            }
+            let options = ListParams::default().labels(FORMAT_LABEL);
+            let (index, _) = shared.requests.list(namespace, options, Age::Fresh).await?;
+            Ok::<_, Error>(keys_in(&index, &prefix))
+        };
+        stream::once(keys).map_ok(|keys| stream::iter(keys).map(Ok)).try_flatten().boxed()
+    }
+
+    async fn health(&self) -> Result<Health> {
+        let version = self.shared.requests.connection.server_version().await?;
+        Ok(Health {
+            server_version: format!("Kubernetes {version}"),
+            storage_id: "kubernetes".into(),
+            max_lease: MAX_LEASE,
+            paused_for: None,
+            warnings: Vec::new(),
+        })
+    }
+
+    async fn init(&self) -> Result<()> {
+        self.health().await.map(drop)
+    }
+
+    async fn flush(&self) {
+        janitor::delete_due(&self.shared, janitor::OWN_DELAY).await;
+    }
+}
+
+/// The keys that start with `prefix` and have entries. One in format 1 is converted in memory.
+fn keys_in(index: &Index, prefix: &str) -> Vec<(Key, Result<Vec<Entry>>)> {
+    let mut keys = Vec::new();
+    for (place, leases) in index {
+        let key = leases.all().find_map(|lease| lease.key.as_ref());
+        let Some(key) = key.filter(|key| key.as_stored().starts_with(prefix)) else { continue };
+        let entries = match leases.get(&place.name).map(|main| &main.contents) {
+            Some(Contents::Format1 { record, written, .. }) => {
+                upgrade::preview(place, record, *written)
+            }
+            _ => leases.snapshot(place, &Read::ALL).map(|snapshot| snapshot.entries),
+        };
+        if !entries.as_ref().is_ok_and(Vec::is_empty) {
+            keys.push((key.clone(), entries));
+        }
+    }
+    keys
 }
