@@ -1,20 +1,28 @@
--- A batch of reads and compare-and-swaps, all with one version.
+-- A batch of steps. It follows queue.lua.
 --
--- ARGV: the marker's stamp; the replication state to insist on, or ''; flags; the channel prefix;
--- a letter for each step; 'stamp', 'version' and each step's field; then for each write the
--- version that it expects, unless it creates, and its record, unless it deletes.
--- Letters: r reads, c creates, u updates, d deletes, and e checks that there is nothing to delete.
--- A capital also notifies.
--- Flags: b takes a version even with nothing to write; p publishes records, and not only their keys.
+-- ARGV: the marker's stamp; the replication state to insist on, or ''; a mode; the channel prefix;
+-- a letter for each step; a letter for whom each step tells; 'stamp', 'version' and each step's
+-- field; then each step's arguments. An id is the first 33 bytes of an entry.
 --
--- Returns nil, with nothing done, if the stamp or the replication state differs; the version alone
--- if every step wrote; or else the version, 0, and for each step 1 if it wrote or what it found.
-local ARGV, call, sub = ARGV, redis.call, string.sub
-local hash, replication, flags, steps = KEYS[1], ARGV[2], ARGV[3], ARGV[5]
-local count = #steps
-local answers = call('HMGET', hash, unpack(ARGV, 6, 7 + count))
+--   a  claim         appends, and reads all that is ahead
+--   b  after, claim  appends, and reads what is ahead and above `after`
+--   u  id, claim     updates
+--   m  id, claim     moves to the back
+--   d  id            removes
+--   r  range         reads: `after`, `up_to` and `limit`, then perhaps 'k' and the known positions
+--
+-- A step tells nobody (n), tells others if the key has other entries (q), or always tells them (a).
+-- The mode 'write' takes a version even with nothing to write, and 'list' needs no marker.
+--
+-- It returns nil, with nothing done, if the stamp or the replication state differs. Otherwise it
+-- returns the last version before the batch, the last after it, and an answer for each step: -1 for
+-- damage, 0 for a miss, a read's entries, or how far a write's version is above the first number.
+-- An append that finds entries ahead gives that number and a list of them. If every answer is 1,
+-- the first number is returned alone.
+local replication, mode, count = ARGV[2], ARGV[3], #ARGV[5]
+local answers = call('HMGET', hash, unpack(ARGV, 7, 8 + count))
 local last = tonumber(answers[2])
-if answers[1] ~= ARGV[1] or not last then return false end
+if mode == 'list' then last = 0 elseif answers[1] ~= ARGV[1] or not last then return false end
 
 if replication ~= '' then
   local info = call('INFO', 'replication')
@@ -24,49 +32,94 @@ if replication ~= '' then
   end
 end
 
-local READ, CREATE, UPDATE, DELETE, CAPITALS_END = 18, 3, 21, 4, 96
--- Lua's own formatting keeps only 14 digits.
-local version = string.format('%016.0f', last + 1)
-local letters, sets, deletes, news = {string.byte(steps, 1, count)}, {'version', version}, {}, nil
-local argument, set, deleted, written = 7 + count, 2, 0, 0
+local APPEND, APPEND_AFTER, UPDATE, MOVE, REMOVE, READ, QUEUED, ALWAYS = 97, 98, 117, 109, 100, 114, 113, 97
+local kinds, tells = {ARGV[5]:byte(1, count)}, {ARGV[6]:byte(1, count)}
+local version = digits(last + 1)
+local new_id, sets, deletes = 'e' .. version .. version, {'version', version}, {}
+local argument, set, deleted, others = 9 + count, 2, 0, nil
+
+-- Most steps are alone on a key that nobody else wants, and need only the key's own field.
 for step = 1, count do
-  local letter = letters[step]
-  local kind = letter % 32
-  if kind ~= READ then
-    local found = answers[2 + step]
-    local matches = not found
-    if kind == UPDATE or kind == DELETE then
-      argument = argument + 1
-      matches = found and sub(found, 1, 16) == ARGV[argument]
-    end
-    local stores = kind == CREATE or kind == UPDATE
-    if stores then argument = argument + 1 end
-    if matches then
-      local field, stored = ARGV[7 + step], version
-      answers[2 + step], written = 1, written + 1
-      if stores then
-        stored, set = version .. ARGV[argument], set + 2
-        sets[set - 1] = field
-        sets[set] = stored
-      else
-        deleted = deleted + 1
-        deletes[deleted] = field
-      end
-      if letter < CAPITALS_END then
-        news = news or {}
-        news[field] = flags == 'p' and stored or ''
-      end
-    end
+  local kind, field, found = kinds[step], ARGV[8 + step], answers[2 + step]
+  local is_simple = tells[step] ~= ALWAYS and field ~= ARGV[7 + step] and field ~= ARGV[9 + step]
+  local first = ARGV[argument]
+  if is_simple and kind == APPEND and not found then
+    sets[set + 1], sets[set + 2] = field, new_id .. first
+    answers[2 + step], set = 1, set + 2
+  elseif is_simple and kind == REMOVE and found and sub(found, 1, 33) == first then
+    deleted = deleted + 1
+    answers[2 + step], deletes[deleted] = 1, field
+  elseif is_simple and kind == UPDATE and found and sub(found, 1, 33) == first then
+    sets[set + 1], sets[set + 2] = field, sub(first, 1, 17) .. version .. ARGV[argument + 1]
+    answers[2 + step], set = 1, set + 2
+  else
+    others = others or {}
+    others[#others + 1] = {step, argument}
   end
+  argument = argument + ((kind == APPEND or kind == REMOVE or kind == READ) and 1 or 2)
 end
 
--- Redis never undoes half a script, and only the first write can fail for lack of memory.
-if written > 0 or flags == 'b' then call('HSET', hash, unpack(sets, 1, set)) end
-if deleted > 0 then call('HDEL', hash, unpack(deletes, 1, deleted)) end
-if news then
-  -- A user who may not publish still gets its answer.
-  for field, message in pairs(news) do redis.pcall('PUBLISH', ARGV[4] .. field, message) end
+if not others then
+  if count > 0 or mode == 'write' then commit(sets, deletes) end
+  return last
 end
-if written == count then return last + 1 end
-answers[1], answers[2] = last + 1, 0
+
+-- Keys count their new positions separately, so that the version stays behind the clock.
+local field, queue, appended, most_appended, news = nil, nil, 0, 1, {}
+
+local function write(kind, first, second, tell)
+  local position, is_append = sub(first, 2, 17), kind == APPEND or kind == APPEND_AFTER
+  if not is_append and not queue.has(first) then return 0 end
+  local is_queued = queue.has_several() or is_append and not queue.is_empty()
+  local answer, message, new_position = 1, 'r' .. position, nil
+  if kind == UPDATE then
+    queue.update(position, version, second)
+    message = 'w' .. position .. version
+  elseif kind == REMOVE then
+    queue.remove(position)
+  else
+    appended = appended + 1
+    most_appended = math.max(most_appended, appended)
+    answer, new_position = appended, digits(last + appended)
+    if is_append then
+      local ahead = queue.read(kind == APPEND and digits(0) or first, new_position, math.huge)
+      if ahead[1] then answer = {appended, ahead} end
+    elseif queue.can_append(new_position) then
+      queue.remove(position)
+    end
+    queue.append(new_position, kind == APPEND and first or second)
+  end
+  if not queue.broken and (tell == ALWAYS or tell == QUEUED and is_queued) then
+    if not is_append then
+      news[#news + 1] = {field, message}
+      news[#news + 1] = {queue.field_of(position), message}
+    end
+    if new_position then news[#news + 1] = {field, 'w' .. new_position .. new_position} end
+  end
+  return answer
+end
+
+for _, other in ipairs(others) do
+  local step, first, second = other[1], ARGV[other[2]], ARGV[other[2] + 1]
+  if ARGV[8 + step] ~= field then
+    if queue then queue.save(sets, deletes) end
+    field, appended = ARGV[8 + step], 0
+    queue = open_queue(field, answers[2 + step])
+  end
+  local answer
+  if kinds[step] == READ then
+    local known = #first > 48 and sub(first, 50)
+    answer = queue.read(sub(first, 1, 16), sub(first, 17, 32), tonumber(sub(first, 33, 48)), known)
+  elseif not queue.broken then
+    answer = write(kinds[step], first, second, tells[step])
+  end
+  answers[2 + step] = queue.broken and -1 or answer
+end
+queue.save(sets, deletes)
+
+sets[2] = digits(last + most_appended)
+if sets[3] or deletes[1] or mode == 'write' then commit(sets, deletes) end
+-- A user who may not publish still gets its answer.
+for _, item in ipairs(news) do redis.pcall('PUBLISH', ARGV[4] .. item[1], item[2]) end
+answers[1], answers[2] = last, last + most_appended
 return answers

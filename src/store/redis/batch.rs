@@ -1,124 +1,180 @@
 //! A batch of steps as one call of `batch.lua`, and its answer as outcomes.
 
 use std::sync::LazyLock;
-use std::time::Duration;
 
 use redis::{Cmd, Script, Value};
 
-use super::layout::{self, HASH, RECORD_PREFIX};
-use crate::lock::{Result, Version};
-use crate::store::{Outcome, Step, Write, Written};
+use super::connection::Connection;
+use super::layout::{self, HASH, KEY_PREFIX};
+use crate::lock::{Error, Result, Version};
+use crate::store::{Action, Entry, EntryId, Notify, Outcome, Read, Step};
 
-pub const SOURCE: &str = include_str!("batch.lua");
+const SOURCE: &str = concat!(include_str!("queue.lua"), include_str!("batch.lua"));
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
+/// Enough for a step's field, its id and a typical claim.
+const TYPICAL_STEP_BYTES: usize = 224;
 
-/// Steps, and the conditions on which the server may do them.
+/// Steps, and the conditions on which the server may take them.
 pub struct Batch<'a> {
     pub steps: &'a [Step],
-    /// Names the marker that `paused_for` and `written` come from.
-    pub stamp: &'a str,
+    /// The stamp of the marker that must be in force. A listing has none.
+    pub stamp: Option<&'a str>,
     /// The replication state to insist on; empty for any.
     pub replication: &'a str,
-    pub proof: Proof,
+    /// How many replicas to wait for.
+    pub replicas: u32,
     pub channel_prefix: &'a str,
-    pub paused_for: Option<Duration>,
-    /// What each write reports, but for its version.
-    pub written: Written,
 }
 
-/// What shows, after a batch, that the server was still the primary.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Proof {
-    /// Nothing can take its place.
-    Unneeded,
-    /// This many replicas acknowledge the batch.
-    Replicas(u32),
-    /// Those who elect primaries say so.
-    Witnesses,
+/// What came of a batch.
+pub struct Reply {
+    /// No version above this has been given out.
+    pub last_version: Version,
+    /// How many replicas have the batch, and everything that it read.
+    pub acks: u32,
+    pub outcomes: Vec<Result<Outcome>>,
 }
 
 impl Batch<'_> {
+    /// It gives none, with nothing done, if the marker or the replication state has changed.
+    pub async fn send(&self, connection: &mut Connection) -> Result<Option<Reply>> {
+        let mut sent = connection.call_and_wait(&self.command(false), self.replicas).await?;
+        if matches!(&sent.0, Value::ServerError(error) if error.code() == "NOSCRIPT") {
+            sent = connection.call_and_wait(&self.command(true), self.replicas).await?;
+        }
+        match sent {
+            (Value::Nil, _) => Ok(None),
+            (error @ Value::ServerError(_), _) => connection.parse::<()>(error).map(|()| None),
+            (answer, acks) => {
+                self.reply(answer, acks).map(Some).ok_or_else(|| connection.unexpected())
+            }
+        }
+    }
+
     /// `with_source` is for a server that does not have the script yet.
-    pub fn command(&self, with_source: bool) -> Cmd {
-        let writes = || self.steps.iter().filter_map(|step| self.write(step));
-        let record_bytes: usize = writes().flat_map(|write| &write.value).map(|v| v.len()).sum();
+    fn command(&self, with_source: bool) -> Cmd {
         let count = self.steps.len();
-        let mut command = Cmd::with_capacity(12 + 3 * count, 256 + 96 * count + record_bytes);
+        let mut command = Cmd::with_capacity(12 + 3 * count, 256 + TYPICAL_STEP_BYTES * count);
         match with_source {
             true => command.arg("EVAL").arg(SOURCE),
             false => command.arg("EVALSHA").arg(SCRIPT.get_hash()),
         };
-        let flags = match self.proof {
-            // Only here is a write final as it is made. A waiter must not act on one that is not.
-            Proof::Unneeded => "p",
-            // WAIT proves nothing unless the connection has just written.
-            Proof::Replicas(_) => "b",
-            Proof::Witnesses => "",
+        let mode = match self.stamp {
+            None => "list",
+            // WAIT proves nothing unless the connection has just written. After a write, it also
+            // covers the removals that a read has seen, on which a grant may rest.
+            Some(_) if self.replicas > 0 => "write",
+            Some(_) => "",
         };
-        let letters: Vec<u8> = self.steps.iter().map(|step| letter(self.write(step))).collect();
-        command.arg(1).arg(HASH).arg(self.stamp).arg(self.replication).arg(flags);
-        command.arg(self.channel_prefix).arg(letters).arg("stamp").arg("version");
-        let mut field = String::from(RECORD_PREFIX);
+        let (kinds, tells): (Vec<u8>, Vec<u8>) = self.steps.iter().map(letters).unzip();
+        command.arg(1).arg(HASH).arg(self.stamp.unwrap_or("")).arg(self.replication).arg(mode);
+        command.arg(self.channel_prefix).arg(kinds).arg(tells).arg("stamp").arg("version");
+        let mut field = String::from(KEY_PREFIX);
         for step in self.steps {
-            field.truncate(RECORD_PREFIX.len());
-            field.push_str(step.key().as_stored());
+            field.truncate(KEY_PREFIX.len());
+            field.push_str(step.key.as_stored());
             command.arg(&field);
         }
-        for write in writes() {
-            // None adds no argument.
-            command.arg(write.expected.map(layout::digits).as_ref()).arg(write.value.as_deref());
+        for step in self.steps {
+            match &step.action {
+                Action::Append { value, ahead_after: Some(0) } => command.arg(&value.bytes[..]),
+                Action::Append { value, ahead_after } => {
+                    let after = layout::digits(ahead_after.unwrap_or(Read::END));
+                    command.arg(&after[..]).arg(&value.bytes[..])
+                }
+                Action::Update(id, value) | Action::MoveBack(id, value) => {
+                    command.arg(&layout::encode_id(id)[..]).arg(&value.bytes[..])
+                }
+                Action::Remove(id) => command.arg(&layout::encode_id(id)[..]),
+                Action::Read(read) => command.arg(range(read)),
+            };
         }
         command
     }
 
-    /// The batch's version and each step's outcome; none if the answer is not the script's.
-    pub fn outcomes(&self, answer: Value) -> Option<(Version, Vec<Result<Outcome>>)> {
-        let written = |version| Ok(Outcome::Written(Written { version, ..self.written }));
-        let mut answers = match answer {
-            Value::Int(version) => {
-                let version = version.try_into().ok()?;
-                return Some((version, vec![written(version); self.steps.len()]));
+    /// It gives none if the answer is not the script's.
+    fn reply(&self, answer: Value, acks: u32) -> Option<Reply> {
+        let steps = self.steps.iter();
+        let (last_version, outcomes) = match answer {
+            Value::Int(before) => {
+                let before: Version = before.try_into().ok()?;
+                let outcomes = steps.map(|step| outcome(&step.action, before, Value::Int(1)));
+                (before + 1, outcomes.collect::<Option<_>>()?)
             }
-            Value::Array(answers) if answers.len() == self.steps.len() + 2 => answers.into_iter(),
+            Value::Array(answers) if answers.len() == steps.len() + 2 => {
+                let mut answers = answers.into_iter();
+                let mut version = || redis::from_redis_value::<Version>(answers.next()?).ok();
+                let (before, after) = (version()?, version()?);
+                let outcomes =
+                    steps.zip(answers).map(|(step, answer)| outcome(&step.action, before, answer));
+                (after, outcomes.collect::<Option<_>>()?)
+            }
             _ => return None,
         };
-        let version: Version = redis::from_redis_value(answers.next()?).ok()?;
-        let outcomes = self.steps.iter().zip(answers.skip(1)).map(|(step, answer)| {
-            let found = match answer {
-                Value::Int(1) => return Some(written(version)),
-                Value::Nil => Ok(None),
-                Value::BulkString(bytes) => layout::decode(bytes).map(Some),
-                _ => return None,
-            };
-            Some(found.map(|found| match (step, self.paused_for) {
-                (Step::Write(write), Some(left))
-                    if write.expected == found.as_ref().map(|found| found.version) =>
-                {
-                    Outcome::Paused(left)
-                }
-                _ => Outcome::Current(found),
-            }))
-        });
-        Some((version, outcomes.collect::<Option<_>>()?))
-    }
-
-    /// During a pause, a write that grants is sent as a read.
-    fn write<'s>(&self, step: &'s Step) -> Option<&'s Write> {
-        match step {
-            Step::Write(write) if !(write.grants && self.paused_for.is_some()) => Some(write),
-            _ => None,
-        }
+        Some(Reply { last_version, acks, outcomes })
     }
 }
 
-/// What the script is to do: a write, or else a read.
-fn letter(write: Option<&Write>) -> u8 {
-    let Some(write) = write else { return b'r' };
-    let letter = match (write.expected, &write.value) {
-        (None, Some(_)) => b'c',
-        (Some(_), Some(_)) => b'u',
-        (Some(_), None) => b'd',
-        (None, None) => b'e',
+/// What the script is to do, and whom it tells.
+fn letters(step: &Step) -> (u8, u8) {
+    let kind = match step.action {
+        Action::Append { ahead_after: Some(0), .. } => b'a',
+        Action::Append { .. } => b'b',
+        Action::Update(..) => b'u',
+        Action::MoveBack(..) => b'm',
+        Action::Remove(_) => b'd',
+        Action::Read(_) => b'r',
     };
-    if write.notify { letter.to_ascii_uppercase() } else { letter }
+    let tells = match step.notify {
+        Notify::No => b'n',
+        Notify::IfQueued => b'q',
+        Notify::Always => b'a',
+    };
+    (kind, tells)
+}
+
+fn range(read: &Read) -> Vec<u8> {
+    let bounds = [read.after, read.up_to, read.limit.map_or(Read::END, |limit| limit as u64)];
+    let mut range = bounds.map(|bound| layout::digits(bound.min(Read::END))).concat();
+    if let Some(known) = &read.known {
+        range.push(b'k');
+        range.extend(known.iter().flat_map(|id| layout::digits(id.position)));
+    }
+    range
+}
+
+/// `before` is the last version that was given out before the batch.
+fn outcome(action: &Action, before: Version, answer: Value) -> Option<Result<Outcome>> {
+    let (offset, ahead) = match (action, answer) {
+        (_, Value::Int(-1)) => return Some(Err(damaged())),
+        (Action::Read(_), Value::Array(found)) => return Some(entries(found).map(Outcome::Read)),
+        (_, Value::Int(0)) => return Some(Ok(Outcome::Missed)),
+        (_, Value::Int(offset)) => (offset, Vec::new()),
+        (_, Value::Array(parts)) => match <[_; 2]>::try_from(parts).ok()? {
+            [Value::Int(offset), Value::Array(ahead)] => (offset, ahead),
+            _ => return None,
+        },
+        _ => return None,
+    };
+    let version = before.checked_add(offset.try_into().ok()?)?;
+    let position = match action {
+        Action::Read(_) => return None,
+        Action::Remove(_) => return Some(Ok(Outcome::Removed)),
+        Action::Update(id, _) => id.position,
+        Action::Append { .. } | Action::MoveBack(..) => version,
+    };
+    let id = EntryId { position, version, ..EntryId::default() };
+    Some(entries(ahead).map(|ahead| Outcome::Written(id, ahead)))
+}
+
+fn entries(found: Vec<Value>) -> Result<Vec<Entry>> {
+    let decode = |entry| match entry {
+        Value::BulkString(bytes) => layout::decode_entry(bytes),
+        _ => None,
+    };
+    found.into_iter().map(decode).collect::<Option<_>>().ok_or_else(damaged)
+}
+
+fn damaged() -> Error {
+    Error::Corrupt(format!("the key's queue in the Redis hash {HASH} is damaged"))
 }

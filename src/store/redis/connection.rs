@@ -3,12 +3,15 @@
 //! The redis crate's own connections pass each request to a background task, and its Sentinel and
 //! Cluster clients reconnect unseen. An epoch check holds only for the connection that made it.
 
+use std::collections::VecDeque;
 use std::error::Error as _;
+use std::future::poll_fn;
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 use std::{fmt, io};
 
-use futures::{FutureExt, SinkExt, StreamExt};
-use redis::{Cmd, FromRedisValue, RedisError, ServerError, Value, ValueCodec, cmd};
+use futures::{SinkExt, StreamExt};
+use redis::{Cmd, FromRedisValue, PushKind, RedisError, ServerError, Value, ValueCodec, cmd};
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
@@ -20,6 +23,10 @@ use super::url::{Address, Login};
 use crate::lock::{Error, Result, printable};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_millis(2500);
+const ACKNOWLEDGE_TIMEOUT_MS: u64 = 1000;
+
+/// Gets the messages of a connection's subscriptions.
+pub type Subscriber = Box<dyn Fn(&PushKind, &[Value]) + Send>;
 
 trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 
@@ -38,9 +45,12 @@ pub struct Connection {
     pub address: Address,
     /// The server is importing the key's Cluster slot, and serves it only when asked to.
     pub asking: bool,
+    /// The server speaks RESP3, in which a connection with subscriptions can still run commands.
+    pub can_subscribe: bool,
+    subscriber: Option<Subscriber>,
     frames: Framed<Box<dyn Socket>, ValueCodec>,
     /// Commands that were sent ahead of the caller's, and whose answers only need checking.
-    preamble: Vec<&'static str>,
+    preamble: VecDeque<&'static str>,
     /// It is plain TCP, and nothing has come back yet.
     may_need_tls: bool,
 }
@@ -53,17 +63,19 @@ impl Dialer {
             address: address.clone(),
             asking: false,
             frames: Framed::new(socket, ValueCodec::default()),
-            preamble: Vec::new(),
+            can_subscribe: false,
+            subscriber: None,
+            preamble: VecDeque::new(),
             may_need_tls: self.tls.is_none(),
         };
         let Login { user, password } = &self.login;
         if user.is_some() || password.is_some() {
             connection.queue(cmd("AUTH").arg(user).arg(password.as_deref().unwrap_or("")));
-            connection.preamble.push("AUTH");
+            connection.preamble.push_back("AUTH");
         }
         if self.database != 0 {
             connection.queue(cmd("SELECT").arg(self.database));
-            connection.preamble.push("SELECT");
+            connection.preamble.push_back("SELECT");
         }
         Ok(connection)
     }
@@ -85,9 +97,22 @@ impl Connection {
         self.frames.write_buffer_mut().extend_from_slice(&command.get_packed_command());
     }
 
-    /// The next answer or published message. The server's errors are values.
+    /// Asks for RESP3 along with the next command. A server that refuses works on without it.
+    pub fn hear_messages(&mut self, subscriber: Subscriber) {
+        self.subscriber = Some(subscriber);
+        self.queue(cmd("HELLO").arg(3));
+        self.preamble.push_back("HELLO");
+    }
+
+    /// Queues SUBSCRIBE or UNSUBSCRIBE. With one channel, each has exactly one answer.
+    pub fn queue_subscription(&mut self, verb: &str, channel: &str) {
+        self.queue(cmd(verb).arg(channel));
+        self.preamble.push_back("SUBSCRIBE");
+    }
+
+    /// The next answer. The server's errors are values.
     pub async fn receive(&mut self) -> Result<Value> {
-        let answer = self.next_answer().await;
+        let answer = poll_fn(|cx| self.poll_answer(cx)).await;
         match (answer, std::mem::take(&mut self.may_need_tls)) {
             (Err(Error::Unreachable(why)), true) => {
                 Err(Error::Unreachable(format!("{why}; if it uses TLS, the URL needs rediss")))
@@ -96,28 +121,46 @@ impl Connection {
         }
     }
 
-    /// For a connection that owes no answer. It does not wait.
+    /// For a connection that owes its caller no answer. It does not wait.
     pub fn was_closed(&mut self) -> bool {
-        self.frames.next().now_or_never().is_some()
+        self.poll_received(&mut Context::from_waker(Waker::noop())).is_ready()
     }
 
-    async fn next_answer(&mut self) -> Result<Value> {
-        if !self.frames.write_buffer().is_empty() {
-            self.frames.flush().await.map_err(|error| self.failed(&error))?;
+    /// Sends what is queued and passes messages on, while the connection owes its caller no answer.
+    pub fn poll_closed(&mut self, cx: &mut Context) -> Poll<()> {
+        self.poll_answer(cx).map(drop)
+    }
+
+    fn poll_answer(&mut self, cx: &mut Context) -> Poll<Result<Value>> {
+        if let Poll::Ready(Err(error)) = self.frames.poll_flush_unpin(cx) {
+            return Poll::Ready(Err(self.failed(&error)));
         }
+        self.poll_received(cx)
+    }
+
+    fn poll_received(&mut self, cx: &mut Context) -> Poll<Result<Value>> {
         loop {
-            let value = match self.frames.next().await {
+            let value = match ready!(self.frames.poll_next_unpin(cx)) {
                 Some(value) => value.map_err(|error| self.failed(&error))?,
-                None => return Err(unreachable(&self.address, "closed the connection")),
+                None => Err(unreachable(&self.address, "closed the connection"))?,
             };
-            if self.preamble.is_empty() {
-                return Ok(value);
-            }
-            match (self.preamble.remove(0), value) {
-                // The server's own words may repeat the password.
-                ("AUTH", Value::ServerError(error)) if !is_temporary(&error) => {
-                    return Err(refused(&self.address, "refused the user name or password"));
+            if let Value::Push { kind, data } = &value {
+                self.subscriber.iter().for_each(|subscriber| subscriber(kind, data));
+                if !matches!(kind, PushKind::Subscribe | PushKind::Unsubscribe) {
+                    continue;
                 }
+            }
+            match (self.preamble.pop_front(), value) {
+                (None, value) => return Poll::Ready(Ok(value)),
+                // The server's own words may repeat the password.
+                (Some("AUTH"), Value::ServerError(error)) if !is_temporary(&error) => {
+                    Err(refused(&self.address, "refused the user name or password"))?;
+                }
+                (Some("HELLO" | "SUBSCRIBE"), Value::ServerError(error)) => {
+                    let error = self.explain(&error);
+                    tracing::debug!(%error, "not hearing of changes; waiters poll instead");
+                }
+                (Some("HELLO"), _) => self.can_subscribe = true,
                 (_, value) => self.parse::<()>(value)?,
             }
         }
@@ -127,11 +170,19 @@ impl Connection {
     pub async fn call_on_key(&mut self, command: &Cmd, then: Option<&Cmd>) -> Result<Value> {
         if self.asking {
             self.queue(&cmd("ASKING"));
-            self.preamble.push("ASKING");
+            self.preamble.push_back("ASKING");
         }
         self.queue(command);
         then.into_iter().for_each(|command| self.queue(command));
         self.receive().await
+    }
+
+    /// A command's answer, and how many replicas have its writes, in one round trip.
+    pub async fn call_and_wait(&mut self, command: &Cmd, replicas: u32) -> Result<(Value, u32)> {
+        let wait =
+            (replicas > 0).then(|| cmd("WAIT").arg(replicas).arg(ACKNOWLEDGE_TIMEOUT_MS).take());
+        let answer = self.call_on_key(command, wait.as_ref()).await?;
+        Ok((answer, if wait.is_some() { self.receive_as().await? } else { 0 }))
     }
 
     pub async fn call(&mut self, command: &Cmd) -> Result<Value> {

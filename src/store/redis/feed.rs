@@ -1,158 +1,132 @@
-//! Hearing of other processes' writes: a channel for each key, on a connection of its own.
+//! Hearing of other processes' writes, on a channel for each key and one for each entry.
 
-use std::collections::HashSet;
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::collections::{HashMap, HashSet};
+use std::sync::OnceLock;
 
 use parking_lot::Mutex;
-use redis::{Value, cmd};
-use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, interval_at, sleep};
+use redis::{PushKind, Value};
 
-use super::connection::{Connection, unreachable};
-use super::locate::in_time;
-use super::url::Address;
-use super::{Shared, layout};
-use crate::lock::{Error, Key, Result};
-use crate::store::{Change, ChangeSink};
+use super::connection::Connection;
+use super::layout;
+use crate::lock::{Key, Token};
+use crate::store::{Change, ChangeSink, Interest};
 
-/// How often the connection is tested, and idle channels are left. A busy key's waiters come and
-/// go far more often, and must not subscribe each time.
-const TIDY_INTERVAL: Duration = Duration::from_secs(3);
-const RETRY_DELAY: Duration = Duration::from_millis(500);
-const REFUSED_DELAY: Duration = Duration::from_secs(30);
+/// Stands for a key's own channel among the positions of its entries.
+const WHOLE_KEY: Token = 0;
 
-#[derive(Default)]
+/// The channels that this process wants, and those that its listening connection has.
 pub struct Feed {
     pub sink: OnceLock<ChangeSink>,
-    primary: watch::Sender<Option<Address>>,
-    channels: Mutex<Channels>,
-    joined: Notify,
-    started: OnceLock<()>,
+    pub channel_prefix: String,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    keys: HashMap<Key, Channels>,
+    /// The keys whose subscriptions are due to change.
+    changed: HashSet<Key>,
 }
 
 #[derive(Default)]
 struct Channels {
-    wanted: HashSet<Key>,
-    /// Subscribed, or in `to_join`.
-    kept: HashSet<Key>,
-    to_join: Vec<Key>,
+    wanted: HashSet<Token>,
+    subscribed: HashSet<Token>,
 }
 
 impl Feed {
+    pub fn new(database: u32) -> Self {
+        let channel_prefix = layout::channel_prefix(database);
+        Self { sink: OnceLock::new(), channel_prefix, state: Mutex::default() }
+    }
+
     pub fn report(&self, change: Change) {
         if let Some(sink) = self.sink.get() {
             sink(change);
         }
     }
 
-    /// Moves to this server, if it is a new one.
-    pub fn follow(&self, primary: &Address) {
-        self.primary.send_if_modified(|old| old.replace(primary.clone()).as_ref() != Some(primary));
+    pub fn is_in_use(&self) -> bool {
+        !self.state.lock().keys.is_empty()
     }
 
-    /// Returns true when [`run`] must be started.
-    pub fn set_interest(&self, key: &Key, interested: bool) -> bool {
-        let mut channels = self.channels.lock();
-        if !interested {
-            channels.wanted.remove(key);
-            return false;
-        }
-        channels.wanted.insert(key.clone());
-        if channels.kept.insert(key.clone()) {
-            channels.to_join.push(key.clone());
-            self.joined.notify_one();
-        }
-        self.started.set(()).is_ok()
-    }
-}
-
-pub async fn run(shared: Arc<Shared>) {
-    let mut primary = shared.feed.primary.subscribe();
-    loop {
-        let address = primary.borrow_and_update().clone();
-        let listening = async {
-            let Some(address) = address else { return std::future::pending().await };
-            let Err(error) = listen(&shared, &address).await;
-            tracing::debug!(%error, "not hearing of changes; waiters poll meanwhile");
-            let is_refusal = matches!(error, Error::Refused(_));
-            sleep(if is_refusal { REFUSED_DELAY } else { RETRY_DELAY }).await;
+    /// Returns whether the subscriptions must change now.
+    pub fn set_interest(&self, key: &Key, interest: Interest) -> bool {
+        let State { keys, changed } = &mut *self.state.lock();
+        let wanted = match interest {
+            // A busy key's waiters come and go often, and must not subscribe each time.
+            Interest::None => {
+                keys.get_mut(key).into_iter().for_each(|channels| channels.wanted.clear());
+                return false;
+            }
+            Interest::Entries(ids) => ids.iter().map(|id| id.position).collect(),
+            Interest::Key => HashSet::from([WHOLE_KEY]),
         };
-        tokio::select! {
-            () = listening => {}
-            _ = primary.changed() => {}
+        let channels = keys.entry(key.clone()).or_default();
+        channels.wanted = wanted;
+        channels.wanted != channels.subscribed && changed.insert(key.clone())
+    }
+
+    /// Gives up the channels of the keys that nobody waits for any more.
+    pub fn leave_idle_keys(&self) {
+        let State { keys, changed } = &mut *self.state.lock();
+        keys.retain(|_, channels| !channels.wanted.is_empty() || !channels.subscribed.is_empty());
+        changed.retain(|key| keys.contains_key(key));
+        let idle = keys.iter().filter(|(_, channels)| channels.wanted.is_empty());
+        changed.extend(idle.map(|(key, _)| key.clone()));
+    }
+
+    /// Notes that the listening connection is a new one, with no subscriptions.
+    pub fn restart(&self) {
+        let State { keys, changed } = &mut *self.state.lock();
+        keys.values_mut().for_each(|channels| channels.subscribed.clear());
+        changed.extend(keys.keys().cloned());
+    }
+
+    /// Queues the commands that bring the subscriptions up to date.
+    pub fn update_subscriptions(&self, connection: &mut Connection) {
+        let State { keys, changed } = &mut *self.state.lock();
+        if changed.is_empty() || !connection.can_subscribe {
+            return;
+        }
+        for key in changed.drain() {
+            let Some(Channels { wanted, subscribed }) = keys.get_mut(&key) else { continue };
+            for &position in wanted.difference(subscribed) {
+                connection.queue_subscription("SUBSCRIBE", &self.channel(&key, position));
+            }
+            for &position in subscribed.difference(wanted) {
+                connection.queue_subscription("UNSUBSCRIBE", &self.channel(&key, position));
+            }
+            subscribed.clone_from(wanted);
         }
     }
-}
 
-async fn listen(shared: &Shared, address: &Address) -> Result<std::convert::Infallible> {
-    let feed = &shared.feed;
-    {
-        let mut channels = feed.channels.lock();
-        channels.kept = channels.wanted.clone();
-        channels.to_join = channels.wanted.iter().cloned().collect();
+    fn channel(&self, key: &Key, position: Token) -> String {
+        let field = match position {
+            WHOLE_KEY => layout::field(key),
+            _ => layout::entry_field(key, position),
+        };
+        [&*self.channel_prefix, &field].concat()
     }
-    feed.joined.notify_one();
-    let mut connection = in_time(address, shared.locator.dialer()?.dial(address)).await?;
-    let mut tidy = interval_at(Instant::now() + TIDY_INTERVAL, TIDY_INTERVAL);
-    tidy.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    let mut heard = true;
-    loop {
-        tokio::select! {
-            message = connection.receive() => {
-                heard = true;
-                match message? {
-                    Value::Array(parts) => {
-                        change(&shared.channel_prefix, parts).into_iter().for_each(|c| feed.report(c));
-                    }
-                    other => connection.parse(other)?,
-                }
+
+    /// What a message from the server says, if it is one of dlock's.
+    pub fn change(&self, kind: &PushKind, parts: &[Value]) -> Option<Change> {
+        let [Value::BulkString(channel), body] = parts else { return None };
+        let key = layout::key_of(channel.strip_prefix(self.channel_prefix.as_bytes())?)?;
+        let message = match (kind, body) {
+            (PushKind::Subscribe, _) => return Some(Change::Touched(key)),
+            (PushKind::Message, Value::BulkString(message)) => message,
+            _ => return None,
+        };
+        let (letter, numbers) = message.split_first()?;
+        match (letter, numbers.as_chunks()) {
+            (b'r', ([position], [])) => Some(Change::Removed(key, layout::number(position)?)),
+            (b'w', ([position, version], [])) => {
+                let (position, version) = (layout::number(position)?, layout::number(version)?);
+                Some(Change::Written(key, position, Some(version)))
             }
-            () = feed.joined.notified() => {
-                let keys = std::mem::take(&mut feed.channels.lock().to_join);
-                queue(shared, &mut connection, "SUBSCRIBE", &keys);
-            }
-            _ = tidy.tick() => {
-                if !std::mem::take(&mut heard) {
-                    return Err(unreachable(address, "went silent"));
-                }
-                queue(shared, &mut connection, "UNSUBSCRIBE", &feed.channels.lock().take_idle());
-                connection.queue(&cmd("PING"));
-            }
+            _ => None,
         }
-    }
-}
-
-impl Channels {
-    fn take_idle(&mut self) -> Vec<Key> {
-        self.to_join.retain(|key| self.wanted.contains(key));
-        self.kept.extract_if(|key| !self.wanted.contains(key)).collect()
-    }
-}
-
-fn queue(shared: &Shared, connection: &mut Connection, verb: &str, keys: &[Key]) {
-    let channel = |key| [&*shared.channel_prefix, &layout::field(key)].concat();
-    if !keys.is_empty() {
-        connection.queue(cmd(verb).arg(keys.iter().map(channel).collect::<Vec<_>>()));
-    }
-}
-
-fn change(channel_prefix: &str, parts: Vec<Value>) -> Option<Change> {
-    let [Value::BulkString(kind), Value::BulkString(channel), body] =
-        <[_; 3]>::try_from(parts).ok()?
-    else {
-        return None;
-    };
-    let key = layout::key_of(channel.strip_prefix(channel_prefix.as_bytes())?)?;
-    match (&kind[..], body) {
-        (b"subscribe", _) => Some(Change::Touched(key)),
-        (b"message", Value::BulkString(body)) if !body.is_empty() => {
-            let stored = layout::decode(body).ok()?;
-            let record = Some(stored.value).filter(|record| !record.is_empty());
-            Some(Change::Written(key, stored.version, record))
-        }
-        (b"message", _) => Some(Change::Touched(key)),
-        _ => None,
     }
 }
 
@@ -163,15 +137,22 @@ mod tests {
 
     #[test]
     fn a_fuzzed_message_is_ignored_or_reports_what_it_holds() {
-        let (prefix, key) = (layout::channel_prefix(0), Key::from_stored("a key"));
-        let message = format!("message\n{prefix}{}\n{:016}record", layout::field(&key), 7);
-        fuzz::bytes(vec![message.into()], |bytes| {
-            let parts =
-                bytes.splitn(3, |byte| *byte == b'\n').map(|part| Value::BulkString(part.into()));
-            if let Some(Change::Written(key, version, record)) = change(&prefix, parts.collect()) {
-                let head = format!("message\n{prefix}{}\n{version:016}", layout::field(&key),);
-                assert_eq!([head.as_bytes(), &record.unwrap_or_default()].concat(), bytes);
-            }
+        let (feed, key) = (Feed::new(0), Key::from_stored("a key"));
+        let written = format!("{}\nw{:016}{:016}", feed.channel(&key, WHOLE_KEY), 7, 9);
+        let removed = format!("{}\nr{:016}", feed.channel(&key, 7), 7);
+        fuzz::bytes(vec![written.into(), removed.into()], |bytes| {
+            let parts = bytes.splitn(2, |byte| *byte == b'\n');
+            let parts: Vec<_> = parts.map(|part| Value::BulkString(part.into())).collect();
+            let end = match feed.change(&PushKind::Message, &parts) {
+                Some(Change::Written(key, position, Some(version))) => {
+                    format!(":{}\nw{position:016}{version:016}", key.as_stored())
+                }
+                Some(Change::Removed(key, position)) => {
+                    format!(":{}\nr{position:016}", key.as_stored())
+                }
+                other => return assert_eq!(other, None),
+            };
+            assert!(bytes.ends_with(end.as_bytes()));
         });
     }
 }

@@ -1,29 +1,38 @@
-//! Where things are kept: everything is in one hash.
+//! Where things are kept: everything is in one hash, whose fields `queue.lua` describes.
 //!
-//! So the marker cannot outlive the records, whatever deletes, evicts or migrates it, and a batch
+//! So the marker cannot outlive the entries, whatever deletes, evicts or migrates it, and a batch
 //! of any keys is one script call on Cluster too.
 
 use bytes::Bytes;
 
-use crate::lock::{Error, Key, Result, Version};
-use crate::store::Stored;
+use crate::lock::{Key, Token};
+use crate::store::{Content, Entry, EntryId, Read};
 
 pub const HASH: &str = "dlock:store";
-pub const RECORD_PREFIX: &str = "k:";
-/// A record starts with its version, padded to the length of 2^53.
-const VERSION_DIGITS: usize = 16;
+pub const KEY_PREFIX: &str = "k:";
+/// Positions and versions are padded to the length of 2^53.
+const DIGITS: usize = 16;
+/// An entry starts with a letter, its position and its version.
+const ID_BYTES: usize = 1 + 2 * DIGITS;
 
 pub fn field(key: &Key) -> String {
-    [RECORD_PREFIX, key.as_stored()].concat()
+    [KEY_PREFIX, key.as_stored()].concat()
 }
 
+pub fn entry_field(key: &Key, position: Token) -> String {
+    format!("e:{position:016}:{}", key.as_stored())
+}
+
+/// The key that a key's field or an entry's field belongs to.
 pub fn key_of(field: &[u8]) -> Option<Key> {
-    str::from_utf8(field).ok()?.strip_prefix(RECORD_PREFIX).map(Key::from_stored)
+    let field = str::from_utf8(field).ok()?;
+    let of_entry = || field.strip_prefix("e:")?.get(DIGITS..)?.strip_prefix(':');
+    field.strip_prefix(KEY_PREFIX).or_else(of_entry).map(Key::from_stored)
 }
 
 /// The HSCAN pattern for keys that start with `prefix`.
 pub fn pattern(prefix: &str) -> String {
-    let mut pattern = String::from(RECORD_PREFIX);
+    let mut pattern = String::from(KEY_PREFIX);
     for c in prefix.chars() {
         if matches!(c, '*' | '?' | '[' | ']' | '\\') {
             pattern.push('\\');
@@ -33,23 +42,52 @@ pub fn pattern(prefix: &str) -> String {
     pattern + "*"
 }
 
-/// A key's channel is this and its field. Unlike keys, channels span a server's databases.
+/// A channel's name is this and a field. Unlike keys, channels span a server's databases.
 pub fn channel_prefix(database: u32) -> String {
     format!("dlock:{database}:")
 }
 
-pub fn digits(mut version: Version) -> [u8; VERSION_DIGITS] {
-    let mut digits = [0; VERSION_DIGITS];
+pub fn digits(mut number: u64) -> [u8; DIGITS] {
+    let mut digits = [0; DIGITS];
     for digit in digits.iter_mut().rev() {
-        (*digit, version) = (b'0' + (version % 10) as u8, version / 10);
+        (*digit, number) = (b'0' + (number % 10) as u8, number / 10);
     }
     digits
 }
 
-pub fn decode(bytes: Vec<u8>) -> Result<Stored> {
-    let digits = bytes.get(..VERSION_DIGITS).filter(|digits| digits.iter().all(u8::is_ascii_digit));
-    let version = digits.and_then(|digits| str::from_utf8(digits).ok()?.parse().ok());
-    let version = version
-        .ok_or_else(|| Error::Corrupt("the stored record is damaged: it has no version".into()))?;
-    Ok(Stored { version, value: Bytes::from(bytes).slice(VERSION_DIGITS..) })
+/// Reads a position or a version.
+pub fn number(digits: &[u8; DIGITS]) -> Option<u64> {
+    let add = |sum, digit: &u8| digit.is_ascii_digit().then(|| sum * 10 + u64::from(digit - b'0'));
+    digits.iter().try_fold(0, add).filter(|&number| number < Read::END)
+}
+
+/// How the entry with this id starts.
+pub fn encode_id(id: &EntryId) -> [u8; ID_BYTES] {
+    let mut bytes = [b'e'; ID_BYTES];
+    bytes[1..=DIGITS].copy_from_slice(&digits(id.position));
+    bytes[1 + DIGITS..].copy_from_slice(&digits(id.version));
+    bytes
+}
+
+pub fn decode_entry(bytes: Vec<u8>) -> Option<Entry> {
+    let (position, rest) = bytes.strip_prefix(b"e")?.split_first_chunk()?;
+    let (position, version) = (number(position)?, number(rest.first_chunk()?)?);
+    let id = EntryId { position, version, ..EntryId::default() };
+    Some(Entry { id, content: Ok(Content::Claim(Bytes::from(bytes).slice(ID_BYTES..))) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn a_fuzzed_entry_is_refused_or_read_back() {
+        fuzz::bytes(vec![format!("e{:016}{:016}claim", 7, 9).into()], |bytes| {
+            if let Some(Entry { id, content }) = decode_entry(bytes.to_vec()) {
+                let Ok(Content::Claim(claim)) = content else { panic!("not a claim") };
+                assert_eq!([&encode_id(&id)[..], &claim].concat(), bytes);
+            }
+        });
+    }
 }

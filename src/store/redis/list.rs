@@ -1,4 +1,4 @@
-//! Walking over the records.
+//! Walking over the keys.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -7,21 +7,24 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use redis::cmd;
 
-use super::Shared;
+use super::batch::Batch;
 use super::connection::Connection;
 use super::layout::{self, HASH};
+use super::locate::Primary;
+use super::session::Session;
+use super::{MAX_BATCH, Shared};
 use crate::lock::{Error, Key, Result};
-use crate::store::Stored;
+use crate::store::{Action, Entry, Notify, Outcome, Read, Step};
 
 const PAGE_SIZE: usize = 500;
 
-type Entry = (Key, Result<Stored>);
+type Queue = (Key, Result<Vec<Entry>>);
 /// A name and a value.
 type Field = (Vec<u8>, Vec<u8>);
 
-struct Scan {
-    /// Its own, because a cursor means nothing to another server.
-    connection: Connection,
+/// A walk over the keys' own fields. It must stay on one connection, because a cursor means nothing
+/// to another server.
+pub struct Scan {
     pattern: String,
     /// None after the last page.
     cursor: Option<u64>,
@@ -29,29 +32,66 @@ struct Scan {
     seen: HashSet<Key>,
 }
 
-pub fn list(shared: Arc<Shared>, prefix: &str) -> BoxStream<'static, Result<Entry>> {
-    let pattern = layout::pattern(prefix);
-    let pages = async move {
-        let connection = shared.locator.primary().await?.connection;
-        let scan = Scan { connection, pattern, cursor: Some(0), seen: HashSet::new() };
-        Ok::<_, Error>(stream::try_unfold(scan, Scan::next_page))
-    };
-    let entries = |page: Vec<Entry>| stream::iter(page.into_iter().map(Ok));
-    stream::once(pages).try_flatten().map_ok(entries).try_flatten().boxed()
-}
-
 impl Scan {
-    async fn next_page(mut self) -> Result<Option<(Vec<Entry>, Self)>> {
+    pub fn new(prefix: &str) -> Self {
+        Self { pattern: layout::pattern(prefix), cursor: Some(0), seen: HashSet::new() }
+    }
+
+    /// Some keys, each with what its field holds.
+    pub async fn next_page(
+        &mut self,
+        connection: &mut Connection,
+    ) -> Result<Option<Vec<(Key, Vec<u8>)>>> {
         let Some(cursor) = self.cursor else { return Ok(None) };
         let mut command = cmd("HSCAN");
         command.arg(HASH).arg(cursor).arg("MATCH").arg(&self.pattern).arg("COUNT").arg(PAGE_SIZE);
-        let answer = self.connection.call_on_key(&command, None).await?;
-        let (cursor, fields): (u64, Vec<Field>) = self.connection.parse(answer)?;
+        let answer = connection.call_on_key(&command, None).await?;
+        let (cursor, fields): (u64, Vec<Field>) = connection.parse(answer)?;
         self.cursor = Some(cursor).filter(|&cursor| cursor != 0);
         let page = fields.into_iter().filter_map(|(field, stored)| {
-            let key = layout::key_of(&field).filter(|key| self.seen.insert(key.clone()))?;
-            Some((key, layout::decode(stored)))
+            Some((layout::key_of(&field).filter(|key| self.seen.insert(key.clone()))?, stored))
         });
-        Ok(Some((page.collect(), self)))
+        Ok(Some(page.collect()))
     }
+}
+
+pub fn list(shared: Arc<Shared>, prefix: &str) -> BoxStream<'static, Result<Queue>> {
+    let scan = Scan::new(prefix);
+    let pages = async move {
+        let Primary { connection, survey, .. } = shared.locator.primary().await?;
+        if survey.marker.is_some_and(|marker| marker.upgrading) {
+            // Opening a session upgrades the storage, or says why it may not.
+            Session::open(shared, false).await?;
+        }
+        Ok::<_, Error>(stream::try_unfold((scan, connection), |(mut scan, mut connection)| async {
+            let Some(page) = scan.next_page(&mut connection).await? else { return Ok(None) };
+            Ok(Some((read_queues(&mut connection, page).await?, (scan, connection))))
+        }))
+    };
+    let queues = |page: Vec<Queue>| stream::iter(page.into_iter().map(Ok));
+    stream::once(pages).try_flatten().map_ok(queues).try_flatten().boxed()
+}
+
+async fn read_queues(connection: &mut Connection, page: Vec<(Key, Vec<u8>)>) -> Result<Vec<Queue>> {
+    let (mut queues, mut reads) = (Vec::new(), Vec::new());
+    for (key, stored) in page {
+        match layout::decode_entry(stored) {
+            Some(only) => queues.push((key, Ok(vec![only]))),
+            None => reads.push(Step { key, action: Action::Read(Read::ALL), notify: Notify::No }),
+        }
+    }
+    for steps in reads.chunks(MAX_BATCH) {
+        let batch = Batch { steps, stamp: None, replication: "", replicas: 0, channel_prefix: "" };
+        let reply = batch.send(connection).await?.ok_or_else(|| connection.unexpected())?;
+        for (step, outcome) in steps.iter().zip(reply.outcomes) {
+            match outcome {
+                Ok(Outcome::Read(entries)) if !entries.is_empty() => {
+                    queues.push((step.key.clone(), Ok(entries)));
+                }
+                Ok(_emptied_since_the_scan) => {}
+                Err(error) => queues.push((step.key.clone(), Err(error))),
+            }
+        }
+    }
+    Ok(queues)
 }

@@ -8,7 +8,9 @@ use super::survey::{Server, Survey};
 use crate::lock::{Error, Instant, Result, Version};
 use crate::store::{DEFAULT_MAX_LEASE, PauseTimer};
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
+/// Its marker has the same fields, but each key had one record for all its claims.
+const OLD_FORMAT: u32 = 1;
 /// No lease is longer, so this pause is enough when the backend's own limit is unknown.
 pub const LEASE_LIMIT: Duration = DEFAULT_MAX_LEASE;
 const LEASE_LIMIT_MS: u64 = LEASE_LIMIT.as_millis() as u64;
@@ -16,6 +18,9 @@ const LEASE_LIMIT_MS: u64 = LEASE_LIMIT.as_millis() as u64;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Marker {
     format: u32,
+    /// Some keys may still have a record in format 1, so no step may be taken yet.
+    #[serde(default)]
+    pub upgrading: bool,
     pub storage_id: String,
     run_id: String,
     replication_id: String,
@@ -48,6 +53,8 @@ pub struct Viewpoint<'a> {
     pub wanted_max_lease: Option<Duration>,
     /// The user declares that nobody holds a lock.
     pub init: bool,
+    /// This process has converted every record of format 1 since the surveyed marker was written.
+    pub has_converted: bool,
     /// Never used before.
     pub new_id: &'a str,
     pub timer: &'a PauseTimer,
@@ -63,12 +70,13 @@ impl Marker {
         const DAMAGED: &str = "dlock's marker in Redis is damaged";
         let damaged = |_| Error::Corrupt(DAMAGED.into());
         let Header { format } = serde_json::from_slice(json).map_err(damaged)?;
-        if format != FORMAT {
+        if ![OLD_FORMAT, FORMAT].contains(&format) {
             return Err(Error::Corrupt(format!(
                 "dlock's data in Redis has format {format}, and this release reads format {FORMAT}"
             )));
         }
-        let marker: Self = serde_json::from_slice(json).map_err(damaged)?;
+        let mut marker: Self = serde_json::from_slice(json).map_err(damaged)?;
+        marker.upgrading |= format == OLD_FORMAT;
         let delays = marker.pause.iter().chain(&marker.lowering).map(|delay| delay.ms);
         let mut times = delays.chain([marker.max_lease_ms, marker.promised_ms]);
         // Tokens start from these numbers, and would never come down again.
@@ -116,7 +124,11 @@ impl Marker {
     /// The marker that the server should have.
     pub fn due(survey: &Survey, view: &Viewpoint) -> Self {
         let mut marker = match &survey.marker {
-            Some(marker) if marker.belongs_to(&survey.server) => marker.clone(),
+            Some(marker) if marker.belongs_to(&survey.server) => Self {
+                format: FORMAT,
+                upgrading: marker.upgrading && !view.has_converted,
+                ..marker.clone()
+            },
             _ => Self::new_epoch(survey, view),
         };
         marker.replication_id.clone_from(&survey.server.replication_id);
@@ -167,8 +179,11 @@ impl Marker {
         let was_granting = latest.is_some_and(|marker| marker.pause.is_none());
         let room = if was_granting && !pause_may_be_skipped { pause_ms * 1000 } else { 0 };
         let last_version = survey.version.max(view.highest_version);
+        // A hash that has lost only its marker may be in either format.
+        let has_remains = survey.version > 0 || !survey.stamp.is_empty();
         Self {
             format: FORMAT,
+            upgrading: survey.marker.as_ref().map_or(has_remains, |marker| marker.upgrading),
             storage_id: latest.map_or(view.new_id, |marker| &marker.storage_id).into(),
             run_id: survey.server.run_id.clone(),
             replication_id: survey.server.replication_id.clone(),

@@ -1,4 +1,4 @@
-//! Records in Redis or Valkey: standalone, behind Sentinel, or in a Cluster.
+//! Entries in Redis or Valkey: standalone, behind Sentinel, or in a Cluster.
 
 mod batch;
 mod connection;
@@ -8,11 +8,12 @@ mod layout;
 mod list;
 mod locate;
 mod marker;
+mod pool;
 mod safety;
-mod seat;
 mod session;
 mod survey;
 mod tls;
+mod upgrade;
 mod url;
 
 use std::sync::Arc;
@@ -22,14 +23,14 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 use parking_lot::Mutex;
-use tokio_util::task::AbortOnDropHandle;
 
 use self::locate::Locator;
 use self::marker::{LEASE_LIMIT, Marker};
-use self::seat::Seat;
+use self::pool::Pool;
 use self::url::Target;
 use super::{
-    Change, ChangeSink, Config, Feed, Health, Outcome, PauseTimer, RecordStore, Shape, Step, Stored,
+    Answer, Change, ChangeSink, Config, Entry, Feed, Health, Interest, PauseTimer, Shape, Step,
+    Store,
 };
 use crate::lock::{Error, Instant, Key, MIN_LEASE, Result};
 
@@ -37,12 +38,9 @@ use crate::lock::{Error, Instant, Key, MIN_LEASE, Result};
 const LANES: usize = 2;
 /// Lua passes at most 8,000 arguments to a command.
 const MAX_BATCH: usize = 256;
-const MAX_RECORD_BYTES: usize = 900 * 1024;
-/// After this long without an answer, a health check tries a fresh connection.
-const IDLE_SESSION_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The store at a `redis://`, `redis+sentinel://` or `redis+cluster://` URL. It connects when used.
-pub fn open(config: &Config) -> Result<Arc<dyn RecordStore>> {
+pub fn open(config: &Config) -> Result<Arc<dyn Store>> {
     if config.max_lease.is_some_and(|limit| !(MIN_LEASE..=LEASE_LIMIT).contains(&limit)) {
         return Err(Error::Invalid(format!(
             "on Redis, which can lose the setting itself, maxLeaseDuration must be from \
@@ -50,8 +48,9 @@ pub fn open(config: &Config) -> Result<Arc<dyn RecordStore>> {
         )));
     }
     let target = Target::parse(config.url.expose())?;
-    let shared = Shared {
-        channel_prefix: layout::channel_prefix(target.database),
+    let shared = Arc::new(Shared {
+        feed: feed::Feed::new(target.database),
+        upgrades: config.upgrades,
         locator: Locator::new(target, config.tls.clone()),
         configured_max_lease: config.max_lease,
         configured_epoch: AtomicU64::new(0),
@@ -59,14 +58,8 @@ pub fn open(config: &Config) -> Result<Arc<dyn RecordStore>> {
         remembered: Mutex::default(),
         highest_version: AtomicU64::new(0),
         timer: PauseTimer::default(),
-        feed: feed::Feed::default(),
-    };
-    Ok(Arc::new(Redis {
-        shared: Arc::new(shared),
-        lanes: Default::default(),
-        spare: Default::default(),
-        listener: Mutex::default(),
-    }))
+    });
+    Ok(Arc::new(Redis { pool: Pool::new(shared.clone()), shared }))
 }
 
 /// The locks that other programs take there with `SET NX`.
@@ -76,16 +69,13 @@ pub fn foreign(config: &Config) -> Result<Arc<dyn super::ForeignLocks>> {
 
 struct Redis {
     shared: Arc<Shared>,
-    lanes: [tokio::sync::Mutex<Seat>; LANES],
-    /// For all but exchanges.
-    spare: tokio::sync::Mutex<Seat>,
-    listener: Mutex<Option<AbortOnDropHandle<()>>>,
+    pool: Pool,
 }
 
 /// What outlives any one connection.
 struct Shared {
     locator: Locator,
-    channel_prefix: String,
+    upgrades: bool,
     configured_max_lease: Option<Duration>,
     /// The last epoch in which the configured limit was in force.
     configured_epoch: AtomicU64,
@@ -125,12 +115,14 @@ impl Shared {
 }
 
 #[async_trait]
-impl RecordStore for Redis {
+impl Store for Redis {
     fn shape(&self) -> Shape {
         Shape {
             lanes: LANES,
             max_batch: MAX_BATCH,
-            max_record_bytes: MAX_RECORD_BYTES,
+            max_positions: MAX_BATCH,
+            reads_head: true,
+            fixed_order: None,
             feed: Feed::Hints,
         }
     }
@@ -139,10 +131,9 @@ impl RecordStore for Redis {
         self.shared.feed.sink.get_or_init(|| sink);
     }
 
-    fn set_interest(&self, key: &Key, interested: bool) {
-        if self.shared.feed.set_interest(key, interested) {
-            let task = tokio::spawn(feed::run(self.shared.clone()));
-            *self.listener.lock() = Some(AbortOnDropHandle::new(task));
+    fn set_interest(&self, key: &Key, interest: Interest) {
+        if self.shared.feed.set_interest(key, interest) {
+            self.pool.listen();
         }
     }
 
@@ -151,43 +142,20 @@ impl RecordStore for Redis {
             if let Some(limit) = self.shared.max_lease() {
                 return Ok(limit);
             }
-            let mut spare = self.spare.lock().await;
-            if self.shared.max_lease().is_none() {
-                spare.idle = Some(spare.take(&self.shared).await?);
-            }
+            self.pool.connect().await?;
         }
     }
 
-    async fn exchange(&self, lane: usize, steps: &[Step]) -> Result<Vec<Result<Outcome>>> {
-        let mut seat = self.lanes[lane].lock().await;
-        // So that a program which takes one lock connects once.
-        if seat.first_use() {
-            seat.idle = self.spare.try_lock().ok().and_then(|mut spare| spare.idle.take());
-        }
-        let mut session = seat.take(&self.shared).await?;
-        let outcomes = session.exchange(steps).await?;
-        seat.idle = Some(session);
-        Ok(outcomes)
+    async fn exchange(&self, _lane: usize, steps: &[Step]) -> Result<Answer> {
+        self.pool.exchange(steps).await
     }
 
-    fn list(&self, prefix: &str) -> BoxStream<'static, Result<(Key, Result<Stored>)>> {
+    fn list(&self, prefix: &str) -> BoxStream<'static, Result<(Key, Result<Vec<Entry>>)>> {
         list::list(self.shared.clone(), prefix)
     }
 
     async fn health(&self) -> Result<Health> {
-        let mut spare = self.spare.lock().await;
-        // An idle connection may have died long ago, which says nothing of the server now.
-        if let Some(mut session) = spare.idle.take()
-            && let Ok(Ok(health)) =
-                tokio::time::timeout(IDLE_SESSION_TIMEOUT, session.health()).await
-        {
-            spare.idle = Some(session);
-            return Ok(health);
-        }
-        let mut session = spare.take(&self.shared).await?;
-        let health = session.health().await?;
-        spare.idle = Some(session);
-        Ok(health)
+        self.pool.health().await
     }
 
     async fn init(&self) -> Result<()> {

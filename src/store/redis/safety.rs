@@ -1,10 +1,20 @@
 //! Which set-ups are refused, what each must prove after a batch, and what it cannot prove.
 
-use super::batch::Proof;
 use super::connection::{refused, unreachable};
 use super::survey::Server;
 use super::url::{Address, Target};
 use crate::lock::{Result, printable};
+
+/// What shows, after a batch, that the server was still the primary.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Proof {
+    /// Nothing can take its place.
+    Unneeded,
+    /// This many replicas acknowledge the batch.
+    Replicas(u32),
+    /// Those who elect primaries say so.
+    Witnesses,
+}
 
 pub fn check(address: &Address, server: &Server) -> Result<()> {
     if !server.is_primary {

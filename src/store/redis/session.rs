@@ -7,25 +7,25 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use redis::{Cmd, Value, cmd};
+use redis::cmd;
 
 use super::Shared;
-use super::batch::{Batch, Proof};
+use super::batch::Batch;
 use super::connection::{Connection, refused, unreachable};
 use super::layout::{self, HASH};
 use super::locate::witness::{self, Witness};
 use super::locate::{Primary, in_time};
 use super::marker::{Marker, Viewpoint};
-use super::safety;
+use super::safety::{self, Proof};
 use super::survey::{Server, Survey};
+use super::upgrade;
 use crate::host::now;
 use crate::lock::{Error, Instant, Result};
-use crate::store::{Health, Outcome, Step, Written};
+use crate::store::{Answer, Epoch, Health, Step, needs_upgrade};
 
 /// How often a server without replicas is checked for one. Within this time, none can attach,
 /// synchronize and be promoted.
 const LONE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
-const ACKNOWLEDGE_TIMEOUT_MS: u64 = 1000;
 /// Each try at a raise changes the marker, which every other connection must then read again.
 const RAISE_INTERVAL: Duration = Duration::from_secs(5);
 /// Each try fails only because another process has just changed the marker.
@@ -35,12 +35,14 @@ const MAX_EPOCH_START: u64 = (1 << 53) - 100_000_000_000_000;
 
 pub struct Session {
     shared: Arc<Shared>,
-    connection: Connection,
+    pub connection: Connection,
     witnesses: Vec<Witness>,
     server: Server,
     replication: String,
     stamp: String,
     marker: Marker,
+    /// The stamp under which this session converted every record of format 1, if it did.
+    converted_under: Option<String>,
     /// When the replication state was last asked for, and found unchanged.
     checked: Instant,
     pause_ends: Option<Instant>,
@@ -60,12 +62,13 @@ impl Session {
             replication: String::new(),
             stamp: String::new(),
             marker: Marker::default(),
+            converted_under: None,
             checked,
             pause_ends: None,
             next_change: None,
         };
         in_time(&address, session.settle(survey, init)).await?;
-        session.shared.feed.follow(&address);
+        session.finish_upgrade().await?;
         Ok(session)
     }
 
@@ -74,24 +77,42 @@ impl Session {
         self.connection.was_closed() || self.witnesses.iter_mut().any(|w| w.connection.was_closed())
     }
 
-    pub async fn exchange(&mut self, steps: &[Step]) -> Result<Vec<Result<Outcome>>> {
+    pub async fn exchange(&mut self, steps: &[Step]) -> Result<Answer> {
         if self.next_change.is_some_and(|due| due <= now()) {
             self.review().await?;
         }
         for _ in 0..TRIES {
-            if let Some(outcomes) = self.try_batch(steps).await? {
-                return Ok(outcomes);
+            if let Some(answer) = self.try_batch(steps).await? {
+                return Ok(answer);
             }
             self.review().await?;
         }
         Err(self.unsettled())
     }
 
-    /// Reads the marker afresh, and brings it up to date.
     async fn review(&mut self) -> Result<()> {
+        self.refresh_marker().await?;
+        self.finish_upgrade().await
+    }
+
+    /// Reads the marker afresh, and brings it up to date.
+    async fn refresh_marker(&mut self) -> Result<()> {
         let survey = Survey::take(&mut self.connection).await?;
         witness::confirm(&mut self.witnesses).await?;
         self.settle(survey, false).await
+    }
+
+    /// Converts the records of format 1, if the marker says that some may be left.
+    async fn finish_upgrade(&mut self) -> Result<()> {
+        for _ in 0..TRIES {
+            if !self.marker.upgrading {
+                return Ok(());
+            }
+            let is_done = upgrade::convert_records(&mut self.connection, &self.stamp).await?;
+            self.converted_under = is_done.then(|| self.stamp.clone());
+            in_time(&self.connection.address.clone(), self.refresh_marker()).await?;
+        }
+        Err(self.unsettled())
     }
 
     pub async fn health(&mut self) -> Result<Health> {
@@ -115,46 +136,30 @@ impl Session {
     }
 
     /// None, with nothing done, if the marker or the server has changed.
-    async fn try_batch(&mut self, steps: &[Step]) -> Result<Option<Vec<Result<Outcome>>>> {
+    async fn try_batch(&mut self, steps: &[Step]) -> Result<Option<Answer>> {
         let target = &self.shared.locator.target;
         let proof = safety::proof(target, self.witnesses.len(), self.marker.replicas);
         let sent = now();
         let check = proof != Proof::Unneeded
             || self.marker.replicas > 0
             || sent - self.checked > LONE_CHECK_INTERVAL;
-        let batch = Batch {
-            steps,
-            stamp: &self.stamp,
-            replication: if check { &self.replication } else { "" },
-            proof,
-            channel_prefix: &self.shared.channel_prefix,
-            paused_for: self.pause_ends.map(|ends| ends - sent),
-            written: Written {
-                version: 0,
-                epoch_start: self.marker.epoch_start,
-                max_lease: self.marker.max_lease(),
-            },
-        };
         let replicas = if let Proof::Replicas(needed) = proof { needed } else { 0 };
         // With too few replicas the write could never be confirmed, so it is not made.
         if self.server.online_replicas < replicas {
             let online = Survey::take(&mut self.connection).await?.server.online_replicas;
             return if online < replicas { Err(self.short_of(online, replicas)) } else { Ok(None) };
         }
-        let connection = &mut self.connection;
-        let (mut answer, mut acks) = call(connection, &batch.command(false), replicas).await?;
-        if matches!(&answer, Value::ServerError(error) if error.code() == "NOSCRIPT") {
-            (answer, acks) = call(connection, &batch.command(true), replicas).await?;
-        }
-        let answer = match answer {
-            Value::Nil => return Ok(None),
-            Value::ServerError(_) => connection.parse(answer)?,
-            answer => answer,
+        let batch = Batch {
+            steps,
+            stamp: Some(&self.stamp),
+            replication: if check { &self.replication } else { "" },
+            replicas,
+            channel_prefix: &self.shared.feed.channel_prefix,
         };
-        let (version, outcomes) = batch.outcomes(answer).ok_or_else(|| connection.unexpected())?;
-        self.shared.highest_version.fetch_max(version, Ordering::Relaxed);
-        if acks < replicas {
-            return Err(self.short_of(acks, replicas));
+        let Some(reply) = batch.send(&mut self.connection).await? else { return Ok(None) };
+        self.shared.highest_version.fetch_max(reply.last_version, Ordering::Relaxed);
+        if reply.acks < replicas {
+            return Err(self.short_of(reply.acks, replicas));
         }
         // Not beside the batch but after it, or a read could show what a deposed primary was told.
         if !self.witnesses.is_empty() {
@@ -165,7 +170,12 @@ impl Session {
         } else if now() - self.checked > 2 * LONE_CHECK_INTERVAL {
             self.check_after_stall().await?;
         }
-        Ok(Some(outcomes))
+        let epoch = Epoch {
+            start: self.marker.epoch_start,
+            paused_for: self.pause_ends.map(|ends| ends - sent),
+            max_lease: self.marker.max_lease(),
+        };
+        Ok(Some(Answer { epoch, outcomes: reply.outcomes }))
     }
 
     /// An unchecked batch that was held up may have reached a server that had changed meanwhile.
@@ -208,11 +218,15 @@ impl Session {
                 _ => shared.configured_max_lease,
             },
             init,
+            has_converted: self.converted_under.as_ref() == Some(&survey.stamp),
             new_id: &new_id(),
             timer: &shared.timer,
             now: now(),
         };
         let marker = Marker::due(survey, &view);
+        if marker.upgrading && !shared.upgrades {
+            return Err(needs_upgrade());
+        }
         if marker.version_floor(survey) > MAX_EPOCH_START {
             return Err(refused(&self.connection.address, "has a clock that is centuries ahead"));
         }
@@ -254,7 +268,7 @@ impl Session {
         let mut command = cmd("EVAL");
         command.arg(include_str!("mark.lua")).arg(1).arg(HASH).arg(&survey.stamp).arg(&stamp);
         command.arg(new.encode()).arg(&layout::digits(new.version_floor(survey)));
-        let (answer, acks) = call(&mut self.connection, &command, replicas).await?;
+        let (answer, acks) = self.connection.call_and_wait(&command, replicas).await?;
         let swapped: bool = self.connection.parse(answer)?;
         if swapped {
             survey.stamp = stamp;
@@ -273,13 +287,6 @@ impl Session {
     fn unsettled(&self) -> Error {
         unreachable(&self.connection.address, "keeps changing its marker or its replicas")
     }
-}
-
-/// A command's answer, and how many replicas have its writes, in one round trip.
-async fn call(connection: &mut Connection, command: &Cmd, replicas: u32) -> Result<(Value, u32)> {
-    let wait = (replicas > 0).then(|| cmd("WAIT").arg(replicas).arg(ACKNOWLEDGE_TIMEOUT_MS).take());
-    let answer = connection.call_on_key(command, wait.as_ref()).await?;
-    Ok((answer, if wait.is_some() { connection.receive_as().await? } else { 0 }))
 }
 
 fn new_id() -> String {

@@ -9,6 +9,7 @@ struct Story {
     timer: PauseTimer,
     now: Instant,
     looks: u32,
+    has_converted: bool,
 }
 
 impl Story {
@@ -27,6 +28,7 @@ impl Story {
             highest_version: 0,
             wanted_max_lease: wanted.map(Duration::from_secs),
             init,
+            has_converted: self.has_converted,
             new_id: &self.looks.to_string(),
             timer: &self.timer,
             now: self.now,
@@ -99,8 +101,25 @@ fn a_lowered_limit_shortens_the_pause_only_when_older_leases_have_run_out() {
 }
 
 #[test]
+fn an_upgrade_keeps_the_epoch_and_is_not_ended_by_work_that_a_promotion_may_have_lost() {
+    let mut story = Story::prepared(5);
+    let current = story.remembered.clone().unwrap();
+    let old = Marker { format: OLD_FORMAT, ..current.clone() };
+    story.survey.marker = Some(Marker::decode(old.encode().as_bytes()).unwrap());
+    assert_eq!(story.pause_after(0), None);
+    assert_eq!(story.survey.marker, Some(Marker { upgrading: true, ..current }));
+
+    story.has_converted = true;
+    story.promote("b");
+    for upgrading in [true, false] {
+        story.pause_after(0);
+        assert_eq!(story.remembered.as_ref().unwrap().upgrading, upgrading);
+    }
+}
+
+#[test]
 fn a_newer_or_damaged_marker_is_an_error() {
-    for (json, fault) in [(r#"{"format":2}"#, "format 2"), (r#"{"format":1}"#, "damaged")] {
+    for (json, fault) in [(r#"{"format":3}"#, "format 3"), (r#"{"format":2}"#, "damaged")] {
         assert!(Marker::decode(json.as_bytes()).unwrap_err().to_string().contains(fault));
     }
 }
@@ -117,7 +136,7 @@ fn a_replica_with_a_slow_clock_leaves_room_for_the_versions_that_it_missed() {
 #[test]
 fn a_fuzzed_marker_is_refused_or_can_be_used_and_read_back() {
     let sample = serde_json::json!({
-        "format": 1, "storage_id": "s", "run_id": "", "replication_id": "", "epoch_start": 5,
+        "format": 2, "upgrading": false, "storage_id": "s", "run_id": "", "replication_id": "", "epoch_start": 5,
         "first_use": false, "max_lease_ms": 5000, "promised_ms": 9000, "replicas": 1,
         "pause": {"id": "p", "ms": 5000}, "lowering": {"id": "l", "ms": 9000},
     });
@@ -137,6 +156,7 @@ fn a_fuzzed_marker_is_refused_or_can_be_used_and_read_back() {
                 highest_version: 0,
                 wanted_max_lease: None,
                 init: false,
+                has_converted: false,
                 new_id: "new",
                 timer: &PauseTimer::default(),
                 now: Instant::default(),

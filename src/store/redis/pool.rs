@@ -1,0 +1,227 @@
+//! A process's sessions: one that also carries its subscriptions, and a second while it is busy.
+//!
+//! A caller takes a session out, and puts it back only after a success. So a session whose last use
+//! failed or was cancelled is never used again.
+
+use std::future::poll_fn;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures::FutureExt;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{MissedTickBehavior, interval_at, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Shared;
+use super::locate::in_time;
+use super::session::Session;
+use crate::host::now;
+use crate::lock::{Error, Instant, Result};
+use crate::store::{Answer, Change, Health, Step};
+
+/// A process is busy once this many exchanges find the first session in use within [`BUSY_PERIOD`].
+const BUSY_COLLISIONS: u32 = 32;
+/// Also the least time between two tries to open the second session.
+const BUSY_PERIOD: Duration = Duration::from_secs(2);
+/// How often unused channels, and an unused second session, are given up.
+const TIDY_INTERVAL: Duration = Duration::from_secs(3);
+/// After this long without an answer, a health check tries a fresh connection.
+const IDLE_SESSION_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Connecting has a task of its own, so that it outlasts a caller who is less patient.
+type Opening = AbortOnDropHandle<Result<Session>>;
+
+pub struct Pool {
+    sessions: Arc<Sessions>,
+    /// It runs [`Sessions::tend`], once there is a subscription or a second session.
+    task: OnceLock<AbortOnDropHandle<()>>,
+}
+
+struct Sessions {
+    shared: Arc<Shared>,
+    /// Whoever holds this may use the first session.
+    turn: tokio::sync::Mutex<Option<Opening>>,
+    /// The first session, while no caller has it.
+    idle: Mutex<Option<Box<Session>>>,
+    second: tokio::sync::Mutex<Second>,
+    wake_task: Notify,
+}
+
+#[derive(Default)]
+struct Second {
+    idle: Option<Box<Session>>,
+    opening: Option<Opening>,
+    used_since_tidy: bool,
+    collisions: u32,
+    period_ends: Instant,
+}
+
+impl Pool {
+    pub fn new(shared: Arc<Shared>) -> Self {
+        let sessions = Sessions {
+            shared,
+            turn: Default::default(),
+            idle: Default::default(),
+            second: Default::default(),
+            wake_task: Notify::new(),
+        };
+        Self { sessions: Arc::new(sessions), task: OnceLock::new() }
+    }
+
+    /// Has the subscriptions brought up to date, and heard from then on.
+    pub fn listen(&self) {
+        self.start_task();
+        self.sessions.wake_task.notify_one();
+    }
+
+    fn start_task(&self) {
+        self.task
+            .get_or_init(|| AbortOnDropHandle::new(tokio::spawn(self.sessions.clone().tend())));
+    }
+
+    pub async fn connect(&self) -> Result<()> {
+        let mut turn = self.sessions.turn.lock().await;
+        self.sessions.put_back(self.sessions.take(&mut turn).await?);
+        Ok(())
+    }
+
+    pub async fn exchange(&self, steps: &[Step]) -> Result<Answer> {
+        let sessions = &self.sessions;
+        let mut turn = match sessions.turn.try_lock() {
+            Ok(turn) => turn,
+            Err(_) => {
+                if let Ok(mut second) = sessions.second.try_lock()
+                    && let Some(mut session) = second.take(&sessions.shared)
+                {
+                    self.start_task();
+                    let answer = session.exchange(steps).await?;
+                    second.idle = Some(session);
+                    return Ok(answer);
+                }
+                sessions.turn.lock().await
+            }
+        };
+        let mut session = sessions.take(&mut turn).await?;
+        let answer = session.exchange(steps).await?;
+        sessions.put_back(session);
+        Ok(answer)
+    }
+
+    pub async fn health(&self) -> Result<Health> {
+        let sessions = &self.sessions;
+        let mut turn = sessions.turn.lock().await;
+        // An idle connection may have died long ago, which says nothing of the server now.
+        if let Some(mut session) = sessions.take_idle()
+            && let Ok(Ok(health)) = timeout(IDLE_SESSION_TIMEOUT, session.health()).await
+        {
+            sessions.put_back(session);
+            return Ok(health);
+        }
+        let mut session = sessions.take(&mut turn).await?;
+        let health = in_time(&session.connection.address.clone(), session.health()).await?;
+        sessions.put_back(session);
+        Ok(health)
+    }
+}
+
+impl Sessions {
+    fn take_idle(&self) -> Option<Box<Session>> {
+        let mut session = self.idle.lock().take()?;
+        // Under a steady load, the task never finds the session idle.
+        self.shared.feed.update_subscriptions(&mut session.connection);
+        (!session.was_closed()).then_some(session)
+    }
+
+    async fn take(&self, opening: &mut Option<Opening>) -> Result<Box<Session>> {
+        if let Some(session) = self.take_idle() {
+            return Ok(session);
+        }
+        // Whatever ended the first session has probably ended the second too.
+        if let Ok(mut second) = self.second.try_lock() {
+            (second.idle, second.opening) = (None, None);
+        }
+        let opened = opening.get_or_insert_with(|| open(&self.shared)).await;
+        *opening = None;
+        let stopped = |error| Error::Unreachable(format!("connecting to Redis stopped: {error}"));
+        let mut session = Box::new(opened.map_err(stopped)??);
+        let shared = self.shared.clone();
+        shared.feed.restart();
+        session.connection.hear_messages(Box::new(move |kind, parts| {
+            shared.feed.change(kind, parts).into_iter().for_each(|c| shared.feed.report(c));
+        }));
+        Ok(session)
+    }
+
+    fn put_back(&self, session: Box<Session>) {
+        *self.idle.lock() = Some(session);
+        if self.shared.feed.is_in_use() {
+            self.wake_task.notify_one();
+        }
+    }
+
+    /// Reads messages while the first session is idle, and gives up what is no longer used.
+    async fn tend(self: Arc<Self>) {
+        let mut tidy = interval_at(tokio::time::Instant::now() + TIDY_INTERVAL, TIDY_INTERVAL);
+        tidy.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                // The engine then reads its keys, which connects again.
+                () = poll_fn(|cx| self.poll_closed(cx)) => self.shared.feed.report(Change::Resync),
+                () = self.wake_task.notified() => {}
+                _ = tidy.tick() => {
+                    self.shared.feed.leave_idle_keys();
+                    if let Ok(mut second) = self.second.try_lock()
+                        && !std::mem::take(&mut second.used_since_tidy)
+                    {
+                        second.idle = None;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Drives the idle session's subscriptions. It is ready when they are lost.
+    fn poll_closed(&self, cx: &mut Context) -> Poll<()> {
+        let (feed, mut idle) = (&self.shared.feed, self.idle.lock());
+        let Some(session) = idle.as_mut().filter(|_| feed.is_in_use()) else {
+            return Poll::Pending;
+        };
+        // The first poll may bring the answer that allows subscriptions, and the second sends them.
+        if session.connection.poll_closed(cx).is_pending() {
+            feed.update_subscriptions(&mut session.connection);
+            std::task::ready!(session.connection.poll_closed(cx));
+        }
+        *idle = None;
+        Poll::Ready(())
+    }
+}
+
+impl Second {
+    /// The second session, if it is open. Nobody waits for it, since the server may have no
+    /// connection to spare.
+    fn take(&mut self, shared: &Arc<Shared>) -> Option<Box<Session>> {
+        self.used_since_tidy = true;
+        if let Some(opened) = self.opening.take_if(|opening| opening.is_finished()) {
+            self.idle = opened.now_or_never().and_then(|opened| opened.ok()?.ok()).map(Box::new);
+        }
+        if let Some(mut session) = self.idle.take()
+            && !session.was_closed()
+        {
+            return Some(session);
+        }
+        if self.period_ends < now() {
+            (self.collisions, self.period_ends) = (0, now() + BUSY_PERIOD);
+        }
+        self.collisions += 1;
+        if self.collisions == BUSY_COLLISIONS {
+            self.opening.get_or_insert_with(|| open(shared));
+        }
+        None
+    }
+}
+
+fn open(shared: &Arc<Shared>) -> Opening {
+    AbortOnDropHandle::new(tokio::spawn(Session::open(shared.clone(), false)))
+}
