@@ -3,8 +3,9 @@
 use std::fs;
 
 use dlock::Error;
-use dlock::store::{Config, Tls};
+use dlock::store::{Change, Config, Interest, Outcome, Tls};
 use futures::TryStreamExt;
+use tokio::time::timeout;
 
 use crate::rig::*;
 use crate::support::{TestCa, env, eventually, free_port};
@@ -23,7 +24,7 @@ async fn a_wrong_or_missing_password_is_refused_and_not_shown() {
     let why = refusal(&config(&url(":sesame@"))).await;
     assert!(why.contains("password") && !why.contains("sesame"), "{why}");
     assert!(refusal(&config(&url(""))).await.contains("needs a password"));
-    written(&prepare(&format!("{}\r\n", url(":p%40ss%2Fword@"))).await, grant("a")).await;
+    written(&prepare(&format!("{}\r\n", url(":p%40ss%2Fword@"))).await, append("a")).await;
 }
 
 #[tokio::test]
@@ -35,11 +36,39 @@ async fn the_documented_rights_are_enough_and_a_missing_one_is_named() {
     let url = format!("redis://dlock:PASSWORD@{}/1", server.address());
     let store = prepare(&url).await;
     contend(&url).await;
+    let mut heard = changes(&store);
+    store.set_interest(&key("a"), Interest::Key);
+    assert_eq!(timeout(PATIENCE, heard.recv()).await, Ok(Some(Change::Touched(key("a")))));
+    written(&store, append("a")).await;
+    written(&store, append("a")).await;
     store.list("").try_collect::<Vec<_>>().await.unwrap();
     assert_eq!(ask::<Vec<redis::Value>>(&server, "ACL LOG").await, []);
 
     tell(&server, "ACL SETUSER dlock -info").await;
     assert!(refusal(&config(&url)).await.contains("'info'"));
+}
+
+#[tokio::test]
+async fn locks_work_without_channel_rights_and_without_resp3() {
+    let no_channels = start(&[]).await;
+    tell(&no_channels, "ACL SETUSER default resetchannels").await;
+    for server in [no_channels, start(&["--rename-command", "HELLO", ""]).await] {
+        let store = prepare(&server.url()).await;
+        store.set_interest(&key("a"), Interest::Key);
+        for count in 1..=3 {
+            written(&store, append("a")).await;
+            let found = send(&store, read("a")).await.unwrap();
+            assert!(matches!(found, Outcome::Read(entries) if entries.len() == count));
+        }
+        let holder = hold(&server.url()).await;
+        let release = async {
+            let waits = async || entries(&store, "job").await.len() == 2;
+            eventually("the waiter to join", PATIENCE, waits).await;
+            holder.release().await.unwrap();
+        };
+        let url = server.url();
+        assert!(tokio::join!(hold(&url), release).0.is_held());
+    }
 }
 
 #[tokio::test]

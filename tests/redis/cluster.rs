@@ -1,11 +1,10 @@
 //! Redis Cluster: failover, and migration of dlock's slot.
 
-use dlock::store::Step;
 use futures::TryStreamExt;
 use futures::future::join_all;
 
 use crate::rig::*;
-use crate::support::{Server, eventually, free_port};
+use crate::support::{Server, free_port};
 
 /// Three primaries, of which the first has dlock's slot, and that one's replica.
 struct Nodes {
@@ -55,7 +54,7 @@ async fn a_lagging_replica_replaces_a_dead_primary() {
     let old = hold(&nodes.url).await;
     nodes.servers[0].kill();
     succeed(&nodes.url, &old).await;
-    written(&store, grant("a")).await;
+    written(&store, append("a")).await;
 
     let error = open(&nodes.servers[1].url()).health().await.unwrap_err();
     assert!(error.to_string().contains("redis+cluster://"), "{error}");
@@ -65,19 +64,21 @@ async fn a_lagging_replica_replaces_a_dead_primary() {
 async fn a_primary_confirms_nothing_without_the_word_of_another() {
     let mut nodes = Nodes::start().await;
     let store = prepare(&nodes.url).await;
-    written(&store, grant("a")).await;
+    written(&store, append("a")).await;
     nodes.servers[1].kill();
     nodes.servers[2].kill();
-    assert!(send(&store, grant("b")).await.is_err());
+    assert!(send(&store, read("a")).await.is_err());
+    assert!(send(&store, append("b")).await.is_err());
     assert!(store.health().await.is_err());
 }
 
 #[tokio::test]
-async fn records_are_renewed_at_every_stage_of_a_slot_migration() {
+async fn entries_are_renewed_at_every_stage_of_a_slot_migration() {
     let Nodes { servers, ids, url } = Nodes::start().await;
     let store = prepare(&url).await;
     let slot: u16 = ask(&servers[0], "CLUSTER KEYSLOT dlock:store").await;
-    let mut version = written(&store, grant("{a}")).await.version;
+    written(&store, append("{a}")).await;
+    let mut id = written(&store, append("{a}")).await;
     let stages = [
         (1, format!("CLUSTER SETSLOT {slot} IMPORTING {}", ids[0])),
         (0, format!("CLUSTER SETSLOT {slot} MIGRATING {}", ids[1])),
@@ -88,15 +89,14 @@ async fn records_are_renewed_at_every_stage_of_a_slot_migration() {
     for (stage, (node, command)) in stages.iter().enumerate() {
         tell(&servers[*node], command).await;
         // A try that fails may have written all the same, so let a read take the reconnection.
-        let read = async || store.exchange(0, &[Step::Read(key("{a}"))]).await;
         for server in servers.iter().filter(|_| stage == 3) {
             until_says(server, "CLUSTER NODES", &format!(" 0 {slot}")).await;
         }
-        eventually("a read", PATIENCE, read).await;
-        let renewed = written(&store, write("{a}", Some(version))).await.version;
-        assert!(renewed > version);
-        version = renewed;
-        written(&store, write(&format!("{{{stage}}}"), None)).await;
+        assert_eq!(entries(&store, "{a}").await.len(), 2);
+        let renewed = written(&store, update("{a}", &id)).await;
+        assert!(renewed.version > id.version);
+        id = renewed;
+        written(&store, append(&format!("{{{stage}}}"))).await;
         assert_eq!(store.list("{").try_collect::<Vec<_>>().await.unwrap().len(), stage + 2);
     }
 }

@@ -1,11 +1,9 @@
 //! One server that loses data, or might.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use dlock::Error;
-use dlock::store::{Change, Config};
+use dlock::store::{Change, Config, Epoch};
 
 use crate::rig::*;
 use crate::support::{Clock, Kind, Server, eventually};
@@ -27,17 +25,14 @@ async fn a_restart_with_no_data_pauses_for_30_seconds_and_tokens_rise() {
 async fn a_flush_begins_an_epoch_that_init_does_not_cut_short() {
     let server = start(&[]).await;
     let store = prepare(&server.url()).await;
-    let resynced = Arc::new(AtomicBool::new(false));
-    let seen = resynced.clone();
-    store.report_to(Arc::new(move |change| {
-        seen.fetch_or(matches!(change, Change::Resync), Ordering::Relaxed);
-    }));
-    let (before, storage_id) = (written(&store, grant("a")).await, health(&store).await.storage_id);
+    let mut heard = changes(&store);
+    let (before, storage_id) =
+        (written(&store, append("a")).await, health(&store).await.storage_id);
     tell(&server, "FLUSHALL").await;
     assert!(pause(&store).await > LEASE);
-    assert!(resynced.load(Ordering::Relaxed));
-    let after = written(&store, write("a", None)).await;
-    assert!(before.version < after.epoch_start && after.epoch_start < after.version);
+    assert_eq!(heard.try_recv(), Ok(Change::Resync));
+    let (after, start) = (written(&store, append("a")).await, epoch(&store).await.start);
+    assert!(before.position < start && start < after.position);
 
     open(&server.url()).init().await.unwrap();
     let health = health(&store).await;
@@ -49,15 +44,15 @@ async fn a_flush_begins_an_epoch_that_init_does_not_cut_short() {
 async fn an_old_snapshot_is_not_trusted_even_for_the_longest_lease() {
     let mut server = start(&[]).await;
     let store = prepare(&server.url()).await;
-    let survivor = written(&store, grant("survivor")).await;
+    let survivor = written(&store, append("survivor")).await;
     tell(&server, "SAVE").await;
     let raised = open_with_limit(&server.url(), Duration::from_secs(30));
-    let lost = written(&raised, grant("lost")).await;
+    let lost = written(&raised, append("lost")).await;
     server.restart().await;
     let newcomer = open(&server.url());
     assert!(pause(&newcomer).await > LEASE);
-    let renewed = written(&newcomer, write("survivor", Some(survivor.version))).await;
-    assert!(renewed.epoch_start > lost.version);
+    written(&newcomer, update("survivor", &survivor)).await;
+    assert!(epoch(&newcomer).await.start > lost.position);
 }
 
 #[tokio::test]
@@ -66,7 +61,8 @@ async fn init_ends_the_pause_of_a_client_that_came_first() {
     let early = open(&server.url());
     pause(&early).await;
     prepare(&server.url()).await;
-    assert_eq!(written(&early, grant("a")).await.max_lease, LEASE);
+    let Epoch { paused_for, max_lease, .. } = epoch(&early).await;
+    assert_eq!((paused_for, max_lease), (None, LEASE));
 }
 
 #[tokio::test]
@@ -75,7 +71,7 @@ async fn the_longest_lease_binds_every_client_and_is_at_most_30_seconds() {
     let (first, other) = (prepare(&server.url()).await, open(&server.url()));
     assert_eq!(other.max_lease().await, Ok(LEASE));
     health(&open_with_limit(&server.url(), 2 * LEASE)).await;
-    assert_eq!(written(&other, grant("a")).await.max_lease, 2 * LEASE);
+    assert_eq!(epoch(&other).await.max_lease, 2 * LEASE);
     assert_eq!(health(&first).await.max_lease, 2 * LEASE);
 
     let too_long = Config { max_lease: Some(Duration::from_secs(31)), ..config(&server.url()) };
@@ -103,12 +99,12 @@ async fn a_policy_that_evicts_claims_is_refused_by_name_until_it_is_mended() {
 async fn a_full_server_says_so_and_changes_nothing() {
     let server = start(&[]).await;
     let store = prepare(&server.url()).await;
-    let held = written(&store, grant("a")).await;
+    let held = written(&store, append("a")).await;
     tell(&server, "CONFIG SET maxmemory 1").await;
-    let error = send(&store, write("a", Some(held.version))).await.unwrap_err();
+    let error = send(&store, update("a", &held)).await.unwrap_err();
     assert!(error.to_string().contains("OOM"), "{error}");
     tell(&server, "CONFIG SET maxmemory 0").await;
-    written(&store, write("a", Some(held.version))).await;
+    written(&store, update("a", &held)).await;
 }
 
 #[tokio::test]
@@ -118,12 +114,12 @@ async fn steps_of_the_servers_clock_neither_end_a_pause_nor_lower_a_token() {
     server.restart().await;
     let seconds = async || ask::<(u64, u64)>(&server, "TIME").await.0;
     let store = prepare(&server.url()).await;
-    let (before, started) = (written(&store, grant("a")).await, seconds().await);
+    let (before, started) = (written(&store, append("a")).await, seconds().await);
 
     clock.set_offset(-3600);
     assert!(seconds().await < started - 3000);
     tell(&server, "FLUSHALL").await;
-    assert!(written(&store, write("a", None)).await.version > before.version);
+    assert!(written(&store, append("a")).await.position > before.position);
     clock.set_offset(3600);
     assert!(seconds().await > started + 3000);
     pause(&store).await;

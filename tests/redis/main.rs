@@ -5,8 +5,10 @@ mod support;
 
 mod access;
 mod cluster;
+mod connections;
+mod entries;
 mod forgetting;
-mod records;
 mod replicas;
 mod rig;
 mod sentinel;
+mod upgrade;

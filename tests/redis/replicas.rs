@@ -1,7 +1,5 @@
 //! Replicas that are promoted by hand.
 
-use dlock::store::Step;
-
 use crate::rig::*;
 use crate::support::{Server, eventually};
 
@@ -17,14 +15,14 @@ async fn a_deposed_primary_confirms_nothing_and_the_promoted_one_works_alone() {
     let (mut primary, replica, url) = pair().await;
     prepare(&url).await;
     let (old, stranded) = (hold(&primary.url()).await, open(&primary.url()));
-    written(&stranded, grant("a")).await;
+    written(&stranded, append("a")).await;
     tell(&replica, "REPLICAOF NO ONE").await;
-    assert!(stranded.exchange(0, &[Step::Read(key("a"))]).await.is_err());
+    assert!(send(&stranded, read("a")).await.is_err());
     succeed(&url, &old).await;
 
     tell(&primary, "SAVE").await;
     primary.restart().await;
-    let error = send(&stranded, write("b", None)).await.unwrap_err();
+    let error = send(&stranded, append("b")).await.unwrap_err();
     assert!(error.to_string().contains("0 of the 1 replicas"), "{error}");
     let unguarded = health(&open(&format!("{}?replicas=0", primary.url()))).await;
     assert!(unguarded.warnings[0].contains("deposed"), "{unguarded:?}");
@@ -34,31 +32,50 @@ async fn a_deposed_primary_confirms_nothing_and_the_promoted_one_works_alone() {
 async fn a_first_replica_causes_no_pause_and_is_needed_from_then_on() {
     let (primary, replica) = tokio::join!(start(&[]), start(&[]));
     let store = prepare(&primary.url()).await;
-    written(&store, grant("a")).await;
+    written(&store, append("a")).await;
     replicate(&replica, &primary).await;
     assert_eq!(health(&store).await.warnings, [""; 0]);
-    written(&store, grant("b")).await;
+    written(&store, append("b")).await;
+    assert_eq!(epoch(&store).await.paused_for, None);
     make_lag(&replica).await;
-    assert!(send(&store, grant("c")).await.is_err());
+    assert!(send(&store, append("c")).await.is_err());
     tell(&replica, "CONFIG SET masterauth  masteruser ").await;
-    written(&store, grant("d")).await;
+    written(&store, append("d")).await;
+}
+
+#[tokio::test]
+async fn a_read_does_not_show_a_removal_that_the_replica_lacks() {
+    let (primary, replica, url) = pair().await;
+    let (waiter, holder) = (prepare(&url).await, open(&format!("{url}?replicas=0")));
+    let held = written(&holder, append("a")).await;
+    written(&waiter, append("a")).await;
+    // A frozen replica still counts as online.
+    replica.freeze();
+    outcome(&holder, remove("a", &held)).await;
+    let error = send(&waiter, read("a")).await.unwrap_err();
+    assert!(error.to_string().contains("0 of the 1 replicas"), "{error}");
+    replica.thaw();
+    assert_eq!(entries(&waiter, "a").await.len(), 1);
+    let field = "HGET dlock:store k:a";
+    assert_eq!(ask::<String>(&replica, field).await, ask::<String>(&primary, field).await);
 }
 
 #[tokio::test]
 async fn a_fail_back_shows_on_a_connection_that_lived_through_it() {
     let (primary, replica, _) = pair().await;
     let store = prepare(&format!("{}?replicas=0", primary.url())).await;
-    written(&store, grant("kept")).await;
+    written(&store, append("kept")).await;
     make_lag(&replica).await;
-    let lost = written(&store, grant("lost")).await;
+    let lost = written(&store, append("lost")).await;
     tell(&replica, "REPLICAOF NO ONE").await;
     replicate(&primary, &replica).await;
     tell(&primary, "REPLICAOF NO ONE").await;
     assert!(pause(&store).await <= LEASE);
-    assert!(written(&store, write("lost", None)).await.epoch_start > lost.version);
+    assert_eq!(entries(&store, "lost").await, []);
+    assert!(epoch(&store).await.start > lost.position);
     eventually("the pause to end", PATIENCE, async || health(&store).await.paused_for.is_none())
         .await;
-    written(&open(&primary.url()), grant("new")).await;
+    assert_eq!(epoch(&open(&primary.url())).await.paused_for, None);
 }
 
 #[tokio::test]

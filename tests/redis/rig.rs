@@ -4,9 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use dlock::lock::{Key, Result, Version};
-use dlock::store::{Config, Health, Outcome, RecordStore, Step, Write, Written};
+use dlock::lock::{Key, Request, Result};
+use dlock::store::{
+    Action, Change, Config, Entry, EntryId, Epoch, Health, Lifetime, Notify, Outcome, Read, Step,
+    Value,
+};
 use dlock::{Client, Guard};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 pub use crate::support::redis::{ask, start, tell, until_in_step, until_says};
 use crate::support::{Server, eventually};
@@ -15,7 +19,7 @@ pub const PATIENCE: Duration = Duration::from_secs(90);
 /// Also the longest lease, and so the pause after a promotion.
 pub const LEASE: Duration = Duration::from_secs(5);
 
-pub type Store = Arc<dyn RecordStore>;
+pub type Store = Arc<dyn dlock::store::Store>;
 
 pub async fn replicate(replica: &Server, primary: &Server) {
     tell(replica, &format!("REPLICAOF 127.0.0.1 {}", primary.port())).await;
@@ -56,39 +60,76 @@ pub fn key(name: &str) -> Key {
     Key::new(None, name, None).unwrap()
 }
 
-/// A write that grants nothing, as a renewal is.
-pub fn write(name: &str, expected: Option<Version>) -> Write {
-    let value = Some("record".into());
-    Write { key: key(name), expected, value, grants: false, notify: false, holder: None }
+pub fn value(text: &str) -> Value {
+    let request = Arc::new(Request::new("id", "holder", LEASE));
+    Value { bytes: text.to_owned().into(), request, lifetime: Lifetime::Renewed }
 }
 
-pub fn grant(name: &str) -> Write {
-    Write { grants: true, ..write(name, None) }
+pub fn step(name: &str, action: Action) -> Step {
+    Step { key: key(name), action, notify: Notify::IfQueued }
+}
+
+pub fn append(name: &str) -> Step {
+    step(name, Action::Append { value: value("claim"), ahead_after: Some(0) })
+}
+
+pub fn update(name: &str, id: &EntryId) -> Step {
+    step(name, Action::Update(id.clone(), value("renewed")))
+}
+
+pub fn remove(name: &str, id: &EntryId) -> Step {
+    step(name, Action::Remove(id.clone()))
+}
+
+pub fn read(name: &str) -> Step {
+    step(name, Action::Read(Read::ALL))
 }
 
 /// One try.
-pub async fn send(store: &Store, write: Write) -> Result<Outcome> {
-    store.exchange(0, &[Step::Write(write)]).await?.remove(0)
+pub async fn send(store: &Store, step: Step) -> Result<Outcome> {
+    store.exchange(0, &[step]).await?.outcomes.remove(0)
 }
 
 /// Tries until the server answers.
-pub async fn outcome(store: &Store, write: Write) -> Outcome {
-    eventually("an outcome", PATIENCE, async || send(store, write.clone()).await).await
+pub async fn outcome(store: &Store, step: Step) -> Outcome {
+    eventually("an outcome", PATIENCE, async || send(store, step.clone()).await).await
 }
 
-pub async fn written(store: &Store, write: Write) -> Written {
-    match outcome(store, write).await {
-        Outcome::Written(written) => written,
+pub async fn written(store: &Store, step: Step) -> EntryId {
+    match outcome(store, step).await {
+        Outcome::Written(id, _) => id,
         other => panic!("not written: {other:?}"),
     }
 }
 
+pub async fn entries(store: &Store, name: &str) -> Vec<Entry> {
+    match outcome(store, read(name)).await {
+        Outcome::Read(entries) => entries,
+        other => panic!("not read: {other:?}"),
+    }
+}
+
+/// The epoch in which a read is made.
+pub async fn epoch(store: &Store) -> Epoch {
+    eventually("a read", PATIENCE, async || store.exchange(0, &[read("any")]).await).await.epoch
+}
+
 /// The pause that a grant meets.
 pub async fn pause(store: &Store) -> Duration {
-    match outcome(store, grant("paused")).await {
-        Outcome::Paused(left) => left,
-        other => panic!("not paused: {other:?}"),
-    }
+    epoch(store).await.paused_for.expect("a pause")
+}
+
+/// What the store reports from now on.
+pub fn changes(store: &Store) -> UnboundedReceiver<Change> {
+    let (sink, changes) = unbounded_channel();
+    store.report_to(Arc::new(move |change| drop(sink.send(change))));
+    changes
+}
+
+/// A number in the server's INFO, such as `connected_clients:`. It is 0 if the line is missing.
+pub fn statistic(info: &str, name: &str) -> u64 {
+    let Some(rest) = info.lines().find_map(|line| line.strip_prefix(name)) else { return 0 };
+    rest.split(',').next().unwrap().parse().unwrap()
 }
 
 /// Takes the lock `job`, as a process of its own.

@@ -65,7 +65,7 @@ async fn a_lagging_replica_replaces_a_primary_that_the_holder_still_reaches() {
     tell(&set.primary, "ACL SETUSER default -slaveof -replicaof -client|kill").await;
     make_lag(&set.replica).await;
     let old = hold(&set.url).await;
-    written(&stranded, grant("a")).await;
+    written(&stranded, append("a")).await;
     assert!(!set.replica_has_the_lock().await);
 
     let eligible = async || {
@@ -77,7 +77,7 @@ async fn a_lagging_replica_replaces_a_primary_that_the_holder_still_reaches() {
     tell(&set.sentinels[1], "SENTINEL FAILOVER main").await;
     succeed(&set.url, &old).await;
     set.until_promoted().await;
-    let error = send(&stranded, grant("b")).await.unwrap_err();
+    let error = send(&stranded, read("a")).await.unwrap_err();
     assert!(error.to_string().contains("primary has changed"), "{error}");
     until_says(&set.primary, "INFO replication", "role:master").await;
 }
@@ -88,9 +88,9 @@ async fn a_majority_of_the_sentinels_is_needed_and_enough() {
     let store = prepare(&set.url).await;
     set.replica.kill();
     set.sentinels[0].kill();
-    written(&store, grant("a")).await;
+    written(&store, append("a")).await;
     set.sentinels[1].kill();
-    assert!(send(&store, grant("b")).await.is_err());
+    assert!(send(&store, append("b")).await.is_err());
     let error = store.health().await.unwrap_err();
     assert!(error.to_string().contains("1 of 3 Sentinels"), "{error}");
 }
@@ -106,7 +106,7 @@ async fn sentinels_have_their_own_password_or_the_primarys() {
         );
         let sentinel = Server::start(Kind::Redis, &options.split(' ').collect::<Vec<_>>()).await;
         let url = |rest: &str| format!("redis+sentinel://:data@{}/{rest}", sentinel.address());
-        written(&prepare(&url(&format!("main/2{option}"))).await, grant(password)).await;
+        written(&prepare(&url(&format!("main/2{option}"))).await, append(password)).await;
         for (rest, fault) in
             [(&*format!("other{option}"), "\"other\""), ("main?sentinel_password=x", "password")]
         {
