@@ -138,7 +138,7 @@ async fn random_batches_do_what_they_would_to_plain_lists_and_leave_no_field_beh
 }
 
 #[tokio::test]
-async fn a_full_batch_of_uncontended_cycles_takes_five_commands() {
+async fn a_full_batch_of_uncontended_cycles_takes_four_commands() {
     let server = start(&[]).await;
     let store = prepare(&server.url()).await;
     let names: Vec<_> = (0..store.shape().max_batch).map(|n| n.to_string()).collect();
@@ -156,7 +156,7 @@ async fn a_full_batch_of_uncontended_cycles_takes_five_commands() {
     // A batch that was held up is followed by a look at the marker.
     let surveys =
         statistic(&ask::<String>(&server, "INFO commandstats").await, "cmdstat_time:calls=");
-    assert!((5..=5 + surveys).contains(&(calls(&server).await - before)));
+    assert!((4..=4 + surveys).contains(&(calls(&server).await - before)));
     let repeated = store.exchange(0, &removals).await.unwrap().outcomes;
     assert_eq!(repeated, vec![Ok(Outcome::Missed); names.len()]);
 }

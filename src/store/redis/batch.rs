@@ -66,7 +66,11 @@ impl Batch<'_> {
             Some(_) if self.replicas > 0 => "write",
             Some(_) => "",
         };
-        let (kinds, tells): (Vec<u8>, Vec<u8>) = self.steps.iter().map(letters).unzip();
+        let (kinds, tells): (Vec<u8>, Vec<u8>) = self
+            .steps
+            .chunk_by(|a, b| a.key == b.key)
+            .flat_map(|steps| steps.iter().map(|step| letters(step, steps.len() == 1)))
+            .unzip();
         command.arg(1).arg(HASH).arg(self.stamp.unwrap_or("")).arg(self.replication).arg(mode);
         command.arg(self.channel_prefix).arg(kinds).arg(tells).arg("stamp").arg("version");
         let mut field = String::from(KEY_PREFIX);
@@ -116,7 +120,7 @@ impl Batch<'_> {
 }
 
 /// What the script is to do, and whom it tells.
-fn letters(step: &Step) -> (u8, u8) {
+fn letters(step: &Step, is_alone: bool) -> (u8, u8) {
     let kind = match step.action {
         Action::Append { ahead_after: Some(0), .. } => b'a',
         Action::Append { .. } => b'b',
@@ -130,7 +134,8 @@ fn letters(step: &Step) -> (u8, u8) {
         Notify::IfQueued => b'q',
         Notify::Always => b'a',
     };
-    (kind, tells)
+    let is_simple = is_alone && step.notify != Notify::Always;
+    (if is_simple { kind.to_ascii_uppercase() } else { kind }, tells)
 }
 
 fn range(read: &Read) -> Vec<u8> {

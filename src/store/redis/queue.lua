@@ -11,7 +11,10 @@ local function digits(number) return string.format('%016.0f', number) end
 -- Redis never undoes half a script, so nothing is written before this is called. Only the first
 -- write can fail for lack of memory, and Lua passes fewer than 8,000 arguments at once.
 local function commit(sets, deletes)
-  for from = 1, #sets, 4000 do call('HSET', hash, unpack(sets, from, math.min(from + 3999, #sets))) end
+  local length = sets and #sets or 0
+  for from = 1, length, 4000 do
+    call('HSET', hash, unpack(sets, from, from + 3999 < length and from + 3999 or length))
+  end
   if deletes[1] then call('HDEL', hash, unpack(deletes)) end
 end
 
