@@ -36,11 +36,11 @@ async fn the_documented_rights_are_enough_and_a_missing_one_is_named() {
     let url = format!("redis://dlock:PASSWORD@{}/1", server.address());
     let store = prepare(&url).await;
     contend(&url).await;
+    written(&store, append("a")).await;
+    written(&store, append("a")).await;
     let mut heard = changes(&store);
     store.set_interest(&key("a"), Interest::Key);
     assert_eq!(timeout(PATIENCE, heard.recv()).await, Ok(Some(Change::Touched(key("a")))));
-    written(&store, append("a")).await;
-    written(&store, append("a")).await;
     store.list("").try_collect::<Vec<_>>().await.unwrap();
     assert_eq!(ask::<Vec<redis::Value>>(&server, "ACL LOG").await, []);
 
