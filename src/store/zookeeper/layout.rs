@@ -104,16 +104,27 @@ pub mod name {
         format!("{}-0-kept", stem(name))
     }
 
+    pub fn is_kept(name: &str) -> bool {
+        name.ends_with("-kept")
+    }
+
+    /// What stays of a name when its node moves. Another program's node never does.
     pub fn stem(name: &str) -> &str {
-        name.split_once('-').map_or(name, |(stem, _)| stem)
+        name.split_once('-').filter(|_| is_ours(name)).map_or(name, |(stem, _)| stem)
     }
 
     pub fn is_ours(name: &str) -> bool {
         name.starts_with(PREFIX)
     }
 
-    pub fn is_sequential(name: &str) -> bool {
-        name.as_bytes().last_chunk::<10>().is_some_and(|end| end.iter().all(u8::is_ascii_digit))
+    /// The ten digits at the end of a name, if it has them.
+    pub fn sequence(name: &str) -> Option<[u8; 10]> {
+        name.as_bytes().last_chunk().copied().filter(|end| end.iter().all(u8::is_ascii_digit))
+    }
+
+    /// Whether a node beside Curator could be a claim.
+    pub fn is_claim(name: &str) -> bool {
+        is_ours(name) || sequence(name).is_some()
     }
 
     /// Whether the parent's counter has run out, so that names no longer sort by arrival.
@@ -148,9 +159,10 @@ mod tests {
     #[test]
     fn a_node_of_any_name_keeps_its_stem() {
         fuzz::texts(&[name::LONGEST, "_dl_1f-0-lock-0000000007", "a__lock__0000000001"], |old| {
+            let old = &format!("_dl_{old}");
             let (moved, kept) = (name::moved(old, 7), name::kept(old));
             assert_eq!([name::stem(&moved), name::stem(&kept)], [name::stem(old); 2]);
-            assert!(!name::is_sequential(&kept) && name::has_wrapped(&kept));
+            assert!(name::sequence(&kept).is_none() && name::has_wrapped(&kept));
         });
     }
 }

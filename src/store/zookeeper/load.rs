@@ -3,41 +3,54 @@
 //! The transaction that ends a session lists their paths. If that is too long for
 //! `jute.maxbuffer`, the ensemble stops and cannot read its own log again (ZOOKEEPER-4306).
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use super::layout::name;
+use super::session::Session;
+use crate::lock::{Instant, Result};
 
 /// Servers read a transaction of twice `jute.maxbuffer`, 2 MiB by default. The rest is room for
-/// nodes whose making was not answered, which count only once their key has been listed.
+/// nodes whose making was not answered, and which a recount may therefore miss.
 pub const MAX_BYTES: usize = 900 * 1024;
+const RECOUNT_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The bytes of one session's ephemeral paths, made or about to be.
+/// It errs on the high side, because it does not see the nodes that other processes delete.
 #[derive(Default)]
-pub struct Load(Arc<AtomicUsize>);
-
-/// Counts until it is dropped.
-pub struct Share(Arc<AtomicUsize>, usize);
+pub struct Load {
+    pub bytes: usize,
+    next_recount: Instant,
+}
 
 impl Load {
-    /// For nodes that exist.
-    pub fn count(&self, bytes: usize) -> Share {
-        self.0.fetch_add(bytes, Relaxed);
-        Share(self.0.clone(), bytes)
+    /// Counts one more node below `parent`, if it fits.
+    pub fn reserve(&mut self, parent: &str) -> bool {
+        let fits = self.bytes + weight(parent) <= MAX_BYTES;
+        self.bytes += if fits { weight(parent) } else { 0 };
+        fits
     }
 
-    /// For a node to be made; none if it does not fit.
-    pub fn reserve(&self, bytes: usize) -> Option<Arc<Share>> {
-        let share = self.count(bytes);
-        (self.0.load(Relaxed) <= MAX_BYTES).then(|| Arc::new(share))
-    }
-}
-
-impl Drop for Share {
-    fn drop(&mut self) {
-        self.0.fetch_sub(self.1, Relaxed);
+    pub fn free(&mut self, parent: &str) {
+        self.bytes = self.bytes.saturating_sub(weight(parent));
     }
 }
 
-/// What one node adds to the transaction: its path, and that path's length.
-pub fn weight(parent: &str, name: &str) -> usize {
-    parent.len() + 1 + name.len() + size_of::<i32>()
+impl Session {
+    /// Asks the server for the true load, if `needed` more bytes seem not to fit.
+    pub async fn recount_if_full(&self, needed: usize) -> Result<()> {
+        let is_due = |load: &Load| {
+            needed > 0 && load.bytes + needed > MAX_BYTES && load.next_recount <= self.host.now()
+        };
+        if is_due(&self.load.lock()) {
+            let paths = self.client.list_ephemerals("/").await?;
+            let parents = paths.iter().filter_map(|path| path.rsplit_once('/'));
+            let bytes = parents.map(|(parent, _)| weight(parent)).sum();
+            *self.load.lock() = Load { bytes, next_recount: self.host.now() + RECOUNT_INTERVAL };
+        }
+        Ok(())
+    }
+}
+
+/// The most that one node adds to the transaction: its path, and that path's length.
+pub fn weight(parent: &str) -> usize {
+    parent.len() + 1 + name::LONGEST.len() + size_of::<i32>()
 }

@@ -1,7 +1,10 @@
 //! The `srvr` command, for what the client library does not tell: a server's version, and why
 //! it takes no session.
 
-use std::io;
+use std::io::{
+    self,
+    ErrorKind::{ConnectionReset, UnexpectedEof},
+};
 use std::time::Duration;
 
 use rustls::pki_types::ServerName;
@@ -72,7 +75,8 @@ async fn srvr(mut stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<Str
     stream.flush().await?;
     let mut answer = Vec::with_capacity(MAX_ANSWER_BYTES);
     match stream.read_buf(&mut answer).await {
-        Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error),
+        // A server that has no connection to spare hangs up in either of these ways.
+        Err(error) if !matches!(error.kind(), UnexpectedEof | ConnectionReset) => Err(error),
         _ => Ok(String::from_utf8_lossy(&answer).into_owned()),
     }
 }

@@ -1,64 +1,206 @@
-//! Reads. A session answers in the order of sending, so they are all pipelined.
+//! Reading a range of a key. A session answers in the order of sending, so reads are pipelined.
+//!
+//! A node that is missing may only have been renamed. It counts as gone once a listing, or the
+//! parent's note of the front, says so. The nodes behind it are read after that.
 
-use std::future::Future;
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::collections::HashMap;
 
-use zookeeper_client as zk;
+use futures::future::{OptionFuture, join_all};
+use zookeeper_client::Stat;
 
-use super::fault::{Try, if_present};
+use super::fault::if_present;
 use super::layout::name;
-use super::node::{Node, last_name};
+use super::node::{self, FORMAT, Handle, Node};
+use super::queue::{FEW, Index, Queue};
 use super::session::Session;
+use crate::lock::{Result, Token};
+use crate::store::Read;
 
-/// The children of a key's parent at one moment.
+/// Nodes to read, in order: each one's position, or `Token::MAX` if that is unknown, and its name.
+type Wanted = Vec<(Token, String)>;
+
+/// The answers of one round trip. The parent was asked first, and then the nodes in order.
 #[derive(Default)]
-pub struct Listing {
-    /// A listing with a higher number was asked for later.
-    pub number: u64,
-    pub names: Vec<String>,
-    /// The parent's last write. Whoever changes a claim's place writes the parent too.
-    pub reordered: i64,
-    /// The last creation or deletion of a child.
-    pub changed: i64,
+pub struct Fetched {
+    /// The children's names, by their stems.
+    listing: Option<HashMap<String, String>>,
+    /// The listing has every node up to this position. It is 0 if there is no parent.
+    listed_up_to: Token,
+    /// No node is below this position.
+    front: Token,
+    parent: Option<Stat>,
+    nodes: HashMap<String, Option<(Vec<u8>, Stat)>>,
 }
 
 impl Session {
-    pub fn list(&self, parent: &str) -> impl Future<Output = Try<Arc<Listing>>> + Send {
-        let number = self.listings.fetch_add(1, Ordering::SeqCst) + 1;
-        let answer = self.client.get_children(parent);
+    pub async fn read(&self, queue: &Queue, read: Read) -> Result<Vec<Node>> {
+        let fetched = self.begin_read(queue, &read).await?;
+        self.finish_read(queue, read, fetched).await
+    }
+
+    /// Sends a read's first requests, before it returns. Usually they are all that it needs.
+    pub fn begin_read<'a>(
+        &'a self,
+        queue: &Queue,
+        read: &Read,
+    ) -> impl Future<Output = Result<Fetched>> + Send + use<'a> {
+        let index = queue.index.lock();
+        let wanted = expected(&index, read);
+        // Most of those that were ahead of a waiter have left by the time that it asks.
+        let skipped = if read.known.is_none() && wanted.len() > FEW { wanted.len() - 1 } else { 0 };
+        let may_have_others = read.known.is_none() && read.up_to > index.complete_up_to;
+        self.fetch(queue, &wanted[skipped..], may_have_others)
+    }
+
+    /// It consults the index before it returns. Another read may then drop a node from there on
+    /// evidence that is later than `fetched`, which this read must not rely on.
+    pub fn finish_read<'a>(
+        &'a self,
+        queue: &'a Queue,
+        read: Read,
+        fetched: Fetched,
+    ) -> impl Future<Output = Result<Vec<Node>>> + Send + 'a {
+        let index = queue.index.lock();
+        let (mut wanted, listed_up_to) = (expected(&index, &read), fetched.listed_up_to);
+        let listed = fetched.listing.iter().flat_map(HashMap::values);
+        let mut unseen: Vec<_> = listed.filter(|name| index.position(name).is_none()).collect();
+        unseen.sort_by_key(|name| name::sequence(name));
+        wanted.extend(unseen.into_iter().map(|name| (Token::MAX, name.clone())));
+        let last =
+            if fetched.listing.is_some() { read.up_to.min(listed_up_to) } else { read.up_to };
+        drop(index);
+
         async move {
-            let Some((mut names, stat)) = if_present(answer.await)? else {
-                return Ok(Arc::new(Listing { number, ..Listing::default() }));
-            };
-            if self.layout.curator {
-                // The others are parents of locks further down.
-                names.retain(|child| name::is_ours(child) || name::is_sequential(child));
+            let found = self.read_in_order(queue, wanted, fetched).await?;
+            if found.iter().any(|(_, node)| node.stands_aside) {
+                self.put_back(queue, found.iter().map(|(_, node)| node).collect()).await?;
+                return self.read_again(queue, read).await;
             }
-            Ok(Arc::new(Listing { number, names, reordered: stat.mzxid, changed: stat.pzxid }))
+            if found.iter().all(|(_, node)| !node.is_old) {
+                let mut index = queue.index.lock();
+                found.iter().for_each(|(name, node)| index.insert(node.entry.id.position, name));
+                index.complete_up_to = index.complete_up_to.max(listed_up_to);
+            }
+            let in_range = |node: &Node| (read.after + 1..=last).contains(&node.entry.id.position);
+            Ok(found.into_iter().map(|(_, node)| node).filter(in_range).collect())
         }
     }
 
-    /// The claim in a node that was read. None if it is another program's, and no claim.
-    pub fn parse(&self, path: &str, data: &[u8], stat: &zk::Stat) -> Try<Option<Node>> {
-        if !self.layout.curator || name::is_ours(last_name(path)) {
-            return Ok(Some(Node::decode(path, data, stat.into(), self.origin, self.host.now())?));
-        }
-        let is_claim = stat.ephemeral_owner != 0;
-        Ok(is_claim.then(|| Node::foreign(path, data, stat, self.origin)).transpose()?)
+    fn read_again<'a>(
+        &'a self,
+        queue: &'a Queue,
+        read: Read,
+    ) -> futures::future::BoxFuture<'a, Result<Vec<Node>>> {
+        Box::pin(self.read(queue, read))
     }
 
-    /// Fires when the parent's children change, or it comes or goes.
-    pub async fn watch_children(&self, parent: &str) -> Try<zk::OneshotWatcher> {
+    async fn read_in_order(
+        &self,
+        queue: &Queue,
+        mut wanted: Wanted,
+        mut fetched: Fetched,
+    ) -> Result<Vec<(String, Node)>> {
+        let mut found = Vec::new();
         loop {
-            if let Some((_, watcher)) =
-                if_present(self.client.list_and_watch_children(parent).await)?
+            fetched.drop_gone(&mut queue.index.lock(), &mut wanted);
+            let mut taken = 0;
+            while let Some((_, name)) = wanted.get(taken)
+                && let Some(Some((data, stat))) = fetched.nodes.get(name)
             {
-                return Ok(watcher);
+                found.extend(self.parse(queue, name, data, stat)?.map(|node| (name.clone(), node)));
+                taken += 1;
             }
-            if let (None, watcher) = self.client.check_and_watch_stat(parent).await? {
-                return Ok(watcher);
+            wanted.drain(..taken);
+            if wanted.is_empty() {
+                if found.is_sorted_by_key(|(_, node)| node.entry.id.position) {
+                    return Ok(found);
+                }
+                // The names gave the wrong order, so these were not read from front to back.
+                wanted.extend(found.drain(..).map(|(name, node)| (node.entry.id.position, name)));
+                wanted.sort();
             }
+            let is_missing = matches!(fetched.nodes.get(&wanted[0].1), Some(None));
+            let is_long = wanted.len() > FEW;
+            // One listing costs less than asking for many nodes that have gone.
+            let asked = if is_long && fetched.listing.is_none() { &[] } else { &wanted[..] };
+            fetched = self.fetch(queue, asked, is_missing || is_long).await?;
         }
     }
+
+    fn fetch<'a>(
+        &'a self,
+        queue: &Queue,
+        wanted: &[(Token, String)],
+        list: bool,
+    ) -> impl Future<Output = Result<Fetched>> + Send + use<'a> {
+        let (client, curator) = (&self.client, self.layout.curator);
+        let children = OptionFuture::from(list.then(|| client.get_children(&queue.parent)));
+        let front = OptionFuture::from((!list && !curator).then(|| client.get_data(&queue.parent)));
+        let names: Vec<_> = wanted.iter().map(|(_, name)| name.clone()).collect();
+        let reads: Vec<_> = names.iter().map(|name| client.get_data(&queue.path(name))).collect();
+        async move {
+            let mut fetched = Fetched::default();
+            if let Some(answer) = children.await {
+                let (names, stat) = if_present(answer)?.unzip();
+                // Beside Curator, the other children are parents of locks further down.
+                let names = names.into_iter().flatten().filter(|n| !curator || name::is_claim(n));
+                fetched.listing = Some(names.map(|n| (name::stem(&n).to_owned(), n)).collect());
+                let last_change = stat.map(|stat| self.origin.token(stat.pzxid.max(stat.mzxid)));
+                (fetched.listed_up_to, fetched.parent) = (last_change.unwrap_or(Ok(0))?, stat);
+            }
+            if let Some(Some((data, stat))) = front.await.map(if_present).transpose()? {
+                fetched.front = node::unseal(FORMAT, &data).unwrap_or(0);
+                fetched.parent = Some(stat);
+            }
+            for (name, answer) in names.into_iter().zip(join_all(reads).await) {
+                fetched.nodes.insert(name, if_present(answer)?);
+            }
+            Ok(fetched)
+        }
+    }
+
+    /// None if the node is another program's, and no claim.
+    fn parse(&self, queue: &Queue, name: &str, data: &[u8], stat: &Stat) -> Result<Option<Node>> {
+        if self.layout.curator && !name::is_ours(name) {
+            let is_claim = stat.ephemeral_owner != 0;
+            return is_claim.then(|| Node::foreign(name, data, stat, self.origin)).transpose();
+        }
+        let node = Node::decode(name, data, stat, self.origin);
+        node.map(Some).ok_or_else(|| node::unreadable(&queue.path(name)))
+    }
+}
+
+impl Fetched {
+    /// Drops the nodes that were gone before these were read, and follows those that were renamed.
+    fn drop_gone(&self, index: &mut Index, wanted: &mut Wanted) {
+        if let Some(parent) = &self.parent {
+            (index.has_parent, index.children) = (Some(true), parent.num_children as usize);
+        }
+        let Some(listing) = &self.listing else {
+            index.prune(self.front.saturating_sub(1), |_| true);
+            return wanted.retain(|(position, _)| *position >= self.front);
+        };
+        if self.parent.is_none() {
+            *index = Index::default();
+            index.has_parent = Some(false);
+        }
+        index.prune(self.listed_up_to, |name| !listing.contains_key(name::stem(name)));
+        let renamed = |name: &mut String| listing.get(name::stem(name)).map(|n| name.clone_from(n));
+        wanted.retain_mut(|(_, name)| renamed(name).is_some());
+    }
+}
+
+/// The nodes that this process has seen in the range.
+fn expected(index: &Index, read: &Read) -> Wanted {
+    let mut wanted: Wanted = match &read.known {
+        Some(ids) => {
+            ids.iter().filter_map(|id| Some((id.position, Handle::of(id)?.name.into()))).collect()
+        }
+        None => (index.names.range(read.after + 1..))
+            .take_while(|(position, _)| **position <= read.up_to)
+            .map(|(position, name)| (*position, name.clone()))
+            .collect(),
+    };
+    wanted.sort();
+    wanted
 }

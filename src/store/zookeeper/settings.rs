@@ -5,11 +5,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use zookeeper_client as zk;
 
-use super::fault::{Fault, Try, if_present};
+use super::fault::{if_present, is_race};
 use super::layout::Layout;
-use super::node::{seal, unseal};
-use crate::lock::{Error, Result, Token};
-use crate::store::DEFAULT_MAX_LEASE;
+use super::node::{FORMAT, OLD_FORMAT, seal, unreadable, unseal};
+use crate::lock::{Error, Instant, Result, Token};
+use crate::store::{Config, DEFAULT_MAX_LEASE, needs_upgrade};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Settings {
@@ -27,6 +27,10 @@ pub struct Origin {
 }
 
 impl Origin {
+    pub fn first_token(self) -> Token {
+        self.micros.try_into().unwrap_or(0)
+    }
+
     /// Transaction numbers start again on an ensemble that was rebuilt, and the clock does not.
     pub fn token(self, zxid: i64) -> Result<Token> {
         let token = Token::try_from(self.micros.saturating_add(zxid - self.zxid)).ok();
@@ -42,47 +46,80 @@ impl From<&zk::Stat> for Origin {
     }
 }
 
+/// What a process remembers of its root, by which it tells lost data from first use.
+#[derive(Default)]
+pub struct History {
+    /// As it was last read.
+    pub max_lease: Option<Duration>,
+    origin: Option<Origin>,
+    longest_lease: Duration,
+    grants_resume: Instant,
+}
+
+impl History {
+    /// Notes the root's settings. `now` must be after they were read.
+    pub fn note(&mut self, origin: Origin, max_lease: Duration, now: Instant) {
+        if self.origin.replace(origin).is_some_and(|known| known != origin) {
+            tracing::warn!("dlock's nodes in ZooKeeper were lost, so new grants pause");
+            self.grants_resume = now + self.longest_lease;
+        }
+        self.max_lease = Some(max_lease);
+        self.longest_lease = self.longest_lease.max(max_lease);
+    }
+
+    /// How much longer a holder whose node was lost may be at work.
+    pub fn paused_for(&self, now: Instant) -> Option<Duration> {
+        (now < self.grants_resume).then(|| self.grants_resume - now)
+    }
+}
+
 impl Settings {
-    /// Reads the settings, making them if need be. A given `max_lease` replaces the stored one.
+    /// Reads the settings, making or upgrading them if need be.
+    ///
+    /// Clients of format 1 watch this node, and stop when they cannot read it.
     pub async fn prepare(
         client: &zk::Client,
         layout: &Layout,
         acls: zk::Acls<'static>,
-        max_lease: Option<Duration>,
+        config: &Config,
         id: u64,
-    ) -> Try<(Self, Origin)> {
+    ) -> Result<(Self, Origin)> {
         const TRIES: usize = 8;
         let path = layout.settings();
         client.sync("/").await?;
         for _ in 0..TRIES {
             let written = match if_present(client.get_data(&path).await)? {
                 Some((data, stat)) => {
-                    let stored = Self::decode(&data, layout)?;
-                    let Some(max_lease) = max_lease.filter(|max| *max != stored.max_lease) else {
+                    let (stored, format) = Self::decode(&data, layout)?;
+                    let max_lease = config.max_lease.unwrap_or(stored.max_lease);
+                    if format == FORMAT && max_lease == stored.max_lease {
                         return Ok((stored, Origin::from(&stat)));
-                    };
+                    }
+                    if format == OLD_FORMAT && !config.upgrades {
+                        return Err(needs_upgrade());
+                    }
                     let data = seal(&Self { max_lease, ..stored });
                     client.set_data(&path, &data, Some(stat.version)).await.map(drop)
                 }
                 None => {
-                    let max_lease = max_lease.unwrap_or(DEFAULT_MAX_LEASE);
+                    let max_lease = config.max_lease.unwrap_or(DEFAULT_MAX_LEASE);
                     Self { id, max_lease, curator: layout.curator }
                         .create(client, layout, acls)
                         .await
                 }
             };
-            match written.map_err(Fault::from) {
-                Ok(()) | Err(Fault::Raced) => {}
-                Err(fault) => return Err(fault),
-            }
+            written.or_else(|error| if is_race(&error) { Ok(()) } else { Err(error) })?;
         }
-        Err(Fault::Raced)
+        Err(zk::Error::BadVersion.into())
     }
 
-    pub fn decode(data: &[u8], layout: &Layout) -> Result<Self> {
-        let settings: Self = unseal(data, &layout.settings())?;
+    /// The settings, and the format that they are in.
+    pub fn decode(data: &[u8], layout: &Layout) -> Result<(Self, u8)> {
+        let read = |format| Some((unseal::<Self>(format, data)?, format));
+        let (settings, format) =
+            read(FORMAT).or(read(OLD_FORMAT)).ok_or_else(|| unreadable(&layout.settings()))?;
         if settings.curator == layout.curator {
-            return Ok(settings);
+            return Ok((settings, format));
         }
         // The two spell a key's path differently, and would not exclude each other.
         let with = if settings.curator { "with" } else { "without" };
@@ -122,7 +159,7 @@ mod tests {
         let layout = Layout::new(None, false).unwrap();
         let sample = seal(&Settings { id: 7, max_lease: DEFAULT_MAX_LEASE, curator: false });
         fuzz::checksummed(&[sample], |data| match Settings::decode(data, &layout) {
-            Ok(settings) => assert!(!settings.curator),
+            Ok((settings, _)) => assert!(!settings.curator),
             Err(error) => fuzz::assert_safe_to_show(error),
         });
     }

@@ -1,168 +1,261 @@
-//! Writes. One batch is in flight, and whatever arrives meanwhile shares the next transactions.
+//! A batch's writes. They share transactions, and go again one by one if one of them fails.
 
-use std::collections::{HashMap, HashSet};
-use std::future::Future;
-use std::sync::Arc;
+use std::collections::HashMap;
 
-use futures::FutureExt;
-use futures::future::{join_all, join3};
-use tokio::sync::{mpsc, oneshot};
-use zookeeper_client as zk;
+use futures::future::{join, join_all};
+use zookeeper_client::{self as zk, CreateMode, MultiWriteError, MultiWriteResult};
 
-use super::fault::{Fault, Try};
-use super::load::Share;
-use super::reader::Listing;
-use super::session::{Session, ended};
+use super::edits::Op;
+use super::fault::is_race;
+use super::node::{FORMAT, Handle, Node};
+use super::queue::Queue;
+use super::session::Session;
+use crate::lock::{Result, StoredClaim};
+use crate::store::{Action, Content, Lifetime, Outcome, Value};
 
 /// A quarter of the server's default limit on a request, `jute.maxbuffer`.
-pub const MAX_MULTI_BYTES: usize = 256 * 1024;
-const MAX_BATCH: usize = 1024;
+const MAX_MULTI_BYTES: usize = 256 * 1024;
+/// An append is repeated only while others keep deleting its parent.
+const MAX_ROUNDS: usize = 4;
 
-/// One part of a transaction. A version of none matches any.
-pub enum Op {
-    Check(String, Option<i32>),
-    Create(String, Vec<u8>, zk::CreateMode),
-    Set(String, Vec<u8>, Option<i32>),
-    Delete(String, Option<i32>),
+pub struct Write<'a> {
+    pub queue: &'a Queue,
+    action: &'a Action,
+    old: Option<Handle<'a>>,
+    ops: Vec<Op>,
+    /// None until the write is settled.
+    pub outcome: Option<Result<Outcome>>,
 }
 
-impl Op {
-    pub fn bytes(&self) -> usize {
-        const FRAMING: usize = 64;
-        match self {
-            Self::Check(path, _) | Self::Delete(path, _) => FRAMING + path.len(),
-            Self::Create(path, data, _) | Self::Set(path, data, _) => {
-                FRAMING + path.len() + data.len()
+impl<'a> Write<'a> {
+    /// A read has no operations, and gets no outcome here.
+    pub fn new(session: &Session, queue: &'a Queue, action: &'a Action) -> Self {
+        let id = match action {
+            Action::Update(id, _) | Action::MoveBack(id, _) | Action::Remove(id) => Some(id),
+            Action::Append { .. } | Action::Read(_) => None,
+        };
+        let old = id.and_then(Handle::of);
+        let (ops, outcome) = match session.ops(queue, action, old.as_ref()) {
+            Ok(ops) => (ops, (id.is_some() && old.is_none()).then_some(Ok(Outcome::Missed))),
+            Err(error) => (Vec::new(), Some(Err(error))),
+        };
+        Self { queue, action, old, ops, outcome }
+    }
+
+    pub fn is_pending(&self) -> bool {
+        self.outcome.is_none() && !self.ops.is_empty()
+    }
+
+    fn gives_position(&self) -> bool {
+        matches!(self.action, Action::Append { .. } | Action::MoveBack(..))
+    }
+}
+
+/// One write in a transaction: its index, and whether its parent is created just before it.
+type Part = (usize, bool);
+/// What came of each transaction.
+pub type Committed = Vec<(Vec<Part>, Result<Vec<MultiWriteResult>, MultiWriteError>)>;
+
+impl Session {
+    /// Sends the pending writes, before it returns. Only round 0 shares transactions.
+    pub fn send<'s>(
+        &'s self,
+        writes: &[Write],
+        round: usize,
+    ) -> impl Future<Output = Committed> + Send + use<'s> {
+        let pending = || writes.iter().enumerate().filter(|(_, write)| write.is_pending());
+        let mut positions: HashMap<&str, usize> = HashMap::new();
+        for (_, write) in pending().filter(|(_, write)| write.gives_position()) {
+            *positions.entry(&write.queue.parent).or_default() += 1;
+        }
+        let (mut groups, mut shared, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let (mut parents, guess) = (HashMap::new(), *self.new_keys_have_parents.lock());
+        for (index, write) in pending() {
+            let parent = &*write.queue.parent;
+            let seen =
+                if write.old.is_some() { Some(true) } else { write.queue.index.lock().has_parent };
+            // A transaction's number is one position, and a repeat would upset the order of several.
+            let is_alone = round > 0 || write.gives_position() && positions[parent] > 1;
+            let Some(has_parent) = seen.or(guess).filter(|_| !is_alone) else {
+                if write.old.is_none() {
+                    parents
+                        .entry(parent)
+                        .or_insert_with(|| self.make_parent(parent, seen.is_none()));
+                }
+                groups.push(vec![(index, false)]);
+                continue;
+            };
+            let size: usize = write.ops.iter().map(Op::bytes).sum();
+            if bytes + size > MAX_MULTI_BYTES {
+                groups.push(std::mem::take(&mut shared));
+                bytes = 0;
+            }
+            bytes += size + parent.len();
+            shared.push((index, !has_parent));
+        }
+        groups.push(shared);
+        groups.retain(|group| !group.is_empty());
+        let commits: Vec<_> = groups.iter().map(|group| self.commit(writes, group)).collect();
+        let parents: Vec<_> = parents.into_values().collect();
+        async move {
+            let (_, results) = join(join_all(parents), join_all(commits)).await;
+            groups.into_iter().zip(results).collect()
+        }
+    }
+
+    /// Creates a parent that may exist, and whatever it needs below the root. Each node has its
+    /// own transaction, whose failure does no harm.
+    fn make_parent<'s>(
+        &'s self,
+        parent: &str,
+        is_new_key: bool,
+    ) -> impl Future<Output = ()> + Send + use<'s> {
+        let top = if self.layout.curator { self.layout.root.len() } else { parent.len() };
+        let ends = parent.match_indices('/').map(|(end, _)| end).filter(|end| *end > top);
+        let create = |end: usize| {
+            let mut multi = self.client.new_multi_writer();
+            let options = CreateMode::Container.with_acls(self.acls);
+            let _ = multi.add_create(&parent[..end], &[], &options);
+            multi.commit()
+        };
+        let last = ends.chain([parent.len()]).map(create).collect::<Vec<_>>().pop();
+        async move {
+            if let Some(made) = last.filter(|_| is_new_key) {
+                *self.new_keys_have_parents.lock() = Some(made.await.is_err());
             }
         }
     }
-}
 
-/// Operations on one key, all or none of which happen.
-pub struct Write {
-    pub parent: Arc<str>,
-    /// With none, it only waits for earlier writes, and for the server to catch up.
-    pub ops: Vec<Op>,
-    /// The transaction's number becomes a place, so it can give no other on this key.
-    pub gives_place: bool,
-    /// List the parent afterwards, in the same round trip.
-    pub then_list: bool,
-    /// The room for an ephemeral node that it makes, which counts even if the caller gives up.
-    pub _room: Option<Arc<Share>>,
-}
-
-pub struct Written {
-    /// The transaction's number, if it created or set a node.
-    pub zxid: i64,
-    /// The path of the last node that it created.
-    pub created: Option<String>,
-    pub listing: Option<Arc<Listing>>,
-}
-
-pub struct Job(Write, oneshot::Sender<Try<Written>>);
-
-impl Session {
-    /// Writes are sent in the order of the calls, even if their answers are not awaited.
-    pub fn write(&self, write: Write) -> impl Future<Output = Try<Written>> + use<> {
-        let (reply, answer) = oneshot::channel();
-        let _ = self.jobs.send(Job(write, reply));
-        answer.map(|answer| answer.unwrap_or_else(|_| Err(ended())))
-    }
-}
-
-pub async fn run(session: &Session, mut queue: mpsc::UnboundedReceiver<Job>) {
-    let mut jobs = Vec::new();
-    while queue.recv_many(&mut jobs, MAX_BATCH).await > 0 {
-        // One failed operation undoes its whole transaction, so the rest go again, each alone.
-        let undone = send(session, share_transactions(jobs.drain(..))).await;
-        if !undone.is_empty() {
-            send(session, undone.into_iter().map(|job| vec![job]).collect()).await;
+    fn commit<'s>(
+        &'s self,
+        writes: &[Write],
+        group: &[Part],
+    ) -> impl Future<Output = Result<Vec<MultiWriteResult>, MultiWriteError>> + Send + use<'s> {
+        let mut multi = self.client.new_multi_writer();
+        let (mut built, mut creates, mut sets) = (Ok(()), false, false);
+        for &(index, with_parent) in group {
+            let Write { queue, ops, .. } = &writes[index];
+            let parent = || Op::Create(queue.parent.clone(), Vec::new(), CreateMode::Container);
+            for op in with_parent.then(parent).iter().chain(ops) {
+                creates |= matches!(op, Op::Create(..));
+                sets |= matches!(op, Op::Set(..));
+                built = built.and(match op {
+                    Op::Create(path, data, mode) => {
+                        multi.add_create(path, data, &mode.with_acls(self.acls))
+                    }
+                    Op::Set(path, data, version) => multi.add_set_data(path, data, *version),
+                    Op::Delete(path, version) => multi.add_delete(path, *version),
+                });
+            }
+        }
+        // Servers before 3.9 tell a transaction's number only in the answer to a set.
+        if creates && !sets {
+            built = built.and(multi.add_set_data(&self.layout.zxid(), &[], None));
+        }
+        let sent = built.map(|()| multi.commit());
+        async move {
+            sent.map_err(|source| MultiWriteError::OperationFailed { index: 0, source })?.await
         }
     }
-}
 
-fn share_transactions(jobs: impl Iterator<Item = Job>) -> Vec<Vec<Job>> {
-    let (mut groups, mut group) = (Vec::new(), Vec::new());
-    let (mut bytes, mut placed) = (0, HashSet::new());
-    for job in jobs {
-        let write = &job.0;
-        let size: usize = write.ops.iter().map(Op::bytes).sum();
-        if bytes + size > MAX_MULTI_BYTES || write.gives_place && placed.contains(&write.parent) {
-            groups.push(std::mem::take(&mut group));
-            bytes = 0;
-            placed.clear();
+    /// Gives the writes their outcomes. Those that are still pending must be sent again.
+    pub fn settle(&self, writes: &mut [Write], committed: Committed, round: usize) -> Result<()> {
+        let mut lost_parents = Vec::new();
+        for (group, result) in committed {
+            match (result, &group[..]) {
+                (Ok(results), _) => {
+                    let zxid = results.iter().find_map(|result| match result {
+                        MultiWriteResult::SetData { stat } => Some(stat.mzxid),
+                        _ => None,
+                    });
+                    let mut rest = &results[..];
+                    for &(index, with_parent) in &group {
+                        let write = &mut writes[index];
+                        let own;
+                        (own, rest) = rest[with_parent.into()..].split_at(write.ops.len());
+                        write.outcome = Some(self.note_written(write, own, zxid));
+                    }
+                }
+                (Err(MultiWriteError::RequestFailed { source }), _) => return Err(source.into()),
+                (Err(MultiWriteError::OperationFailed { source, .. }), &[(index, _)]) => {
+                    let write = &mut writes[index];
+                    match (is_race(&source), &write.old) {
+                        (true, Some(_)) => write.outcome = Some(Ok(Outcome::Missed)),
+                        (true, None) if round + 1 < MAX_ROUNDS => lost_parents.push(index),
+                        _ => write.outcome = Some(Err(source.into())),
+                    }
+                }
+                (Err(_), _) => {}
+            }
         }
-        if write.gives_place {
-            placed.insert(write.parent.clone());
+        // An append cannot be repeated once a later step of its key has a position.
+        for index in lost_parents {
+            let overtook = |later: &Write| {
+                later.queue.parent == writes[index].queue.parent
+                    && later.gives_position()
+                    && matches!(later.outcome, Some(Ok(Outcome::Written(..))))
+            };
+            if writes[index..].iter().any(overtook) {
+                writes[index].outcome = Some(Err(zk::Error::NoNode.into()));
+            }
         }
-        bytes += size;
-        group.push(job);
+        Ok(())
     }
-    groups.push(group);
-    groups
-}
 
-/// Sends the transactions and then the listings without a pause. Returns the jobs to repeat.
-async fn send(session: &Session, groups: Vec<Vec<Job>>) -> Vec<Job> {
-    let writes = || groups.iter().flatten().map(|job| &job.0);
-    let commits: Vec<_> = groups.iter().map(|group| commit(session, group)).collect();
-    let sync = writes().any(|write| write.ops.is_empty()).then(|| session.client.sync("/"));
-    let parents: HashSet<_> =
-        writes().filter(|write| write.then_list).map(|write| write.parent.clone()).collect();
-    let listings: Vec<_> = parents.iter().map(|parent| session.list(parent)).collect();
-    let sync = futures::future::OptionFuture::from(sync);
-    let (commits, sync, listings) = join3(join_all(commits), sync, join_all(listings)).await;
-    let listings: HashMap<_, _> = parents.into_iter().zip(listings).collect();
-
-    let mut undone = Vec::new();
-    for (group, committed) in groups.into_iter().zip(commits) {
-        if group.len() > 1 && matches!(committed, Err(zk::MultiWriteError::OperationFailed { .. }))
-        {
-            undone.extend(group);
-            continue;
-        }
-        let mut results = committed.map_err(|error| Fault::from(zk::Error::from(error)));
-        let zxid = results.iter().flatten().find_map(|result| match result {
-            zk::MultiWriteResult::SetData { stat } => Some(stat.mzxid),
+    fn note_written(
+        &self,
+        write: &Write,
+        results: &[MultiWriteResult],
+        zxid: Option<i64>,
+    ) -> Result<Outcome> {
+        let created = write.ops.iter().zip(results).find_map(|done| match done {
+            (Op::Create(_, _, mode), MultiWriteResult::Create { path, .. }) => {
+                let is_ephemeral =
+                    matches!(mode, CreateMode::Ephemeral | CreateMode::EphemeralSequential);
+                let session = if is_ephemeral { self.id() } else { 0 };
+                Some(Handle { name: path.rsplit('/').next()?, version: 0, session, format: FORMAT })
+            }
             _ => None,
         });
-        if let Some(Err(error)) = &sync {
-            results = Err(error.clone().into());
+        let deletes = write.ops.iter().any(|op| matches!(op, Op::Delete(..)));
+        if deletes && write.old.as_ref().is_some_and(|old| old.session == self.id()) {
+            self.load.lock().free(&write.queue.parent);
         }
-        let mut rest = results.as_deref().unwrap_or_default().iter();
-        for Job(write, reply) in group {
-            let created =
-                rest.by_ref().take(write.ops.len()).fold(None, |last, result| match result {
-                    zk::MultiWriteResult::Create { path, .. } => Some(path.clone()),
-                    _ => last,
-                });
-            let listing = write.then_list.then(|| listings[&write.parent].clone()).transpose();
-            let answer = results.as_ref().map_err(Fault::clone).and(Ok(())).and(listing);
-            let zxid = zxid.unwrap_or_default();
-            let _ = reply.send(answer.map(|listing| Written { zxid, created, listing }));
+        let mut index = write.queue.index.lock();
+        index.has_parent = Some(true);
+        if let Action::Remove(id) | Action::MoveBack(id, _) = write.action {
+            index.remove(id.position);
         }
+        let handle = match (created, &write.old, write.action) {
+            (Some(created), ..) => created,
+            (_, Some(old), Action::Update(..)) => {
+                Handle { version: old.version.wrapping_add(1), format: FORMAT, ..*old }
+            }
+            _ => return Ok(Outcome::Removed),
+        };
+        let version = self.origin.token(zxid.unwrap_or_default())?;
+        let position = if let Action::Update(id, _) = write.action { id.position } else { version };
+        index.insert(position, handle.name);
+        Ok(Outcome::Written(handle.id(position, version), Vec::new()))
     }
-    undone
-}
 
-fn commit<'a>(
-    session: &'a Session,
-    group: &[Job],
-) -> impl Future<Output = Result<Vec<zk::MultiWriteResult>, zk::MultiWriteError>> + use<'a> {
-    let mut multi = session.client.new_multi_writer();
-    let ops = || group.iter().flat_map(|job| &job.0.ops);
-    let mut built = ops().try_for_each(|op| match op {
-        Op::Check(path, version) => multi.add_check_version(path, version.unwrap_or(-1)),
-        Op::Create(path, data, mode) => multi.add_create(path, data, &mode.with_acls(session.acls)),
-        Op::Set(path, data, version) => multi.add_set_data(path, data, *version),
-        Op::Delete(path, version) => multi.add_delete(path, *version),
-    });
-    // Servers before 3.9 tell a transaction's number only in the answer to a set.
-    if ops().any(|op| matches!(op, Op::Create(..))) {
-        built = built.and(multi.add_set_data(&session.layout.zxid(), &[], None));
-    }
-    let sent = built.map(|()| multi.commit());
-    async move {
-        sent.map_err(|source| zk::MultiWriteError::OperationFailed { index: 0, source })?.await
+    /// Finishes for a client of format 1 that was sending waiters to the back. No place further
+    /// ahead is safe, because others may have been granted while these stood aside.
+    pub async fn put_back(&self, queue: &Queue, nodes: Vec<&Node>) -> Result<()> {
+        for Node { entry, stands_aside, .. } in nodes {
+            let (true, Ok(Content::Claim(bytes))) = (stands_aside, &entry.content) else {
+                continue;
+            };
+            let value = Value::new(&StoredClaim::decode(bytes)?);
+            let action = Action::MoveBack(
+                entry.id.clone(),
+                Value { lifetime: Lifetime::Unchanged, ..value },
+            );
+            let mut writes = [Write::new(self, queue, &action)];
+            let committed = self.send(&writes, 0).await;
+            self.settle(&mut writes, committed, 0)?;
+            writes[0].outcome.take().transpose()?;
+        }
+        Ok(())
     }
 }

@@ -1,0 +1,135 @@
+//! One exchange: its writes, with the first requests of its reads in the same round trip.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use futures::future::{OptionFuture, join_all, join3};
+
+use super::layout::name;
+use super::load;
+use super::node::Handle;
+use super::queue::Queue;
+use super::session::Session;
+use super::writer::Write;
+use crate::lock::{Error, Result};
+use crate::store::{Action, Entry, Outcome, Read, Step};
+
+impl Session {
+    pub async fn exchange(&self, steps: &[Step]) -> Result<Vec<Result<Outcome>>> {
+        let queues: Vec<Result<Arc<Queue>>> = steps.iter().map(|s| self.queue(&s.key)).collect();
+        let valid: Vec<(&Queue, &Action)> = (queues.iter().zip(steps))
+            .filter_map(|(queue, step)| Some((&**queue.as_ref().ok()?, &step.action)))
+            .collect();
+        let mut outcomes = self.take_steps(&valid).await?.into_iter();
+        let mut next = || outcomes.next().expect("each step has an outcome");
+        Ok(queues.iter().map(|queue| queue.clone().and_then(|_| next())).collect())
+    }
+
+    async fn take_steps(&self, steps: &[(&Queue, &Action)]) -> Result<Vec<Result<Outcome>>> {
+        let may_create = |action: &Action| !matches!(action, Action::Read(_) | Action::Remove(_));
+        let needed = steps.iter().filter(|s| may_create(s.1)).map(|s| load::weight(&s.0.parent));
+        self.recount_if_full(needed.sum()).await?;
+        let mut writes: Vec<_> =
+            steps.iter().map(|(queue, action)| Write::new(self, queue, action)).collect();
+        let (reads, read_of_step) = reads_of(steps);
+
+        let mut begun: Vec<_> = reads.iter().map(|_| None).collect();
+        for round in 0.. {
+            let pending = writes.iter().filter(|write| write.is_pending());
+            let written: HashSet<&str> = pending.map(|write| &*write.queue.parent).collect();
+            if round > 0 && written.is_empty() {
+                break;
+            }
+            let writing = self.send(&writes, round);
+            // A write makes the server catch up with the leader, just as this does.
+            let must_sync = written.is_empty() && reads.iter().any(|(_, read)| read.fresh);
+            let sync = OptionFuture::from(must_sync.then(|| self.client.sync("/")));
+            let due: Vec<_> = (0..reads.len())
+                .filter(|&index| round == 0 || written.contains(&*reads[index].0.parent))
+                .collect();
+            let reading: Vec<_> =
+                due.iter().map(|&index| self.begin_read(reads[index].0, &reads[index].1)).collect();
+            let (committed, sync, fetched) = join3(writing, sync, join_all(reading)).await;
+            self.settle(&mut writes, committed, round)?;
+            sync.transpose()?;
+            for (index, fetched) in due.into_iter().zip(fetched) {
+                begun[index] = Some(fetched);
+            }
+        }
+
+        // The appends of a key need only what is ahead of the last of them.
+        let mut reads = reads;
+        for (write, read) in writes.iter().zip(&read_of_step) {
+            if let (Some(Ok(Outcome::Written(id, _))), Some(read)) = (&write.outcome, read) {
+                reads[*read].1.up_to = id.position - 1;
+            }
+        }
+        let finishing: Vec<_> = (reads.into_iter().zip(begun.into_iter().flatten()))
+            .map(|((queue, read), fetched)| fetched.map(|f| self.finish_read(queue, read, f)))
+            .map(|finishing| async { finishing?.await })
+            .collect();
+        let found = join_all(finishing).await;
+
+        let mut outcomes = Vec::with_capacity(steps.len());
+        for ((write, read), (queue, action)) in writes.into_iter().zip(read_of_step).zip(steps) {
+            let entries = |after, before| -> Result<Vec<Entry>> {
+                let Some(read) = read else { return Ok(Vec::new()) };
+                let entries = found[read].as_ref().map_err(Error::clone)?.iter().map(|n| &n.entry);
+                Ok(entries
+                    .filter(|e| (after + 1..before).contains(&e.id.position))
+                    .cloned()
+                    .collect())
+            };
+            outcomes.push(match (write.outcome, action) {
+                (Some(Ok(Outcome::Written(id, _))), Action::Append { ahead_after, .. }) => {
+                    let name = Handle::of(&id).map_or("", |handle| handle.name);
+                    let ahead = (self.check_sequence(queue, name))
+                        .and_then(|()| entries(ahead_after.unwrap_or(0), id.position));
+                    // Nobody would be left to remove the node of an append that is refused.
+                    if ahead.as_ref().is_err_and(|error| !matches!(error, Error::Unreachable(_))) {
+                        let _ = self.client.delete(&queue.path(name), None).await;
+                    }
+                    ahead.map(|ahead| Outcome::Written(id, ahead))
+                }
+                (Some(outcome), _) => outcome,
+                (None, _) => entries(0, Read::END + 1).map(Outcome::Read),
+            });
+        }
+        Ok(outcomes)
+    }
+
+    fn check_sequence(&self, queue: &Queue, name: &str) -> Result<()> {
+        if self.layout.curator && !queue.key.is_heartbeat() && name::has_wrapped(name) {
+            return Err(Error::Full(format!(
+                "the sequence numbers of {} have run out, so Curator cannot order its queue: \
+                 delete that node once it is empty",
+                queue.key
+            )));
+        }
+        Ok(())
+    }
+}
+
+/// The reads that the steps need, and which one each step uses. A key's appends share one.
+fn reads_of<'a>(steps: &[(&'a Queue, &Action)]) -> (Vec<(&'a Queue, Read)>, Vec<Option<usize>>) {
+    let (mut reads, mut of_appends) = (Vec::new(), HashMap::new());
+    let mut read_of_step = Vec::with_capacity(steps.len());
+    for &(queue, action) in steps {
+        read_of_step.push(match action {
+            Action::Read(read) => {
+                reads.push((queue, read.clone()));
+                Some(reads.len() - 1)
+            }
+            &Action::Append { ahead_after: Some(after), .. } => {
+                let index = *of_appends.entry(&queue.key).or_insert(reads.len());
+                if index == reads.len() {
+                    reads.push((queue, Read { after, ..Read::ALL }));
+                }
+                reads[index].1.after = reads[index].1.after.min(after);
+                Some(index)
+            }
+            _ => None,
+        });
+    }
+    (reads, read_of_step)
+}

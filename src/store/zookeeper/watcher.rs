@@ -1,0 +1,144 @@
+//! Watching one key for as long as the engine is interested, through reconnections and sessions.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use zookeeper_client::{self as zk, EventType};
+
+use super::fault::{if_present, no_answer};
+use super::layout::name;
+use super::link::Link;
+use super::node::{Handle, Node, OLD_FORMAT};
+use super::queue::{FEW, Queue};
+use super::session::Session;
+use crate::lock::{Key, Result};
+use crate::store::{Change, EntryId, Interest, Read};
+
+const RETRY: Duration = Duration::from_millis(250);
+
+pub async fn run(link: Arc<Link>, key: Key, interest: Interest) {
+    let Ok(parent) = link.layout.parent(&key) else { return };
+    let (queue, mut failed_before) = (Queue::new(key, parent), false);
+    loop {
+        let session = link.session().await;
+        if let Ok(session) = &session {
+            let watcher = Watcher { link: &link, session, queue: &queue };
+            if session.during(watcher.until_disconnected(&interest)).await.is_ok() {
+                return;
+            }
+        }
+        // The engine then reads the key, and so learns what is wrong.
+        if !std::mem::replace(&mut failed_before, session.is_err()) && session.is_err() {
+            link.report(Change::Touched(queue.key.clone()));
+        }
+        drop(session);
+        link.host.sleep(RETRY).await;
+    }
+}
+
+struct Watcher<'a> {
+    link: &'a Link,
+    session: &'a Session,
+    queue: &'a Queue,
+}
+
+impl Watcher<'_> {
+    /// The client library restores no persistent watch after a reconnection, and the others would
+    /// take a node that was renamed meanwhile for removed. So every watch is made again.
+    async fn until_disconnected(&self, interest: &Interest) -> Result<()> {
+        let mut states = self.session.client.state_watcher();
+        while states.state() != zk::SessionState::SyncConnected {
+            states.changed().await;
+        }
+        let watching = async {
+            match interest {
+                Interest::Entries(ids) => {
+                    let watches: Vec<_> = ids.iter().map(|id| self.entry(id.clone())).collect();
+                    try_join_all(watches).await.map(drop)
+                }
+                _ => self.whole_key().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            _ = states.changed() => Err(no_answer("the connection broke")),
+            result = watching => result,
+        }
+    }
+
+    async fn whole_key(&self) -> Result<()> {
+        let (Queue { key, parent, .. }, client) = (self.queue, &self.session.client);
+        let turn = self.session.new_watches.acquire().await;
+        let mut events = client.watch(parent, zk::AddWatchMode::PersistentRecursive).await?;
+        drop(turn);
+        self.link.report(Change::Touched(key.clone()));
+        let mut last_created = String::new();
+        loop {
+            let zk::WatchedEvent { event_type, path, .. } = events.changed().await;
+            if event_type == EventType::Session {
+                return Err(no_answer("the connection broke"));
+            }
+            let Some((_, name)) = path.rsplit_once('/').filter(|(above, name)| {
+                above == parent && (!self.session.layout.curator || name::is_claim(name))
+            }) else {
+                continue;
+            };
+            let (position, children) = self.session.recall(key, name);
+            let was_renamed = name != last_created && name::stem(name) == name::stem(&last_created);
+            if event_type == EventType::NodeCreated {
+                name.clone_into(&mut last_created);
+            }
+            self.link.report(match (event_type, position) {
+                (EventType::NodeDeleted, _) if was_renamed => continue,
+                (EventType::NodeDeleted, Some(position)) => Change::Removed(key.clone(), position),
+                (_, Some(position)) => Change::Written(key.clone(), position, None),
+                // Reading one node here spares the engine reading them all.
+                (EventType::NodeCreated | EventType::NodeDataChanged, None) if children > FEW => {
+                    Box::pin(self.change_at(&path, name)).await?
+                }
+                _ => Change::Touched(key.clone()),
+            });
+        }
+    }
+
+    async fn change_at(&self, path: &str, name: &str) -> Result<Change> {
+        let (key, session) = (self.queue.key.clone(), self.session);
+        let found = if_present(session.client.get_data(path).await)?;
+        Ok(match found.and_then(|(data, stat)| Node::decode(name, &data, &stat, session.origin)) {
+            Some(Node { entry, is_old: false, .. }) => {
+                Change::Written(key, entry.id.position, Some(entry.id.version))
+            }
+            _ => Change::Touched(key),
+        })
+    }
+
+    /// It ends once the entry is gone.
+    async fn entry(&self, mut id: EntryId) -> Result<()> {
+        let (key, position, mut reported) = (&self.queue.key, id.position, id.version);
+        while let Some(handle) = Handle::of(&id) {
+            let (path, is_old) = (self.queue.path(handle.name), handle.format == OLD_FORMAT);
+            let Some((_, stat, watch)) =
+                if_present(self.session.client.get_and_watch_data(&path).await)?
+            else {
+                // Only a read tells whether it has another name now.
+                let read = Read { known: Some(vec![id.clone()]), ..Read::ALL };
+                match Box::pin(self.session.read(self.queue, read)).await?.pop() {
+                    Some(node) => id = node.entry.id,
+                    None => break,
+                }
+                continue;
+            };
+            let version = self.session.origin.token(stat.mzxid)?;
+            if std::mem::replace(&mut reported, version) != version {
+                self.link.report(Change::Written(key.clone(), position, Some(version)));
+            }
+            // A change of name begins with a write to the old node, except in format 1.
+            if watch.changed().await.event_type == EventType::NodeDeleted && !is_old {
+                break;
+            }
+        }
+        self.link.report(Change::Removed(key.clone(), position));
+        Ok(())
+    }
+}
