@@ -82,7 +82,8 @@ impl Session {
                         .entry(parent)
                         .or_insert_with(|| self.make_parent(parent, seen.is_none()));
                 }
-                groups.push(vec![(index, false)]);
+                // The last try includes the parent, and so shows why that cannot be created.
+                groups.push(vec![(index, write.old.is_none() && round + 1 == MAX_ROUNDS)]);
                 continue;
             };
             let size: usize = write.ops.iter().map(Op::bytes).sum();
