@@ -7,6 +7,7 @@ use std::time::Duration;
 use dlock::Error;
 use dlock::lock::{Grant, Key, Request, Standing};
 use dlock::store::{Backend, Config, Heartbeat, Pulse, Wait};
+use futures::FutureExt;
 use zookeeper_client as zk;
 
 use crate::support::{Kind, Process, Server, env, eventually, unique};
@@ -38,7 +39,8 @@ pub fn open(url: &str) -> Shared {
 }
 
 pub fn open_with(config: &Config) -> Shared {
-    dlock::store::zookeeper::open(config).unwrap()
+    // Nothing is awaited before the first use.
+    dlock::engine::connect(config).now_or_never().unwrap().unwrap()
 }
 
 /// A plain client whose paths start at the URL's root.

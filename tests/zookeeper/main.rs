@@ -5,7 +5,9 @@ mod support;
 
 mod curator;
 mod ensemble;
+mod entries;
 mod fixture;
 mod nodes;
 mod security;
 mod sessions;
+mod upgrade;

@@ -9,7 +9,7 @@ use dlock::{Client, Error, host};
 use futures::future::join_all;
 
 use crate::fixture::*;
-use crate::support::{Direction, Proxy, eventually};
+use crate::support::{Direction, Kind, Proxy, Server, eventually};
 
 #[tokio::test]
 async fn a_holder_stops_before_its_session_expires() {
@@ -63,6 +63,25 @@ async fn a_hung_connection_is_replaced_and_the_lock_kept() {
     proxy.hang_existing();
     let _ = tenure.wait_for(|now| now.lost.is_some() || now.deadline.stop_by > first).await;
     assert!(guard.is_held());
+}
+
+#[tokio::test]
+async fn a_server_with_no_connection_to_spare_is_waited_for_with_back_off() {
+    let server = Server::start(Kind::Zookeeper, &["maxClientCnxns=1"]).await;
+    let (proxy, proxied) = Proxy::for_url(&server.url());
+    let (occupant, late) = (plain_client(&server.url()).await, open(&proxied));
+    // However fast a caller repeats, each try waits longer than the last: here 1.2 s or more in all.
+    let started = host::now();
+    for _ in 0..8 {
+        let refused = late.init().await;
+        let names_it = |why: &String| why.contains("maxClientCnxns");
+        assert!(matches!(&refused, Err(Error::Unreachable(why)) if names_it(why)), "{refused:?}");
+    }
+    assert!(host::now() - started > Duration::from_secs(1));
+    assert!(proxy.connections() <= 16, "{} connections", proxy.connections());
+
+    drop(occupant);
+    cycle(&late, &key("lock")).await;
 }
 
 #[tokio::test]
