@@ -196,12 +196,11 @@ async fn a_handover_costs_no_more_in_a_long_queue() {
     assert!(long < short * 3 / 2, "{long} bytes against {short}");
 }
 
-#[tokio::test]
-async fn ten_thousand_keys_are_watched_again_after_a_reconnection() {
+async fn keys_are_watched_again_after_a_reconnection(count: usize) {
     let url = new_root();
     let (proxy, proxied) = Proxy::for_url(&url);
     let (writer, mut follower) = (Process::new(&config(&url)), Process::new(&config(&proxied)));
-    let keys: HashSet<_> = (0..10_000).map(|number| key(&format!("lock-{number}"))).collect();
+    let keys: HashSet<_> = (0..count).map(|number| key(&format!("lock-{number}"))).collect();
     keys.iter().for_each(|key| follower.store.set_interest(key, Interest::Key));
     let mut hear_of = async |mut keys: HashSet<Key>| {
         while !keys.is_empty() {
@@ -217,4 +216,15 @@ async fn ten_thousand_keys_are_watched_again_after_a_reconnection() {
     let some: HashSet<_> = keys.into_iter().take(100).collect();
     writer.take(some.iter().map(|key| (key, append()))).await;
     hear_of(some).await;
+}
+
+#[tokio::test]
+async fn a_few_keys_are_watched_again_after_a_reconnection() {
+    keys_are_watched_again_after_a_reconnection(10).await;
+}
+
+/// The client library cannot restore so many watches, so this takes a new session.
+#[tokio::test]
+async fn ten_thousand_keys_are_watched_again_after_a_reconnection() {
+    keys_are_watched_again_after_a_reconnection(10_000).await;
 }

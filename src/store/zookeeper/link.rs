@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{Semaphore, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 use zookeeper_client as zk;
 
@@ -144,6 +144,8 @@ impl Link {
             storage_id: settings.id,
             history: self.history.clone(),
             over: self.stop.child_token(),
+            connected: watch::Sender::new(true),
+            watched_bytes: 0.into(),
             new_watches: Semaphore::new(NEW_WATCHES_AT_ONCE),
             new_keys_have_parents: Mutex::default(),
             load: Mutex::default(),

@@ -4,10 +4,11 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use zookeeper_client as zk;
 
@@ -22,6 +23,9 @@ use crate::store::Epoch;
 
 /// The client library waits ever longer between reconnections, so it gets only this long.
 const RECONNECTION_TIME: Duration = Duration::from_secs(4);
+/// The client library cannot reconnect with more than 128 KiB of watched paths, because it mixes up
+/// the requests that restore them. A new session is then the only way back.
+const MAX_RESTORED_BYTES: usize = 100 * 1024;
 const RETRY: Duration = Duration::from_millis(150);
 
 pub struct Session {
@@ -34,6 +38,10 @@ pub struct Session {
     pub history: Arc<Mutex<History>>,
     /// Cancelled when the session has ended, or was given up.
     pub over: CancellationToken,
+    /// It is sent again whenever the connection breaks or is replaced.
+    pub connected: watch::Sender<bool>,
+    /// The length of all the paths that are watched.
+    pub watched_bytes: AtomicUsize,
     /// Keeps thousands of new watches from getting in the way of renewals.
     pub new_watches: Semaphore,
     /// Whether the last key that was new to this process had a parent. The next is likely alike.
@@ -126,16 +134,15 @@ impl Session {
     }
 
     async fn until_lost(&self) {
-        let mut states = self.client.state_watcher();
-        loop {
-            let limit = match states.state() {
-                state if state.is_terminated() => return,
-                zk::SessionState::Disconnected => RECONNECTION_TIME,
-                _ => Duration::MAX,
-            };
-            if tokio::time::timeout(limit, states.changed()).await.is_err() {
+        let (mut states, mut limit) = (self.client.state_watcher(), Duration::MAX);
+        while !states.peek_state().is_terminated() {
+            let Ok(state) = tokio::time::timeout(limit, states.changed()).await else { return };
+            if self.watched_bytes.load(Relaxed) > MAX_RESTORED_BYTES {
                 return;
             }
+            let is_connected = state == zk::SessionState::SyncConnected;
+            self.connected.send_replace(is_connected);
+            limit = if is_connected { Duration::MAX } else { RECONNECTION_TIME };
         }
     }
 }

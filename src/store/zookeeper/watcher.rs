@@ -1,8 +1,10 @@
 //! Watching one key for as long as the engine is interested, through reconnections and sessions.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures::FutureExt;
 use futures::future::try_join_all;
 use zookeeper_client::{self as zk, EventType};
 
@@ -37,6 +39,22 @@ pub async fn run(link: Arc<Link>, key: Key, interest: Interest) {
     }
 }
 
+/// Counts a path as watched until it is dropped.
+struct Counted<'a>(&'a AtomicUsize, usize);
+
+impl<'a> Counted<'a> {
+    fn new(session: &'a Session, path: &str) -> Self {
+        session.watched_bytes.fetch_add(path.len(), Relaxed);
+        Self(&session.watched_bytes, path.len())
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Relaxed);
+    }
+}
+
 struct Watcher<'a> {
     link: &'a Link,
     session: &'a Session,
@@ -44,13 +62,10 @@ struct Watcher<'a> {
 }
 
 impl Watcher<'_> {
-    /// The client library restores no persistent watch after a reconnection, and the others would
-    /// take a node that was renamed meanwhile for removed. So every watch is made again.
+    /// The client library restores no persistent watch after a reconnection, so all are made again.
     async fn until_disconnected(&self, interest: &Interest) -> Result<()> {
-        let mut states = self.session.client.state_watcher();
-        while states.state() != zk::SessionState::SyncConnected {
-            states.changed().await;
-        }
+        let mut connected = self.session.connected.subscribe();
+        let _ = connected.wait_for(|is_connected| *is_connected).await;
         let watching = async {
             match interest {
                 Interest::Entries(ids) => {
@@ -62,7 +77,7 @@ impl Watcher<'_> {
         };
         tokio::select! {
             biased;
-            _ = states.changed() => Err(no_answer("the connection broke")),
+            _ = connected.changed() => Err(no_answer("the connection broke")),
             result = watching => result,
         }
     }
@@ -72,12 +87,14 @@ impl Watcher<'_> {
         let turn = self.session.new_watches.acquire().await;
         let mut events = client.watch(parent, zk::AddWatchMode::PersistentRecursive).await?;
         drop(turn);
+        let _counted = Counted::new(self.session, parent);
         self.link.report(Change::Touched(key.clone()));
         let mut last_created = String::new();
         loop {
             let zk::WatchedEvent { event_type, path, .. } = events.changed().await;
             if event_type == EventType::Session {
-                return Err(no_answer("the connection broke"));
+                // The session's own task notices that too, and must first count this watch.
+                return std::future::pending().await;
             }
             let Some((_, name)) = path.rsplit_once('/').filter(|(above, name)| {
                 above == parent && (!self.session.layout.curator || name::is_claim(name))
@@ -118,6 +135,7 @@ impl Watcher<'_> {
         let (key, position, mut reported) = (&self.queue.key, id.position, id.version);
         while let Some(handle) = Handle::of(&id) {
             let (path, is_old) = (self.queue.path(handle.name), handle.format == OLD_FORMAT);
+            let mut states = self.session.client.state_watcher();
             let Some((_, stat, watch)) =
                 if_present(self.session.client.get_and_watch_data(&path).await)?
             else {
@@ -133,8 +151,11 @@ impl Watcher<'_> {
             if std::mem::replace(&mut reported, version) != version {
                 self.link.report(Change::Written(key.clone(), position, Some(version)));
             }
-            // A change of name begins with a write to the old node, except in format 1.
-            if watch.changed().await.event_type == EventType::NodeDeleted && !is_old {
+            let _counted = Counted::new(self.session, &path);
+            // A change of name begins with a write to the old node, which this watch would have
+            // reported first, except in format 1 or across a reconnection.
+            let was_deleted = watch.changed().await.event_type == EventType::NodeDeleted;
+            if was_deleted && !is_old && states.changed().now_or_never().is_none() {
                 break;
             }
         }
