@@ -144,7 +144,7 @@ impl Link {
             storage_id: settings.id,
             history: self.history.clone(),
             over: self.stop.child_token(),
-            connected: watch::Sender::new(true),
+            connected: watch::Sender::new(false),
             watched_bytes: 0.into(),
             new_watches: Semaphore::new(NEW_WATCHES_AT_ONCE),
             new_keys_have_parents: Mutex::default(),

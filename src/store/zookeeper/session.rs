@@ -134,15 +134,20 @@ impl Session {
     }
 
     async fn until_lost(&self) {
-        let (mut states, mut limit) = (self.client.state_watcher(), Duration::MAX);
-        while !states.peek_state().is_terminated() {
-            let Ok(state) = tokio::time::timeout(limit, states.changed()).await else { return };
-            if self.watched_bytes.load(Relaxed) > MAX_RESTORED_BYTES {
+        let mut states = self.client.state_watcher();
+        loop {
+            let state = states.state();
+            if state.is_terminated() {
                 return;
             }
             let is_connected = state == zk::SessionState::SyncConnected;
+            let limit = if is_connected { Duration::MAX } else { RECONNECTION_TIME };
             self.connected.send_replace(is_connected);
-            limit = if is_connected { Duration::MAX } else { RECONNECTION_TIME };
+            if tokio::time::timeout(limit, states.changed()).await.is_err()
+                || self.watched_bytes.load(Relaxed) > MAX_RESTORED_BYTES
+            {
+                return;
+            }
         }
     }
 }
