@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use dlock::Client;
 use dlock::host::Host;
-use dlock::lock::{Key, Record, Ticket};
+use dlock::lock::{Key, Ticket};
 use dlock::store::Feed;
 use futures::FutureExt;
 use tokio::time::{sleep, timeout};
@@ -197,9 +197,8 @@ impl Scenario {
 
     async fn settle(&mut self) -> bool {
         let settled = timeout(RECOVERY, self.busy.wait()).await.is_ok();
-        for (key, stored) in self.database.state.lock().records.iter().filter(|_| !settled) {
-            let record = Record::decode(&stored.value, stored.version);
-            self.world.tell(&format!("{key} is left as {record:?}"));
+        for key in self.database.keys().iter().filter(|_| !settled) {
+            self.world.tell(&format!("{key} is left as {:?}", self.database.record(key)));
         }
         settled
     }
