@@ -142,8 +142,9 @@ impl Database {
                         && let Outcome::Written(id, ahead) = &mut outcome
                     {
                         self.let_others_in().await;
-                        let read = Read { after, up_to: id.position - 1, ..Read::ALL };
-                        *ahead = self.read(&step.key, &read, &mut seen).await;
+                        let read = Read { after, up_to: id.position, ..Read::ALL };
+                        let mut entries = self.read(&step.key, &read, &mut seen).await;
+                        *ahead = entries.pop_if(|last| last.id == *id).map(|_| entries);
                     }
                     outcome
                 }
@@ -223,6 +224,6 @@ impl Database {
                 self.announce(&state, caller, key, position, version);
             }
         }
-        written.map_or(Outcome::Removed, |id| Outcome::Written(id, Vec::new()))
+        written.map_or(Outcome::Removed, |id| Outcome::Written(id, None))
     }
 }

@@ -137,7 +137,8 @@ pub fn describe(action: &Action, outcome: &Outcome) -> String {
         }
     };
     match outcome {
-        Outcome::Written(id, ahead) => format!("{action}: {} [{}]", at(id), all(ahead)),
+        Outcome::Written(id, None) => format!("{action}: {}", at(id)),
+        Outcome::Written(id, Some(ahead)) => format!("{action}: {} [{}]", at(id), all(ahead)),
         Outcome::Read(entries) => format!("{action}: [{}]", all(entries)),
         Outcome::Removed | Outcome::Missed => format!("{action}: {outcome:?}"),
     }
