@@ -849,9 +849,10 @@ metadata:
 spec:
   replicas: 2
   # A replica leaves only when its successor is ready, so claims always have one to renew with.
+  # All successors start together, which keeps the time with two releases short.
   strategy:
     type: RollingUpdate
-    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 100%}
   minReadySeconds: 5
   selector:
     matchLabels:

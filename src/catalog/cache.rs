@@ -43,10 +43,6 @@ impl<N: Ord + Clone, V: PartialEq> Cache<N, V> {
         self.listed.cancelled().await;
     }
 
-    pub fn is_listed(&self) -> bool {
-        self.listed.is_cancelled()
-    }
-
     /// Follows the objects for ever, and calls `changed` with the names of those that did.
     pub async fn follow<K>(
         &self,

@@ -20,9 +20,12 @@ use crate::store::{
 
 type Connection = Option<Arc<dyn Backend>>;
 
-/// Leads to one storage for its whole life. Once it is closed, it makes and extends no promise.
+/// Leads to one storage for its whole life. After `close`, it refuses every call but a release.
 pub(super) struct Link {
     connection: watch::Sender<Connection>,
+    /// The latest connection. It outlasts `close`, since the claim of a `holder` lock that is not
+    /// released stays for its whole `holdFor`.
+    for_releases: Mutex<Arc<dyn Backend>>,
     closed: CancellationToken,
     followers: Arc<Mutex<Followers>>,
 }
@@ -59,7 +62,8 @@ fn closed() -> Error {
 impl Link {
     pub fn new(connection: Arc<dyn Backend>) -> Self {
         Self {
-            connection: watch::Sender::new(Some(connection)),
+            connection: watch::Sender::new(Some(connection.clone())),
+            for_releases: Mutex::new(connection),
             closed: CancellationToken::new(),
             followers: Arc::default(),
         }
@@ -67,6 +71,7 @@ impl Link {
 
     /// Carries on over another connection to the same storage.
     pub fn switch_to(&self, connection: Arc<dyn Backend>) {
+        *self.for_releases.lock() = connection.clone();
         self.replace(Some(connection));
     }
 
@@ -103,7 +108,8 @@ impl Claims for Link {
     }
 
     async fn release(&self, key: &Key, ticket: &Ticket, keep_for: Option<Duration>) -> Result<()> {
-        self.connection()?.release(key, ticket, keep_for).await
+        let connection = self.for_releases.lock().clone();
+        connection.release(key, ticket, keep_for).await
     }
 
     async fn flush(&self) {

@@ -15,10 +15,10 @@ mod state;
 mod watches;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, OptionFuture};
 use kube::{Api, Client};
 use parking_lot::RwLock;
 use tokio::sync::watch;
@@ -69,7 +69,8 @@ pub struct Platform {
     pub connect: Connect,
 }
 
-type Connect = Box<dyn Fn(Config) -> BoxFuture<'static, Result<Arc<dyn Backend>>> + Send + Sync>;
+/// Opens the backend that a `LockBackend` names.
+pub type Connect = Box<dyn Fn(Config) -> BoxFuture<'static, Result<Arc<dyn Backend>>> + Send + Sync>;
 
 /// The cluster that the operator serves.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -88,7 +89,8 @@ pub struct Catalog {
     settings: Settings,
     cluster: Cluster,
     replica: Replica,
-    built_in: Arc<dyn Backend>,
+    /// Until this is set, no backend is used.
+    built_in: OnceLock<Arc<dyn Backend>>,
     locks: Cache<LockName, LockObject>,
     backends: Cache<String, BackendObject>,
     secrets: Cache<String, SecretData>,
@@ -106,6 +108,18 @@ impl Catalog {
     /// Starts the watches, and returns once each has listed its objects, however long that takes.
     pub async fn start(platform: Platform, settings: Settings) -> Arc<Self> {
         let Platform { host, client, built_in, connect } = platform;
+        let catalog = Self::start_without_backends(host, client, connect, settings).await;
+        catalog.open_backends(built_in).await;
+        catalog
+    }
+
+    /// Like [`Catalog::start`], but every lock is `Connecting` until [`Catalog::open_backends`].
+    pub async fn start_without_backends(
+        host: Arc<dyn Host>,
+        client: Client,
+        connect: Connect,
+        settings: Settings,
+    ) -> Arc<Self> {
         let id = watches::cluster_id(&client).await;
         let name = settings.cluster_name.clone().unwrap_or_else(|| id.chars().take(8).collect());
         let catalog = Arc::new(Self {
@@ -115,7 +129,7 @@ impl Catalog {
             cluster: Cluster { id, name },
             replica: Replica::this_process(settings.pod_name.clone()),
             settings,
-            built_in: Measured::wrap(BUILT_IN, built_in),
+            built_in: OnceLock::new(),
             locks: Cache::default(),
             backends: Cache::default(),
             secrets: Cache::default(),
@@ -127,8 +141,15 @@ impl Catalog {
             tasks: TaskTracker::new(),
         });
         catalog.start_watches().await;
-        let _ = tokio::time::timeout(LONGEST_WAIT_FOR_BACKENDS, catalog.backends_checked()).await;
         catalog
+    }
+
+    /// Begins to use the built-in backend, and connects to the others.
+    pub async fn open_backends(self: &Arc<Self>, built_in: Arc<dyn Backend>) {
+        self.built_in.get_or_init(|| Measured::wrap(BUILT_IN, built_in));
+        self.instruct_keepers();
+        self.tell_locks(|_| true);
+        let _ = tokio::time::timeout(LONGEST_WAIT_FOR_BACKENDS, self.backends_checked()).await;
     }
 
     async fn backends_checked(&self) {
@@ -170,8 +191,23 @@ impl Catalog {
     }
 
     /// The backend of locks that name none.
+    ///
+    /// # Panics
+    /// Before [`Catalog::open_backends`].
     pub fn built_in(&self) -> &Arc<dyn Backend> {
-        &self.built_in
+        self.built_in.get().expect("the backends are open")
+    }
+
+    /// Every backend that claims can go to now, with its name.
+    pub fn connected_backends(&self) -> Vec<(String, Arc<dyn Backend>)> {
+        let mut backends = Vec::new();
+        backends.extend(self.built_in.get().map(|backend| (BUILT_IN.to_owned(), backend.clone())));
+        for (name, kept) in self.kept.read().iter() {
+            if let Some(route) = &kept.state.route {
+                backends.push((name.clone(), route.link.clone()));
+            }
+        }
+        backends
     }
 
     /// The lock of this name.
@@ -201,7 +237,8 @@ impl Catalog {
     pub async fn close(&self) {
         self.closing.cancel();
         self.tasks.close();
-        tokio::join!(self.built_in.flush(), self.tasks.wait());
+        let flush = OptionFuture::from(self.built_in.get().map(|backend| backend.flush()));
+        tokio::join!(flush, self.tasks.wait());
     }
 
     /// Starts a task that [`Catalog::close`] waits for.

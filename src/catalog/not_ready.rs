@@ -42,6 +42,11 @@ pub enum Reason {
 }
 
 impl Reason {
+    /// Whether the lock has lost the storage that its claims are in, and not only the way there.
+    pub fn ends_claims(self) -> bool {
+        matches!(self, Self::NamespaceNotAllowed | Self::BackendNotFound | Self::BackendMoving)
+    }
+
     /// The condition's reason.
     pub fn as_str(self) -> &'static str {
         match self {

@@ -16,7 +16,8 @@ const BUILT_IN_MAX_LEASE: Duration = Duration::from_secs(3600);
 #[derive(Clone)]
 pub struct Resolved {
     /// It stays the same `Arc` through a change of password, certificate or address. Once the
-    /// `LockBackend` is deleted or names other storage, its calls fail and its heartbeats end.
+    /// `LockBackend` is deleted or names other storage, its heartbeats end, and it takes no call
+    /// but a release.
     pub backend: Arc<dyn Backend>,
     /// The key without a tag.
     pub key: Key,
@@ -60,9 +61,13 @@ impl Catalog {
         let spec = lock.spec.as_ref().map_err(Clone::clone)?;
         let (namespace, key) = (&*lock.name.namespace, spec.key.as_ref());
         let key = key.map_or(&*lock.name.name, String::as_str);
+        let built_in = self.built_in.get().ok_or_else(|| {
+            let message = "this replica waits for those of the earlier release to stop";
+            NotReady::new(Reason::Connecting, message)
+        })?;
         let Some(name) = lock.backend_ref() else {
             return Ok(Resolved {
-                backend: self.built_in.clone(),
+                backend: built_in.clone(),
                 key: Key::new(Some(namespace), key, None)?,
                 max_lease: BUILT_IN_MAX_LEASE,
                 trouble: None,

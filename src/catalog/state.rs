@@ -65,6 +65,9 @@ pub(super) struct Kept {
 impl Catalog {
     /// Tells each keeper what is wanted now, and starts one for each new backend.
     pub(super) fn instruct_keepers(self: &Arc<Self>) {
+        if self.built_in.get().is_none() {
+            return;
+        }
         let mut kept = self.kept.write();
         let (backends, secrets) = (self.backends.read(), self.secrets.read());
         let secrets = Secrets { namespace: &self.settings.namespace, by_name: &secrets };

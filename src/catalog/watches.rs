@@ -39,7 +39,6 @@ impl Catalog {
         self.namespaces.listed().await;
         self.backends.listed().await;
         self.secrets.listed().await;
-        self.instruct_keepers();
     }
 
     fn spawn_watch(&self, watch: impl Future<Output = ()> + Send + 'static) {
@@ -71,10 +70,7 @@ impl Catalog {
     async fn watch_backends(self: Arc<Self>) {
         let label_selector = self.settings.backend_selector.clone();
         let changed = |names: &[String]| {
-            // Before then, every Secret would seem to be missing.
-            if self.secrets.is_listed() {
-                self.instruct_keepers();
-            }
+            self.instruct_keepers();
             self.tell_locks(|lock| names.iter().any(|name| lock.backend_ref() == Some(name)));
             self.backends_changed.send_replace(());
         };

@@ -9,6 +9,8 @@ pub enum Cause {
     PodDeselected,
     /// A waiting pod gave its place to a better candidate.
     Outranked,
+    /// Another pod was elected after an outage had unmarked this one.
+    Replaced,
     Handover,
     PermitsChanged,
     Revoked,
@@ -22,6 +24,9 @@ pub enum Cause {
 }
 
 impl Cause {
+    /// The causes that say nothing against the holder.
+    pub const OUTAGES: [Self; 3] = [Self::NotRenewed, Self::Lost, Self::LockChanged];
+
     pub fn name(self) -> &'static str {
         self.words().0
     }
@@ -43,6 +48,7 @@ impl Cause {
             Self::PodDeleted => ("PodDeleted", "the pod was deleted"),
             Self::PodDeselected => ("PodDeselected", "the pod no longer matches the selector"),
             Self::Outranked => ("Outranked", "another pod is a better candidate"),
+            Self::Replaced => ("Replaced", "another pod was elected after an outage"),
             Self::Handover => ("Handover", "a handover was asked for"),
             Self::PermitsChanged => ("PermitsChanged", "the number of permits changed"),
             Self::Revoked => ("Revoked", "the grant was revoked"),

@@ -12,7 +12,7 @@ use compact_str::CompactString;
 use itertools::Itertools;
 use tokio::sync::watch;
 
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Settings};
 use crate::lock::{Claim, Error, Key, Record, Result};
 use crate::store::{Following, Pace};
 use crate::{Client, Guard};
@@ -34,6 +34,18 @@ pub fn replica_name(catalog: &Catalog) -> String {
     catalog.settings().pod_name.clone().unwrap_or_else(process)
 }
 
+fn election_name(settings: &Settings) -> String {
+    match &settings.watch_namespace {
+        Some(served) => format!("dlock.dev/reconciler/{served}"),
+        None => "dlock.dev/reconciler".to_owned(),
+    }
+}
+
+/// The key on the built-in backend whose holder reconciles.
+pub fn election_key(settings: &Settings) -> Result<Key> {
+    Key::new(Some(&settings.namespace), &election_name(settings), Some(TAG))
+}
+
 pub struct Leadership {
     client: Client,
     name: String,
@@ -47,11 +59,7 @@ pub struct Leadership {
 impl Leadership {
     pub fn follow(catalog: &Catalog) -> Result<Self> {
         let (backend, settings) = (catalog.built_in(), catalog.settings());
-        let name = match &settings.watch_namespace {
-            Some(served) => format!("dlock.dev/reconciler/{served}"),
-            None => "dlock.dev/reconciler".to_owned(),
-        };
-        let key = Key::new(Some(&settings.namespace), &name, Some(TAG))?;
+        let (name, key) = (election_name(settings), election_key(settings)?);
         let (publish, record) = watch::channel(None);
         let listener = Arc::new(move |_: &Key, record: Result<Arc<Record>>| {
             publish.send_replace(Some(record.unwrap_or_default()));

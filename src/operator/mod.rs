@@ -13,6 +13,7 @@ mod revoke;
 mod spec;
 mod status;
 mod topics;
+mod upgrade;
 
 pub(crate) use pods::{Pod, WirePod};
 pub use reconciler::run as reconcile;

@@ -14,7 +14,8 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::monitoring;
-use crate::catalog::{Catalog, Platform, Settings};
+use super::upgrade::EarlierElection;
+use crate::catalog::{Catalog, Connect, Settings};
 use crate::engine::{self, Engine};
 use crate::host::Host;
 use crate::server::{self, Server, webhook};
@@ -55,13 +56,13 @@ pub async fn run(options: Options) -> Result<()> {
     tokio::spawn(axum::serve(listener, monitoring::router(ready.clone())).into_future());
 
     let shutdown = CancellationToken::new();
-    let catalog = tokio::select! {
+    let (catalog, earlier) = tokio::select! {
         catalog = start_catalog(&options) => catalog?,
         () = &mut told_to_stop => return Ok(()),
     };
     let mut tasks = Tasks::new();
     let serve = async {
-        start_tasks(&mut tasks, &options, &catalog, &shutdown).await?;
+        start_tasks(&mut tasks, &options, (&catalog, earlier), &shutdown).await?;
         ready.store(true, Ordering::Relaxed);
         tracing::info!(cluster = catalog.cluster().name, "ready");
         tasks.join_next().await.context("there is nothing to run")??
@@ -83,37 +84,66 @@ pub async fn run(options: Options) -> Result<()> {
     outcome
 }
 
-async fn start_catalog(options: &Options) -> Result<Arc<Catalog>> {
+/// While replicas of the earlier release run, the catalog is left without backends, and comes with
+/// their election.
+async fn start_catalog(options: &Options) -> Result<(Arc<Catalog>, Option<EarlierElection>)> {
     let settings = options.settings.clone();
+    let client = crate::store::kubernetes::client(options.cluster.clone())?;
+    let earlier = EarlierElection::find(client.clone(), &settings).await?;
+    let connect: Connect = Box::new(|config| async move { engine::connect(&config).await }.boxed());
+    let catalog =
+        Catalog::start_without_backends(<dyn Host>::system(), client, connect, settings).await;
+    if earlier.is_none() {
+        open_backends(&catalog, options.cluster.clone()).await?;
+    }
+    Ok((catalog, earlier))
+}
+
+async fn open_backends(catalog: &Arc<Catalog>, cluster: kube::Config) -> Result<()> {
+    let settings = catalog.settings();
     let scope = Scope {
         default_namespace: settings.namespace.clone(),
         watch: settings.watch_namespace.clone().map_or(Watch::Cluster, Watch::Namespace),
     };
-    let store = Arc::new(Store::new(options.cluster.clone(), scope)?);
-    let host = <dyn Host>::system();
-    let platform = Platform {
-        client: crate::store::kubernetes::client(options.cluster.clone())?,
-        built_in: Arc::new(Engine::start(store, host.clone(), true)),
-        connect: Box::new(|config| async move { engine::connect(&config).await }.boxed()),
-        host,
-    };
-    Ok(Catalog::start(platform, settings).await)
+    let store = Arc::new(Store::new(cluster, scope)?);
+    catalog.open_backends(Arc::new(Engine::start(store, catalog.host().clone(), true))).await;
+    Ok(())
 }
 
 async fn start_tasks(
     tasks: &mut Tasks,
     options: &Options,
-    catalog: &Arc<Catalog>,
+    (catalog, earlier): (&Arc<Catalog>, Option<EarlierElection>),
     shutdown: &CancellationToken,
 ) -> Result<()> {
-    let revoking = super::revoke::serve(catalog.clone());
-    tasks.spawn(shutdown.clone().run_until_cancelled_owned(revoking).map(|_| Ok(())));
     let server = Server::start(&options.server, catalog.clone()).await?;
     let ca_bundle = server.ca_bundle();
     let webhook = webhook::router(options.webhook.clone(), move || ca_bundle.borrow().to_string());
     tasks.spawn(server.serve(webhook, shutdown.clone()));
-    tasks.spawn(super::reconcile(catalog.clone(), shutdown.clone()));
+    tasks.spawn(operate(catalog.clone(), earlier, options.cluster.clone(), shutdown.clone()));
     Ok(())
+}
+
+/// The replica is ready while it waits for the earlier release, or a rollout would never stop that.
+async fn operate(
+    catalog: Arc<Catalog>,
+    earlier: Option<EarlierElection>,
+    cluster: kube::Config,
+    shutdown: CancellationToken,
+) -> Result<()> {
+    if let Some(earlier) = earlier {
+        tracing::info!("waiting for the replicas of the earlier release to stop");
+        if shutdown.run_until_cancelled(earlier.ended()).await.is_none() {
+            return Ok(());
+        }
+        tracing::info!("the replicas of the earlier release have stopped");
+        open_backends(&catalog, cluster).await?;
+    }
+    let revoking = super::revoke::serve(catalog.clone());
+    tokio::select! {
+        outcome = super::reconcile(catalog, shutdown) => outcome,
+        () = revoking => Ok(()),
+    }
 }
 
 async fn drain(mut tasks: Tasks) {

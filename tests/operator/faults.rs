@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::site::{SHORT_LEASE, Site, election, holder, leader, slow_election, with};
+use crate::site::{PATIENCE, SHORT_LEASE, Site, election, holder, leader, slow_election, with};
 use crate::support::{Proxy, Store, pods, unique};
 use crate::witness::Witness;
 
@@ -20,7 +20,7 @@ async fn a_backend_that_hangs_unmarks_its_own_locks_and_delays_no_other() {
     site.create("web", election(SHORT_LEASE)).await;
     site.create("deploy", with(holder("ci"), "leaseDuration", "5s")).await;
     let token = site.wait_marked("web", &["b"]).await;
-    site.wait_acquired("deploy").await;
+    let hold = site.wait_acquired("deploy").await;
 
     proxy.black_hole();
     // Whoever gets the key next finds that its former holders were told in time.
@@ -28,7 +28,9 @@ async fn a_backend_that_hangs_unmarks_its_own_locks_and_delays_no_other() {
     let others = others.in_namespace(site.namespace().name());
     let guard = others.lock("web").acquire().await.unwrap();
     assert!(site.marked("web").await.is_empty());
-    site.wait_reason("deploy", "Lost", "could not be renewed").await;
+    let unreachable = site.wait_reason("deploy", "BackendUnreachable", "").await;
+    assert_eq!(unreachable.fencing_token, Some(hold));
+    assert!(others.lock("production").acquire_within(SHORT_LEASE * 2).await.is_err());
     site.wait_reason("web", "BackendUnreachable", "").await;
     pods::crash(site.namespace(), "b").await;
     site.wait_marked("unharmed", &["a"]).await;
@@ -36,7 +38,7 @@ async fn a_backend_that_hangs_unmarks_its_own_locks_and_delays_no_other() {
     proxy.heal();
     guard.release().await.unwrap();
     assert!(site.wait_marked("web", &["a"]).await > token);
-    assert_eq!(site.wait_reason("deploy", "Ready", "").await.conditions[1].reason, "Lost");
+    assert_eq!(site.wait_reason("deploy", "Ready", "").await.fencing_token, Some(hold));
 }
 
 #[tokio::test]
@@ -129,6 +131,8 @@ async fn a_backend_that_moves_to_other_storage_ends_its_grants_first() {
     let _guard = left_behind.lock("web").acquire().await.unwrap();
     assert!(site.marked("web").await.is_empty());
     site.wait_reason("deploy", "Lost", "").await;
+    let released = left_behind.lock("production").acquire_within(PATIENCE).await;
+    released.expect("the holder lock is released on the storage that it left");
     let token = site.wait_marked("web", &["a"]).await;
     let moved = site.backend_of(Store::MySql).await.inspect(&site.key("web")).await.unwrap();
     assert_eq!(moved.holders()[0].token(), Some(token));

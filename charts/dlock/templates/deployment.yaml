@@ -10,9 +10,10 @@ metadata:
 spec:
   replicas: {{ .Values.replicas }}
   # A replica leaves only when its successor is ready, so claims always have one to renew with.
+  # All successors start together, which keeps the time with two releases short.
   strategy:
     type: RollingUpdate
-    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 100%}
   minReadySeconds: 5
   selector:
     matchLabels:

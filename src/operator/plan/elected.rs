@@ -7,7 +7,7 @@ use super::{Call, Drain, Facts, Liveness, Memory, Plan, Seat, Strays, Verdict, s
 use crate::lock::Token;
 use crate::operator::cause::Cause;
 use crate::operator::pods::{Marking, PodRef, Presence};
-use crate::operator::spec::Election;
+use crate::operator::spec::{Election, Spec};
 
 /// A seat with its pod, and what is to become of it.
 pub(super) struct Place<'a> {
@@ -62,6 +62,7 @@ pub(super) fn plan(facts: &Facts, election: &Election, memory: &mut Memory, plan
             Fate::Spare => plan.calls.push(place.seat.release()),
         }
     }
+    forget_replaced_holders(facts, &places, strays, plan);
     conclude(facts, &places, strays, has_candidates, plan);
 }
 
@@ -161,6 +162,29 @@ fn retire(facts: &Facts, place: &mut Place, cause: Option<Cause>, plan: &mut Pla
     plan.reached(seat.drain.get_or_insert(unstarted).end(place.pod, facts.now), facts.now)
 }
 
+/// Whether the pod is marked with this claim's token, and is to stay so.
+fn serves(facts: &Facts, place: &Place) -> bool {
+    let token = place.seat.claim.token();
+    let leaves = matches!(place.fate, Fate::Leaves(_));
+    !leaves && token.is_some() && token == marked_token(facts, place.pod)
+}
+
+/// A pod that an outage unmarked goes ahead of better candidates only until it has been replaced.
+fn forget_replaced_holders(facts: &Facts, places: &[Place], strays: &Strays, plan: &mut Plan) {
+    let Spec { namespace, name, permits, .. } = facts.spec;
+    if places.iter().filter(|place| serves(facts, place)).count() < *permits as usize {
+        return;
+    }
+    for pod in facts.pods.touched_by(namespace, name) {
+        let mut in_hand = places.iter().map(|place| &place.id).chain(strays.pods());
+        if successors::was_unmarked_by_outage(facts, pod) && !in_hand.any(|id| *id == pod.id) {
+            let claim = pod.mark(name).and_then(|mark| mark.ended_claim.clone());
+            let clear = Marking::Clear { claim, cause: Cause::Replaced };
+            plan.calls.push(Call::Mark(pod.clone(), clear));
+        }
+    }
+}
+
 fn conclude(
     facts: &Facts,
     places: &[Place],
@@ -168,11 +192,7 @@ fn conclude(
     has_candidates: bool,
     plan: &mut Plan,
 ) {
-    let serves = |place: &&Place| {
-        let token = place.seat.claim.token();
-        let leaves = matches!(place.fate, Fate::Leaves(_));
-        !leaves && token.is_some() && token == marked_token(facts, place.pod)
-    };
+    let serves = |place: &&Place| serves(facts, place);
     let any_held = places.iter().any(|place| place.seat.holds());
     let hidden = places.iter().filter(|place| any_held && !serves(place));
     plan.hidden.extend(hidden.map(|place| place.seat.claim.id().into()));

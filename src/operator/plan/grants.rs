@@ -34,7 +34,7 @@ pub fn track(facts: &Facts, record: &Record, memory: &mut Memory, plan: &mut Pla
             first_seen: (now, wall.min(claim.renewed_at)),
             granted_at: None,
             age_at_sight: Duration::ZERO,
-            was_behind: false,
+            was_held_back: false,
             foreign_since: None,
             vetting: Vetting::Pending,
             cause: None,

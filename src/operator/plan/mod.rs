@@ -38,12 +38,15 @@ pub const CLUSTER_ID_DETAIL: &str = "clusterId";
 
 pub struct Facts<'a> {
     pub spec: &'a Spec,
+    /// For a lock that is closing, what its object says if that still exists.
     pub shown: &'a Shown,
     /// Since when `Acquired` is true.
     pub acquired_at: Option<WallTime>,
     /// None until it has been read.
     pub record: Option<&'a Record>,
     pub liveness: Liveness,
+    /// Whether the lock's `LockBackend` was deleted, is moving, or no longer admits the lock.
+    pub backend_is_gone: bool,
     /// Set when all that is left to do is to end the lock's claims.
     pub closing: Option<Cause>,
     /// False when another object has this lock's name, and with it the marks.
@@ -85,6 +88,7 @@ pub enum Shown {
 /// Something to ask of the backend or the API server. Each is safe to repeat.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Call {
+    /// For a claim that has joined already, this stores a longer `hold_for`.
     Join(Arc<Request>),
     /// Joins again, to hear whether the grant with this token is older than a failover.
     Vet(Arc<Request>, Token),
@@ -149,6 +153,8 @@ pub struct Memory {
     strays: Strays,
     /// When pods were last marked for API claims, and with which tokens.
     marking: Option<(Instant, Vec<Token>)>,
+    /// When `Acquired` was first seen with the record unread, and how old it was then.
+    acquired_at: Option<(Instant, Duration)>,
     has_read_record: bool,
 }
 
@@ -161,8 +167,8 @@ struct Seat {
     /// When its grant was first seen, and how old that was then.
     granted_at: Option<Instant>,
     age_at_sight: Duration,
-    /// Whether the last plan held its grant back for a rival.
-    was_behind: bool,
+    /// Whether the last plan held its grant back for a rival or a heartbeat.
+    was_held_back: bool,
     /// Since when it has referred to another heartbeat than ours.
     foreign_since: Option<Instant>,
     vetting: Vetting,

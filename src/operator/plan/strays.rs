@@ -99,7 +99,8 @@ impl Stray {
                 return false;
             }
             if self.unfenced.is_some() {
-                let clear = Marking::Clear { claim: self.unfenced.clone(), cause: Cause::Lost };
+                let cause = if self.was_holder { Cause::Lost } else { Cause::Released };
+                let clear = Marking::Clear { claim: self.unfenced.clone(), cause };
                 plan.calls.push(Call::Mark(pod.clone(), clear));
                 return false;
             }

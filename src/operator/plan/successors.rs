@@ -42,7 +42,8 @@ pub(super) fn choose(
     let named = handover.and_then(|(_, handover)| handover.to.as_deref());
     let is_named = |pod: &Pod| Some(&*pod.id.name) == named;
     // A healthy pod whose claim was lost stays put, as any other healthy holder does.
-    wanted.sort_by_key(|pod| (!is_named(pod), !strays.was_holder(&pod.id)));
+    let was_holder = |pod: &Pod| strays.was_holder(&pod.id) || was_unmarked_by_outage(facts, pod);
+    wanted.sort_by_key(|pod| (!is_named(pod), !was_holder(pod)));
     if let Some((index, _)) = handover
         && wanted.first().is_some_and(|pod| named.is_none() || is_named(pod))
         && places[index].fate == Fate::Stays
@@ -57,7 +58,8 @@ pub(super) fn choose(
             place.fate = Fate::Leaves(Some(Cause::PermitsChanged));
         }
     }
-    wanted.truncate(permits.saturating_sub(holders));
+    let returning = places.iter().filter(|place| will_return(facts, election, place)).count();
+    wanted.truncate(permits.saturating_sub(holders + returning));
     // One at a time, since each must be next in line when its first claim goes.
     let short_of_permits = places.iter().find_map(|place| match (place.fate, place.pod) {
         (Fate::Stays, Presence::Here(pod)) if place.seat.holds() => {
@@ -67,7 +69,7 @@ pub(super) fn choose(
     });
     let is_replacing = places.iter().any(|place| place.fate == Fate::Replaces);
     let replacement = short_of_permits.filter(|_| !is_replacing);
-    let has_candidates = holders > 0 || !wanted.is_empty();
+    let has_candidates = holders + returning > 0 || !wanted.is_empty();
 
     for place in places.iter_mut().filter(|p| p.fate == Fate::Stays && !p.seat.holds()) {
         let Presence::Here(_) = place.pod else { continue };
@@ -91,6 +93,24 @@ pub(super) fn choose(
     }
     plan.calls.extend(joining.iter().cloned().map(Call::Join));
     has_candidates
+}
+
+/// The pod's own condition records this, so that a later reconciler prefers the pod too.
+pub(super) fn was_unmarked_by_outage(facts: &Facts, pod: &Pod) -> bool {
+    pod.mark(&facts.spec.name).is_some_and(|mark| mark.was_lost)
+}
+
+/// Whether a healthy pod leaves only because its claim lapsed. Its permit is kept for it, and it
+/// claims again once that claim is released.
+fn will_return(facts: &Facts, election: &Election, place: &Place) -> bool {
+    let (Fate::Leaves(cause), Presence::Here(pod)) = (place.fate, place.pod) else { return false };
+    let claim = &place.seat.claim;
+    cause.map_or_else(|| was_unmarked_by_outage(facts, pod), |cause| cause == Cause::NotRenewed)
+        && place.seat.holds()
+        && claim.ending().is_none()
+        && election.hands_over(claim).is_none()
+        && pod.can_be_elected()
+        && election.selector.matches(pod)
 }
 
 /// How many holders of other objects or clusters were granted before this one.

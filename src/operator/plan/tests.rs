@@ -274,3 +274,147 @@ fn marks_that_a_namesake_keeps_hold_up_others_for_a_lease_only() {
         assert_eq!(story.memory.may_outlast(&story.record), outlasts);
     }
 }
+
+/// A `holder` lock whose status says `Acquired`.
+fn told(hold_for: Option<Duration>) -> (Story, Verdict) {
+    let holder = NamedHolder { name: "ci".into(), hold_for, ..Default::default() };
+    let mut story = Story::new(Way::Named(holder));
+    let Verdict::Acquired(token) = story.settle() else { panic!("not acquired") };
+    (story.shown, story.acquired_at) = (Shown::Acquired(token), Some(story.wall()));
+    (story, Verdict::Acquired(token))
+}
+
+fn stored_hold(story: &Story) -> Option<Duration> {
+    story.record.claims[0].request.hold_for
+}
+
+#[test]
+fn a_told_holder_outlasts_a_lapse_and_a_restart_until_its_time_is_used_up() {
+    let (mut story, acquired) = told(Some(LEASE * 10));
+    assert!(stored_hold(&story) >= Some(LEASE * 10));
+    story.liveness = Liveness::Lapsed;
+    story.after(LEASE * 4);
+    assert_eq!(story.settle(), acquired);
+    story.memory = Memory::default();
+    story.after(LEASE * 6 - MOMENT);
+    assert_eq!(story.settle(), acquired);
+    story.after(MOMENT);
+    assert_eq!(story.settle(), Verdict::Ended(Cause::Expired));
+}
+
+#[test]
+fn a_told_holder_moves_to_a_new_heartbeat_and_is_lost_only_with_its_claim() {
+    let (mut story, acquired) = told(None);
+    assert_eq!(stored_hold(&story), Some(Duration::MAX));
+    story.liveness = Liveness::Lapsed;
+    story.after(LEASE * 1000);
+    story.liveness = heartbeat("second");
+    assert_eq!(story.settle(), acquired);
+    assert_eq!(Liveness::Alive(story.record.claims[0].request.heartbeat.clone()), story.liveness);
+    story.record = Record::default();
+    assert_eq!(story.settle(), Verdict::Ended(Cause::Lost));
+}
+
+#[test]
+fn a_reconciler_that_cannot_read_the_record_ends_a_hold_only_on_time_or_with_its_backend() {
+    let (mut story, _) = told(Some(LEASE * 10));
+    (story.memory, story.liveness, story.is_read) = (Memory::default(), Liveness::Lapsed, false);
+    story.after(LEASE * 10 - MOMENT);
+    assert_eq!(story.settle(), Verdict::Unchanged);
+    story.backend_is_gone = true;
+    assert_eq!(story.settle(), Verdict::Ended(Cause::LockChanged));
+    story.backend_is_gone = false;
+    story.after(MOMENT);
+    assert_eq!(story.settle(), Verdict::Ended(Cause::Expired));
+}
+
+#[test]
+fn a_longer_hold_is_stored_and_protects_nobody_until_it_is() {
+    let (mut story, acquired) = told(Some(LEASE));
+    let extend = |story: &mut Story, time| {
+        let Way::Named(holder) = &mut story.spec.way else { unreachable!() };
+        holder.hold_for = Some(time);
+    };
+    extend(&mut story, LEASE * 2);
+    assert_eq!(story.settle(), acquired);
+    assert!(stored_hold(&story) >= Some(LEASE * 2));
+    story.liveness = Liveness::Lapsed;
+    extend(&mut story, LEASE * 10);
+    story.after(LEASE);
+    assert_eq!(story.settle(), acquired);
+    story.after(LEASE);
+    assert_eq!(story.settle(), Verdict::Ended(Cause::NotRenewed));
+}
+
+#[test]
+fn a_claim_from_format_1_ends_with_its_heartbeat_until_its_hold_is_stored() {
+    let (mut story, acquired) = told(None);
+    Arc::make_mut(&mut story.record.claims[0].request).hold_for = None;
+    let alive = std::mem::replace(&mut story.liveness, Liveness::Lapsed);
+    assert_eq!(story.settle(), Verdict::Ended(Cause::NotRenewed));
+    story.liveness = alive;
+    assert_eq!((story.settle(), stored_hold(&story)), (acquired, Some(Duration::MAX)));
+}
+
+#[test]
+fn a_lapse_before_the_holder_is_told_uses_up_none_of_its_time() {
+    let (mut story, acquired) = told(Some(LEASE));
+    (story.shown, story.acquired_at) = (Shown::Nothing, None);
+    let alive = std::mem::replace(&mut story.liveness, Liveness::Lapsed);
+    assert_eq!(story.settle(), Verdict::Unavailable);
+    story.after(LEASE * 2);
+    story.liveness = alive;
+    assert_eq!(story.settle(), acquired);
+}
+
+#[test]
+fn a_claim_on_a_deleted_backend_is_released_a_lease_after_its_holder_was_told() {
+    let (mut story, _) = told(None);
+    (story.closing, story.liveness) = (Some(Cause::LockChanged), Liveness::Lapsed);
+    story.settle();
+    story.after(LEASE * 2);
+    story.shown = Shown::Ended(Cause::Lost);
+    story.settle();
+    story.after(LEASE - MOMENT);
+    assert_eq!(story.record.claims.len(), 1);
+    story.after(MOMENT);
+    assert_eq!(story.record.claims, []);
+}
+
+/// An election whose holder, `a`, a lapse has unmarked. `b` is the better candidate.
+fn after_a_lapse() -> Story {
+    let mut story = Story::election(&["a"]);
+    story.edit("b", |_| {});
+    story.liveness = Liveness::Lapsed;
+    assert_eq!(story.after(NOW), NOBODY);
+    story.liveness = heartbeat("second");
+    story
+}
+
+#[test]
+fn a_healthy_pod_holds_again_after_a_lapse_whatever_is_left_of_its_claim_and_reconciler() {
+    for (loses_claim, restarts) in [(false, false), (false, true), (true, false), (true, true)] {
+        let mut story = after_a_lapse();
+        story.now = story.now + LEASE * 5;
+        if loses_claim {
+            story.record = Record::default();
+        }
+        if restarts {
+            story.memory = Memory::default();
+        }
+        story.settle();
+        assert_eq!(story.after(LEASE), ["a"], "{loses_claim} {restarts}");
+    }
+}
+
+#[test]
+fn a_pod_that_was_replaced_after_a_lapse_is_preferred_no_longer() {
+    let mut story = after_a_lapse();
+    story.edit("a", |pod| pod.ready = false);
+    story.settle();
+    assert_eq!(story.after(LEASE), ["b"]);
+    story.edit("a", |pod| pod.ready = true);
+    story.edit("c", |_| {});
+    story.crash("b");
+    assert_eq!(story.after(NOW), ["c"]);
+}

@@ -42,7 +42,7 @@ impl Mark {
     pub(super) fn read_false_condition(&mut self, reason: &str, message: &str, at: WallTime) {
         let claim = message.strip_prefix(CLAIM).and_then(|rest| rest.split(' ').next());
         self.ended_claim = claim.map(Into::into);
-        self.was_lost = [Cause::Lost.name(), Cause::LockChanged.name()].contains(&reason);
+        self.was_lost = Cause::OUTAGES.map(Cause::name).contains(&reason);
         self.unmarked_at = at;
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use compact_str::CompactString;
 use kube::api::{Patch, PatchParams};
 use kube::core::DeserializeGuard;
 use kube::{Api, Client};
@@ -23,6 +24,7 @@ const TIME_OUT: Duration = Duration::from_secs(5);
 pub enum Learned {
     Nothing,
     Vetted(Token, Vetting),
+    Released(CompactString),
     Pod(Box<Pod>),
     PodGone(PodRef),
     Lock(Box<LockObject>),
@@ -87,7 +89,10 @@ async fn on_backend(call: Call, binding: Option<Binding>) -> Result<Learned, Err
                 answer => answer,
             };
         }
-        Call::Release(ticket) => backend.release(key, &ticket, None).await?,
+        Call::Release(ticket) => {
+            backend.release(key, &ticket, None).await?;
+            return Ok(Learned::Released(ticket.id));
+        }
         Call::Adopt(ticket, heartbeat) => backend.adopt(key, &ticket, &heartbeat).await?,
         Call::Revoke(holder) => {
             backend.revoke(key, &holder, Cause::LockDeleted.explanation()).await?

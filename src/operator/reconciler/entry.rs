@@ -9,7 +9,7 @@ use super::attempts::Attempts;
 use super::heartbeats::Beating;
 use super::reporting::Reporting;
 use crate::catalog::{Catalog, LockObject, NotReady, Reason};
-use crate::lock::{Error, Instant, Key, Record, Token};
+use crate::lock::{Error, Instant, Key, Record, Token, detail};
 use crate::operator::cause::Cause;
 use crate::operator::plan::{Liveness, Memory, benefit_of_doubt};
 use crate::operator::spec::{Spec, Way};
@@ -169,7 +169,12 @@ impl Entry {
         }
         let reference = self.heartbeat.as_ref().and_then(|heartbeat| heartbeat.reference(now));
         if let Some(start_ends) = self.start_ends().filter(|_| reference.is_none()) {
-            let least = if work.began_alive { now } else { work.began + LEAST_DOUBT };
+            let least = match work.began_alive {
+                true => now,
+                // After an outage of the API server, the heartbeat may come back last of all.
+                false if self.is_shown_holding(work) => work.began + doubt,
+                false => work.began + LEAST_DOUBT,
+            };
             return until(start_ends.max(least), Liveness::Pending);
         }
         match (&work.record, &work.unreadable) {
@@ -181,6 +186,13 @@ impl Entry {
             }
             (Some(_), _) => (Liveness::Alive(reference), None),
         }
+    }
+
+    /// Whether the backend answers, and still has a grant of this lock.
+    fn is_shown_holding(&self, work: &Work) -> bool {
+        let mut holders = work.record.iter().flat_map(|record| record.holders());
+        work.unreadable.is_none()
+            && holders.any(|claim| claim.request.detail(detail::LOCK_UID) == Some(&self.spec.uid))
     }
 
     /// Why `Ready` is false.

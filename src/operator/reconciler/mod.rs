@@ -173,7 +173,11 @@ impl Reconciler {
     fn take(&mut self, input: Input, now: Instant) {
         let (world, term) = (&mut self.world, self.leading.as_mut().map(|(term, _)| term));
         match (input, term) {
-            (Input::Lock(name), Some(term)) => term.lock_changed(&world.sync(&name), world, now),
+            (Input::Lock(name), Some(term)) => {
+                term.lock_changed(&world.sync(&name), world, now);
+                // Entries that are closing wait for the object's status too.
+                term.wake(Topic::lock(&name.namespace, &name.name));
+            }
             (Input::Lock(name), None) => {
                 let closed = world.sync(&name).closed;
                 closed.and_then(|id| world.entries.remove(&id));
@@ -221,7 +225,7 @@ impl Reconciler {
         self.world.pods.forget_departed(now);
         self.world.heartbeats.forget_unused();
         if let Some((term, _)) = &mut self.leading {
-            term.stop_unused_sweeps(&self.world);
+            term.sweep_backends(&self.world);
         }
     }
 }

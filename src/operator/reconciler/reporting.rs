@@ -6,6 +6,7 @@ use compact_str::CompactString;
 
 use super::gates::Gate;
 use crate::api::DistributedLockStatus;
+use crate::api::condition::READY;
 use crate::lock::{Instant, Record, Token, printable};
 use crate::operator::events::{Event, Untold};
 use crate::operator::measures;
@@ -41,6 +42,10 @@ fn intervals(way: &Way) -> (Duration, Duration) {
     }
 }
 
+fn is_ready(status: &DistributedLockStatus) -> bool {
+    status.conditions.iter().any(|condition| condition.type_ == READY && condition.status == "True")
+}
+
 impl Reporting {
     pub fn new(status: Option<&DistributedLockStatus>) -> Self {
         let tokens = status.iter().flat_map(|s| &s.holders).map(|holder| holder.fencing_token);
@@ -72,7 +77,11 @@ impl Reporting {
             return None;
         }
         let is_urgent = match way {
-            Way::Named(_) => status::shown(old) != status::shown(new),
+            // `Ready` tells a holder that a revocation or a loss of data would now go unreported.
+            Way::Named(_) => {
+                status::shown(old) != status::shown(new)
+                    || status::is_acquired(old) && is_ready(old) && !is_ready(new)
+            }
             Way::Elected(_) => {
                 *verdict == Verdict::Unavailable && matches!(status::shown(old), Shown::Acquired(_))
             }

@@ -69,23 +69,28 @@ impl Term {
 
     fn plan(&mut self, step: &mut Step, liveness: &Liveness) -> Plan {
         let Step { id, entry, world, now, wall, .. } = *step;
-        let shown = entry.object().map(|object| status::shown(&object.status)).unwrap_or_default();
         let may_join = entry.accepts_claims && self.has_turn(step);
         let open = world.open.get(&LockName::new(&entry.spec.namespace, &entry.spec.name));
+        let namesake = open.and_then(|open| world.entries.get(open)?.object());
+        let object = namesake.filter(|object| object.uid == entry.spec.uid);
+        let shown = object.map(|object| status::shown(&object.status)).unwrap_or_default();
         let (record, rival) = (step.work.record.as_deref(), OnceCell::new());
         let name_rival = || {
             let rival = (*rival.get_or_init(|| self.find_rival(id, record?, world)))?;
             let Spec { namespace, name, .. } = &world.entries[&rival].spec;
             Some(format_compact!("{namespace}/{name}"))
         };
+        let is_named = matches!(entry.spec.way, Way::Named(_));
         let facts = Facts {
             spec: &entry.spec,
             shown: &shown,
             acquired_at: entry.object().and_then(|object| status::acquired_at(&object.status)),
             record,
             liveness: liveness.clone(),
+            backend_is_gone: entry.not_ready.as_ref().is_some_and(|why| why.reason.ends_claims()),
             closing: match entry.role {
                 Role::Open(_) => None,
+                Role::Closing(_) if is_named && object.is_none() => Some(Cause::LockDeleted),
                 Role::Closing(cause) => Some(cause),
             },
             owns_name: open.is_none_or(|open| *open == id),

@@ -4,26 +4,33 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
+use compact_str::CompactString;
 use futures::TryStreamExt;
 use kube::Api;
 
 use super::{Binding, Inbox, Input, calls};
 use crate::api::DistributedLock;
-use crate::catalog::{Catalog, LockName, LockObject, Reason};
+use crate::catalog::{Catalog, LockName, LockObject};
 use crate::lock::{Claim, Error, Key, Record, Request, Result, detail};
 use crate::operator::cause::Cause;
 use crate::operator::plan::{CLUSTER_ID_DETAIL, LOCK_DETAIL};
 use crate::operator::pods::PodRef;
 use crate::operator::spec::{Spec, Way};
+use crate::store::Backend;
 
 const INTERVAL: Duration = Duration::from_secs(120);
 const RETRY: Duration = Duration::from_secs(2);
 
-/// Reports the claims in one backend that our heartbeats would keep alive for no lock.
-pub async fn find_strays(binding: Binding, catalog: Arc<Catalog>, inbox: Inbox) {
+/// Reports the claims in one backend that this operator made, and that no lock needs.
+pub async fn find_strays(
+    name: CompactString,
+    backend: Arc<dyn Backend>,
+    catalog: Arc<Catalog>,
+    inbox: Inbox,
+) {
     loop {
-        let swept = binding.backend.list("").try_for_each(async |(key, record)| {
-            let binding = Binding { key, ..binding.clone() };
+        let swept = backend.list("").try_for_each(async |(key, record)| {
+            let binding = Binding { backend: backend.clone(), name: name.clone(), key };
             for claim in record.iter().flat_map(|record| &record.claims) {
                 let Some(spec) = spec_of(&claim.request, &binding, &catalog) else { continue };
                 if let Some(cause) = why_stray(&spec, &binding.key, &catalog).await? {
@@ -34,7 +41,7 @@ pub async fn find_strays(binding: Binding, catalog: Arc<Catalog>, inbox: Inbox) 
         });
         let swept = swept.await;
         if let Err(error) = &swept {
-            tracing::debug!(backend = %binding.name, %error, "could not look for stray claims");
+            tracing::debug!(backend = %name, %error, "could not look for stray claims");
         }
         tokio::time::sleep(if swept.is_ok() { INTERVAL } else { RETRY }).await;
     }
@@ -83,7 +90,8 @@ async fn why_stray(spec: &Spec, key: &Key, catalog: &Catalog) -> Result<Option<C
     if let Some(lock) = cached(spec, catalog) {
         let is_current = match catalog.locate(&lock) {
             Ok(place) => place.key == *key && Spec::from(&*lock).way.is_like(&spec.way),
-            Err(cause) => cause.reason == Reason::Connecting,
+            // The lock's own backend may be another name for this storage, and only be away.
+            Err(cause) => lock.spec.is_ok() && !cause.reason.ends_claims(),
         };
         return Ok((!is_current).then_some(Cause::LockChanged));
     }

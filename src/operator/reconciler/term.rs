@@ -58,6 +58,7 @@ pub enum News {
 impl Term {
     pub fn begin(number: u64, world: &mut World, now: Instant) -> Self {
         let mut term = Self { number, ..Self::default() };
+        term.sweep_backends(world);
         for id in world.entries.keys() {
             term.take_on(*id, world, now);
         }
@@ -76,11 +77,6 @@ impl Term {
                 move |_: &Key, record| inbox.send(Input::Term(term, News::Record(id, record)));
             work.following =
                 Some(binding.backend.follow(&binding.key, Pace::Relaxed, Arc::new(listener)));
-            self.sweeps.entry(binding.address()).or_insert_with(|| {
-                let sweep =
-                    sweep::find_strays(binding.clone(), world.catalog.clone(), world.inbox.clone());
-                AbortOnDropHandle::new(tokio::spawn(sweep))
-            });
         }
         if let Some(Err(note)) = entry.object().map(|object| parse_priority(&object.annotations)) {
             self.tell(Event::lock_warning(&entry.spec, "InvalidPriority", &note));
@@ -246,6 +242,12 @@ impl Term {
                 self.work.get_mut(&id)?.memory.note_vetting(token, outcome);
                 return None;
             }
+            Learned::Released(claim) => {
+                // A deleted backend still takes releases, but its records can no longer be followed.
+                let work = self.work.get_mut(&id).filter(|work| work.unreadable.is_some())?;
+                Arc::make_mut(work.record.as_mut()?).claims.retain(|other| other.id() != claim);
+                return None;
+            }
             Learned::Lock(written) => {
                 if let Role::Open(object) = &mut world.entries.get_mut(&id)?.role
                     && version(&written) > version(object)
@@ -302,9 +304,18 @@ impl Term {
         self.timers.first().map(|(at, _)| *at).into_iter().chain(self.gates.opens_at(now)).min()
     }
 
-    pub fn stop_unused_sweeps(&mut self, world: &World) {
-        let bindings = world.entries.values().filter_map(|entry| entry.binding.as_ref());
-        let used: HashSet<_> = bindings.map(Binding::address).collect();
-        self.sweeps.retain(|address, _| used.contains(address));
+    /// Sweeps every backend, even one that no lock uses: the claim of a `holder` lock that was
+    /// deleted unseen does not end with its heartbeat.
+    pub fn sweep_backends(&mut self, world: &World) {
+        let mut earlier = std::mem::take(&mut self.sweeps);
+        for (name, backend) in world.catalog.connected_backends() {
+            let address = Arc::as_ptr(&backend).addr();
+            let sweep = earlier.remove(&address).unwrap_or_else(|| {
+                let (catalog, inbox) = (world.catalog.clone(), world.inbox.clone());
+                let sweep = sweep::find_strays(name.into(), backend, catalog, inbox);
+                AbortOnDropHandle::new(tokio::spawn(sweep))
+            });
+            self.sweeps.insert(address, sweep);
+        }
     }
 }

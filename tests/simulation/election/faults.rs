@@ -42,7 +42,10 @@ pub async fn strike(cluster: &Cluster, replicas: &mut [Replica; 2]) {
             tell(&network::cut_off(&replicas[index].machine, &[Path::Database], span));
         }
         (_, 6) => world.tell(&database.stall(span)),
-        _ if database.forgets() => world.tell(&database.fail_over(span)),
+        _ if database.forgets() => {
+            cluster.api.witness.note_failover(world.now());
+            world.tell(&database.fail_over(span));
+        }
         _ => world.tell(&database.stall(span)),
     }
     sleep(world.part_of(cluster.lease, 0..200)).await;

@@ -36,6 +36,8 @@ const WEB: &str = "team/web";
 const DEPLOY: &str = "team/deploy";
 /// Under this key, a pod counts as holding until it has stopped.
 const WEB_AT_WORK: &str = "team/web, at work";
+/// Under this key, programs meet the `holder` locks that no outage of the operator may end.
+const DEPLOY_WITH_PROGRAMS: &str = "team/deploy, with programs";
 
 /// The names of the elections, which are also their pods' `app` labels.
 const ELECTIONS: [&str; 2] = ["web", "twin"];
@@ -54,7 +56,7 @@ enum Weather {
     OneReplica,
     /// The backend and the ways to it. Marks must go before a program can get the key.
     Backend,
-    /// Anything, all at once. No program competes, since nobody may be left to remove a mark.
+    /// Anything, all at once. No program competes with a pod, since nobody may be left to unmark it.
     Everything,
 }
 
@@ -93,6 +95,9 @@ pub async fn run(world: Arc<World>, shares_key: bool) -> Run {
 
     replicas.iter().for_each(|replica| replica.machine.kill());
     let mut history = log.history();
+    if cluster.weather == Weather::Everything {
+        history.iter_mut().for_each(|attempt| attempt.key = DEPLOY_WITH_PROGRAMS.into());
+    }
     let programs_grants = history.iter().filter(|attempt| attempt.work.is_some()).count();
     let grants = programs_grants + cluster.api.witness.grants();
     history.append(&mut cluster.history.lock());
@@ -219,7 +224,7 @@ impl Cluster {
             machine
         };
         let locks = [(WEB, self.permits), (DEPLOY, 1)].into_iter();
-        locks.filter(|_| self.weather != Weather::Everything).map(start).collect()
+        locks.filter(|(key, _)| self.weather != Weather::Everything || *key == DEPLOY).map(start).collect()
     }
 
     /// Records a broken promise of progress unless `event` comes in time.

@@ -8,8 +8,8 @@ use tokio::time::{sleep, timeout};
 
 use super::api_server::Kind;
 use super::witness::acquired;
-use super::{Cluster, STORM, WEB, WEB_AT_WORK};
-use crate::history::Attempt;
+use super::{Cluster, DEPLOY_WITH_PROGRAMS, STORM, WEB, WEB_AT_WORK, Weather};
+use crate::history::{Attempt, Work};
 
 pub async fn keep_deploying(cluster: Arc<Cluster>, pipeline: usize, key: &str) {
     for turn in (0..).take_while(|_| cluster.world.is_stormy()) {
@@ -59,17 +59,29 @@ async fn deploy(cluster: &Cluster, name: &str, key: &str) {
     let was_lost = reason() == "Lost";
     api.delete(Kind::Lock, name);
 
-    let spells = api.witness.spells_of(&uid);
-    attempt.lost = was_lost && spells.iter().any(|spell| api.witness.ended_without_cause(spell));
+    let (witness, spells) = (&api.witness, api.witness.spells_of(&uid));
+    let failover = witness.first_failover(attempt.asked..Duration::MAX);
+    let cause = |spell| witness.first_cause(spell, world.now()).into_iter().chain(failover).min();
     let mut history = cluster.history.lock();
-    if spells.len() > 1 {
-        // An object takes the lock once, whatever the weather.
+    // Whatever the weather, an object takes the lock once, and only a revocation or lost data
+    // takes it away.
+    if spells.len() > 1 || was_lost && spells.iter().any(|spell| cause(spell).is_none()) {
         history.push(Attempt { calm: true, lost: true, ..attempt.clone() });
     }
-    for work in spells.iter().map(|spell| Some(spell.work())) {
+    for spell in &spells {
+        let until = |end: Option<Duration>| {
+            let last_write = spell.work().last_write.min(end.unwrap_or(Duration::MAX));
+            Some(Work { last_write: last_write.max(spell.from), ..spell.work() })
+        };
+        // An operator that cannot read the claim does not see its end, and clears `Ready` instead.
+        let warned = cause(spell).and_then(|time| witness.warned_after(&uid, time));
+        let work = until(warned.filter(|_| cluster.weather == Weather::Backend));
         history.push(Attempt { work, ..attempt.clone() });
         if key == WEB {
-            history.push(Attempt { key: WEB_AT_WORK.into(), work, ..attempt.clone() });
+            history.push(Attempt { key: WEB_AT_WORK.into(), work: until(None), ..attempt.clone() });
+        } else if cluster.weather == Weather::Everything && cause(spell).is_none() && !expires {
+            let key = DEPLOY_WITH_PROGRAMS.into();
+            history.push(Attempt { key, work: until(None), ..attempt.clone() });
         }
     }
 }

@@ -181,8 +181,11 @@ impl Pod {
             asked: self.born,
             ..Attempt::default()
         };
-        if self.cluster.owes_availability() && spells.iter().any(|s| witness.ended_without_cause(s))
-        {
+        let is_wronged = |spell: &Spell| {
+            self.cluster.owes_availability() && witness.ended_without_cause(spell)
+                || self.cluster.permits == 1 && witness.was_replaced_without_cause(spell)
+        };
+        if spells.iter().any(is_wronged) {
             history.push(Attempt { calm: true, lost: true, ..attempt.clone() });
         }
         // A pod that is marked again with the same token counts as holding in between too.

@@ -15,6 +15,10 @@ pub struct Witness {
     spells: Mutex<Vec<Spell>>,
     /// Whose grant had good cause to end, and when. No name stands for every pod.
     causes: Mutex<Vec<(Option<String>, Range<Duration>)>>,
+    /// When the locks' backend may have lost writes.
+    failovers: Mutex<Vec<Duration>>,
+    /// When each `holder` lock, by its UID, said that it was not `Ready`.
+    not_ready: Mutex<Vec<(String, Range<Duration>)>>,
 }
 
 /// The time for which one object showed one token.
@@ -40,8 +44,12 @@ impl Spell {
 
 /// A lock's `Acquired` condition.
 pub fn acquired(lock: &Value) -> &Value {
+    condition(lock, "Acquired")
+}
+
+fn condition<'a>(lock: &'a Value, kind: &str) -> &'a Value {
     let mut conditions = lock["status"]["conditions"].as_array().into_iter().flatten();
-    conditions.find(|condition| condition["type"] == "Acquired").unwrap_or(&Value::Null)
+    conditions.find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
 }
 
 fn token(kind: Kind, object: &Value) -> Option<u64> {
@@ -66,6 +74,9 @@ impl Witness {
     pub fn see(&self, kind: Kind, object: &Value, exists: bool, world: &World) {
         let now = world.now();
         let [name, uid] = ["name", "uid"].map(|field| object["metadata"][field].as_str().unwrap());
+        if kind == Kind::Lock {
+            self.note_readiness(uid, condition(object, "Ready")["status"] != "False", now);
+        }
         let (mut spells, token) = (self.spells.lock(), token(kind, object).filter(|_| exists));
         match spells.iter_mut().find(|spell| spell.to.is_none() && spell.uid == uid) {
             Some(spell) if Some(spell.token) == token => return,
@@ -101,11 +112,56 @@ impl Witness {
         self.causes.lock().push((holder.map(str::to_owned), when));
     }
 
-    pub fn ended_without_cause(&self, spell: &Spell) -> bool {
-        let Some(end) = spell.to else { return false };
-        !self.causes.lock().iter().any(|(holder, when)| {
+    pub fn note_failover(&self, now: Duration) {
+        self.failovers.lock().push(now);
+    }
+
+    fn note_readiness(&self, uid: &str, is_ready: bool, now: Duration) {
+        let mut spans = self.not_ready.lock();
+        match spans.iter_mut().find(|(of, span)| of == uid && span.end == Duration::MAX) {
+            Some((_, span)) if is_ready => span.end = now,
+            None if !is_ready => spans.push((uid.to_owned(), now..Duration::MAX)),
+            _ => {}
+        }
+    }
+
+    /// When the lock first said that it was not `Ready`, from `time` on.
+    pub fn warned_after(&self, uid: &str, time: Duration) -> Option<Duration> {
+        let spans = self.not_ready.lock();
+        let mut later = spans.iter().filter(|(of, span)| of == uid && time < span.end);
+        later.next().map(|(_, span)| span.start.max(time))
+    }
+
+    /// When the spell's holder was first given cause to lose its grant, up to `end`.
+    pub fn first_cause(&self, spell: &Spell, end: Duration) -> Option<Duration> {
+        let causes = self.causes.lock();
+        let own = causes.iter().filter(|(holder, when)| {
             let concerns = holder.as_ref().map_or(spell.kind == Kind::Pod, |h| *h == spell.name);
             concerns && when.start <= end && spell.from <= when.end
+        });
+        own.map(|(_, when)| when.start).min()
+    }
+
+    pub fn first_failover(&self, during: Range<Duration>) -> Option<Duration> {
+        self.failovers.lock().iter().copied().find(|time| during.contains(time))
+    }
+
+    pub fn ended_without_cause(&self, spell: &Spell) -> bool {
+        spell.to.is_some_and(|end| self.first_cause(spell, end).is_none())
+    }
+
+    /// Whether another pod of the same election was marked next, though this one stayed healthy.
+    /// A failover excuses that, since it can bring back the claim of an earlier successor.
+    pub fn was_replaced_without_cause(&self, spell: &Spell) -> bool {
+        let election = |spell: &Spell| spell.name.split('-').next().map(str::to_owned);
+        let is_later = |other: &&Spell| {
+            other.kind == Kind::Pod && election(other) == election(spell) && other.from > spell.from
+        };
+        let next = self.spells.lock().iter().find(is_later).cloned();
+        next.is_some_and(|next| {
+            next.uid != spell.uid
+                && self.first_cause(spell, next.from).is_none()
+                && self.first_failover(spell.from..next.from).is_none()
         })
     }
 }
