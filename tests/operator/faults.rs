@@ -132,7 +132,7 @@ async fn a_backend_that_moves_to_other_storage_ends_its_grants_first() {
     assert!(site.marked("web").await.is_empty());
     site.wait_reason("deploy", "Lost", "").await;
     let released = left_behind.lock("production").acquire_within(PATIENCE).await;
-    released.expect("the holder lock is released on the storage that it left");
+    assert!(released.is_ok(), "the holder lock stays on the storage that it left");
     let token = site.wait_marked("web", &["a"]).await;
     let moved = site.backend_of(Store::MySql).await.inspect(&site.key("web")).await.unwrap();
     assert_eq!(moved.holders()[0].token(), Some(token));

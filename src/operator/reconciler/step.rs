@@ -15,6 +15,7 @@ use super::world::World;
 use super::{Id, Input};
 use crate::catalog::LockName;
 use crate::lock::{Instant, WallTime, detail};
+use crate::operator::cause::Cause;
 use crate::operator::plan::{self, Call, Facts, Liveness, Plan, Shown, Verdict};
 use crate::operator::pods::Marking;
 use crate::operator::spec::{Spec, Way};
