@@ -15,30 +15,24 @@ pub async fn connect(config: &Config) -> Result<Arc<dyn Backend>> {
         store::BackendKind::Kubernetes => {
             connect_to_cluster(config, store::kubernetes::infer_cluster().await?)
         }
-        // #[cfg(feature = "postgres")]
-        // store::BackendKind::Postgres => start(config, store::postgres::open(config)?, |kind| {
-        //     store::postgres::foreign(kind, config)
-        // }),
-        // #[cfg(feature = "mysql")]
-        // store::BackendKind::MySql => {
-        //     start(config, store::mysql::open(config)?, |kind| store::mysql::foreign(kind, config))
-        // }
-        // SQL above.
-        //
-        // Redis below.
-        // #[cfg(feature = "redis")]
-        // store::BackendKind::Redis => {
-        //     start(config, store::redis::open(config)?, |_| store::redis::foreign(config))
-        // }
-        // Redis above.
-        //
-        // ZooKeeper below.
-        // #[cfg(feature = "zookeeper")]
-        // store::BackendKind::ZooKeeper => {
-        //     // Curator shares the store's own queue, so there is no second lock to take.
-        //     let store = store::zookeeper::open(config)?;
-        //     Ok(Arc::new(super::Engine::start(store, <dyn Host>::system(), config.serves_cluster)))
-        // }
+        #[cfg(feature = "postgres")]
+        store::BackendKind::Postgres => start(config, store::postgres::open(config)?, |kind| {
+            store::postgres::foreign(kind, config)
+        }),
+        #[cfg(feature = "mysql")]
+        store::BackendKind::MySql => {
+            start(config, store::mysql::open(config)?, |kind| store::mysql::foreign(kind, config))
+        }
+        #[cfg(feature = "redis")]
+        store::BackendKind::Redis => {
+            start(config, store::redis::open(config)?, |_| store::redis::foreign(config))
+        }
+        #[cfg(feature = "zookeeper")]
+        store::BackendKind::ZooKeeper => {
+            // Curator shares the store's own queue, so there is no second lock to take.
+            let store = store::zookeeper::open(config)?;
+            Ok(Arc::new(super::Engine::start(store, <dyn Host>::system(), config.serves_cluster)))
+        }
         #[allow(unreachable_patterns, reason = "reachable when a feature is off")]
         kind => Err(Error::Invalid(format!("this build of dlock has no {kind:?} support"))),
     }
