@@ -9,6 +9,7 @@ pub mod tree;
 
 pub mod footprint;
 mod narrator;
+mod once;
 mod procfs;
 mod signals;
 

@@ -1,24 +1,32 @@
 //! Telling the user what a claim waits for.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use itertools::Itertools;
 use parking_lot::Mutex;
 
 use super::say;
 use crate::client::{Guard, Lock, Progress};
-use crate::lock::Key;
+use crate::host;
+use crate::lock::{Instant, Key};
+
+/// An outage that lasts this long is reported even with `--quiet`.
+const LONG_OUTAGE: Duration = Duration::from_secs(10);
 
 /// Speaks when the situation changes, and not at all if the lock was free.
 #[derive(Clone)]
 pub struct Narrator {
     key: Key,
+    quiet: bool,
     situation: Arc<Mutex<Option<String>>>,
+    failing_since: Arc<Mutex<Option<Instant>>>,
 }
 
 impl Narrator {
-    pub fn new(key: &Key) -> Self {
-        Self { key: key.clone(), situation: Arc::default() }
+    /// A quiet one reports only a long outage, and a wait that goes past its limit.
+    pub fn new(key: &Key, quiet: bool) -> Self {
+        Self { key: key.clone(), quiet, situation: Arc::default(), failing_since: Arc::default() }
     }
 
     pub fn follow(&self, lock: Lock) -> Lock {
@@ -26,15 +34,35 @@ impl Narrator {
         lock.on_progress(move |progress| this.report(progress))
     }
 
-    fn report(&self, progress: Progress) {
+    pub fn report(&self, progress: Progress) {
         let (situation, message) = match progress {
-            Progress::Waiting(queue) if queue.paused_for.is_some() => {
-                ("paused".into(), queue.to_string())
+            Progress::Extended(queue, longest) => {
+                let reason = match queue.paused_for {
+                    Some(_) => queue.to_string(),
+                    None => format!("{queue}, which seems to have stopped renewing"),
+                };
+                let (key, seconds) = (&self.key, longest.as_secs());
+                return say(format_args!("waiting up to {seconds}s longer for {key}: {reason}"));
             }
             Progress::Waiting(queue) => {
-                (queue.holders.iter().map(|holder| &holder.name).join("\0"), queue.to_string())
+                *self.failing_since.lock() = None;
+                if self.quiet {
+                    return;
+                }
+                let situation = match queue.paused_for {
+                    Some(_) => "paused".into(),
+                    None => queue.holders.iter().map(|holder| &holder.name).join("\0"),
+                };
+                (situation, queue.to_string())
             }
-            Progress::Retrying(error) => (error.to_string(), format!("{error}; trying again")),
+            Progress::Retrying(error) => {
+                let now = host::now();
+                let since = *self.failing_since.lock().get_or_insert(now);
+                if self.quiet && now - since < LONG_OUTAGE {
+                    return;
+                }
+                (error.to_string(), format!("{error}; trying again"))
+            }
         };
         if self.situation.lock().replace(situation.clone()) != Some(situation) {
             say(format_args!("waiting for {}: {message}", self.key));

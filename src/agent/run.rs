@@ -8,18 +8,21 @@ use anyhow::Context;
 use nix::sys::signal::{SigSet, Signal, raise};
 
 use super::narrator::Narrator;
+use super::once::{self, Turn};
 use super::probes::Prober;
 use super::reentry::{self, Held};
 use super::say;
 use super::signals::{Received, Signals};
 use super::target::Target;
 use super::tree::{Ended, Tree};
-use crate::client::Guard;
-use crate::host::Host;
-use crate::lock::{Error, Mode, Queue};
+use crate::client::{Guard, Lock};
+use crate::host::{self, Host};
+use crate::lock::{Error, Instant, Mode};
 
 /// How long a release may hold up an exit that was asked for. The claim expires anyway.
 pub(super) const PARTING_TIME: Duration = Duration::from_secs(2);
+/// The same, when the backend has just failed to answer.
+const PARTING_TIME_IN_OUTAGE: Duration = Duration::from_millis(300);
 const INTERRUPTED: u8 = 128 + Signal::SIGINT as u8;
 
 /// What `dlock run` does besides holding the lock.
@@ -47,13 +50,23 @@ pub async fn run(tree: Tree, target: Target, options: Options) -> anyhow::Result
     let signals = tree.signals()?;
     let mut session = Session { tree, signals, target, options, interrupted: false };
     let result = session.run(identity).await;
-    let _ = tokio::time::timeout(PARTING_TIME, session.target.client.flush()).await;
+    let error = result.as_ref().err().and_then(anyhow::Error::downcast_ref);
+    let is_outage = matches!(error, Some(Error::Unreachable(_)));
+    let parting_time = if is_outage { PARTING_TIME_IN_OUTAGE } else { PARTING_TIME };
+    let _ = tokio::time::timeout(parting_time, session.target.client.flush()).await;
     session.tree.dismiss();
     if session.interrupted && matches!(result, Ok(INTERRUPTED)) {
         // A shell abandons its script or loop only for a program that Ctrl-C killed. `$?` is the same.
         let _ = raise(Signal::SIGINT).and_then(|()| SigSet::from(Signal::SIGINT).thread_unblock());
     }
     result
+}
+
+pub(super) async fn acquire(lock: Lock, wait: Option<Duration>) -> Result<Guard, Error> {
+    match wait {
+        Some(limit) => lock.acquire_within(limit).await,
+        None => lock.acquire().await,
+    }
 }
 
 struct Session {
@@ -79,43 +92,40 @@ impl Session {
                 self.interrupted = signal.is_ctrl_c();
                 return Ok(128 + signal.number as u8);
             }
-            Ok(Err(Error::NotAcquired(queue))) if self.may_skip(&queue) => {
-                if !self.options.quiet {
-                    say(format_args!("skipping {key}: {queue}"));
+            Ok(result) => match result.with_context(|| key.to_string())? {
+                Turn::Run(guard) => guard,
+                Turn::Skip(other) => {
+                    if !self.options.quiet {
+                        say(format_args!("skipping {key}: it was run by {other}"));
+                    }
+                    return Ok(0);
                 }
-                return Ok(0);
-            }
-            Ok(result) => result.with_context(|| key.to_string())?,
+            },
         };
+        let granted = host::now();
         let (name, holder) = (self.target.name.clone(), guard.holder().to_owned());
         let held = Held { identity, mode: self.target.mode, token: guard.token(), name, holder };
         self.tree.start(held, &guard.tenure().borrow());
         let status = self.supervise(&guard).await.with_context(|| key.to_string())?;
-        self.release(guard, status).await;
+        self.release(guard, granted, status).await;
         Ok(status)
     }
 
-    async fn acquire(&self) -> Result<Guard, Error> {
-        let narrator = Narrator::new(&self.target.key);
+    async fn acquire(&self) -> anyhow::Result<Turn> {
+        let Options { wait, at_least, quiet, ref prober } = self.options;
+        let narrator = Narrator::new(&self.target.key, quiet);
         let mut lock = (self.target.claim)();
-        if !self.options.quiet {
-            lock = narrator.follow(lock);
-        }
-        if self.options.prober.as_ref().is_some_and(Prober::decides_readiness) {
+        if prober.as_ref().is_some_and(Prober::decides_readiness) {
             lock = lock.not_ready();
         }
-        let guard = match self.options.wait.or(self.options.at_least.map(|_| Duration::ZERO)) {
-            None => lock.acquire().await,
-            Some(Duration::ZERO) => lock.try_acquire().await,
-            Some(limit) => lock.acquire_within(limit).await,
-        }?;
-        narrator.acquired(&guard);
-        Ok(guard)
-    }
-
-    /// Only another's holding the lock shows that the job is taken care of.
-    fn may_skip(&self, queue: &Queue) -> bool {
-        self.options.at_least.is_some() && queue.paused_for.is_none() && !queue.holders.is_empty()
+        let turn = match at_least {
+            Some(window) => once::await_turn(lock, wait, window, &narrator).await?,
+            None => Turn::Run(acquire(narrator.follow(lock), wait).await?),
+        };
+        if let Turn::Run(guard) = &turn {
+            narrator.acquired(guard);
+        }
+        Ok(turn)
     }
 
     /// Returns only when the whole tree is dead.
@@ -172,11 +182,13 @@ impl Session {
         Err(cause.unwrap_or_else(|| Error::Lost("it was not renewed in time".into())))
     }
 
-    async fn release(&self, guard: Guard, status: u8) {
-        let keep_for = self.options.at_least.filter(|_| status == 0);
+    async fn release(&self, guard: Guard, granted: Instant, status: u8) {
+        let window = self.options.at_least.filter(|_| status == 0);
         let releasing = async {
-            match keep_for {
-                Some(duration) => guard.release_after(duration).await,
+            match window {
+                Some(window) => {
+                    guard.release_after(once::keep_for(&self.target, window, granted).await).await
+                }
                 None => guard.release().await,
             }
         };
@@ -189,7 +201,7 @@ impl Session {
             () = told_to_go => Some(Error::Unreachable("no answer came".into())),
         };
         let key = &self.target.key;
-        match (error, keep_for) {
+        match (error, window) {
             (None, _) => {}
             (Some(error), None) => say(format_args!("{key} is left to expire: {error}")),
             (Some(error), Some(_)) => {

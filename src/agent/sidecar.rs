@@ -90,7 +90,7 @@ async fn leader(State(election): State<Shared>) -> (StatusCode, Json<Value>) {
 
 /// Returns only for an error that trying again cannot mend.
 async fn campaign(target: &Target, election: &Shared) -> Error {
-    let (key, narrator) = (&target.key, Narrator::new(&target.key));
+    let (key, narrator) = (&target.key, Narrator::new(&target.key, false));
     let mut last_refusal = None;
     loop {
         let guard = match narrator.follow((target.claim)()).acquire().await {

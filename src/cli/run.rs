@@ -39,7 +39,7 @@ pub struct Args {
     /// The exit status when the lock is not acquired in time
     #[arg(short = 'E', long, value_name = "CODE", default_value_t = exit::NOT_ACQUIRED)]
     conflict_exit_code: u8,
-    /// Run once: skip if another has the lock, and after success keep it taken until this long after the grant
+    /// Run once: skip if another run succeeds meanwhile, or did so with a grant less than this long ago
     #[arg(long, value_name = "DURATION", value_parser = duration::parse, conflicts_with = "shared")]
     at_least: Option<Duration>,
     /// Run the command in its own PID namespace, where the kernel kills it with the watchdog
@@ -84,7 +84,8 @@ impl Args {
         });
         match result {
             Err(error) if matches!(error.downcast_ref(), Some(Error::NotAcquired(_))) => {
-                if !self.quiet {
+                // With `-E 0` the caller has said that a busy lock is no failure.
+                if !self.quiet || self.conflict_exit_code != 0 {
                     exit::report(&error);
                 }
                 Ok(self.conflict_exit_code.into())

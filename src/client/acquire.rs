@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use compact_str::CompactString;
 
+use super::extension::{CHECK_INTERVAL, Extension};
 use super::guard::{Guard, Joined};
 use super::{Client, Shared};
 use crate::lock::{Deadline, Error, Instant, Key, Mode, Queue, Request, Result, Standing};
@@ -21,12 +22,20 @@ const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
 /// Even a caller that will not wait is not turned away by one stale connection.
 const FEWEST_TRIES: u32 = 3;
+/// How long past the end of a bounded wait its last answer may take.
+const LAST_ANSWER_TIME: Duration = Duration::from_secs(2);
+/// Even a caller that will not wait allows this long to connect and be answered.
+const FIRST_ANSWER_TIME: Duration = Duration::from_secs(3);
 
 /// What a waiting claim has to report.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Progress<'a> {
     /// It is in the queue.
     Waiting(&'a Queue),
+    /// Its limit has passed, but it stays for up to this long, because only a holder that looks
+    /// dead, or a pause, is in the way.
+    Extended(&'a Queue, Duration),
     /// It got no answer, and will try again.
     Retrying(&'a Error),
 }
@@ -42,13 +51,15 @@ pub struct Lock {
     tag: Option<CompactString>,
     request: Request,
     reporter: Option<Reporter>,
+    longest_poll: Duration,
 }
 
 impl Lock {
     pub(super) fn new(client: &Client, name: &str) -> Self {
         let request = Request::new("", &client.holder, DEFAULT_LEASE);
         let key = Key::new(client.namespace.as_deref(), name, None);
-        Self { shared: client.shared.clone(), key, tag: None, request, reporter: None }
+        let shared = client.shared.clone();
+        Self { shared, key, tag: None, request, reporter: None, longest_poll: Duration::MAX }
     }
 
     /// Picks one of any number of independent locks under this name.
@@ -105,57 +116,53 @@ impl Lock {
         self
     }
 
+    /// Looks at the queue at least this often while it waits. By default it does so about three
+    /// times in a lease. A grant is noticed at once either way.
+    pub fn poll_every(mut self, interval: Duration) -> Self {
+        self.longest_poll = interval.max(FIRST_POLL);
+        self
+    }
+
     /// Waits for the lock for as long as it takes, through outages too.
     pub async fn acquire(self) -> Result<Guard> {
         self.acquire_by(None).await
     }
 
-    /// Waits for the lock for at most `limit`, and then fails with [`Error::NotAcquired`].
+    /// Waits for the lock for at most `limit`, and then fails with [`Error::NotAcquired`], or with
+    /// [`Error::Unreachable`] if no answer has come a few seconds later.
+    ///
+    /// If only a holder that looks dead, or a pause after a failover, is then in the way, it stays
+    /// for up to one lease or pause, and reports [`Progress::Extended`]. Otherwise callers with
+    /// short limits would never get in again.
     pub async fn acquire_within(self, limit: Duration) -> Result<Guard> {
         let end = self.shared.host.now() + limit;
         self.acquire_by(Some(end)).await
     }
 
-    /// Takes the lock if it is free, and otherwise fails with [`Error::NotAcquired`].
-    ///
-    /// It does wait in two cases, for about a lease: to prove that a holder which looks dead is
-    /// dead, and while grants are paused after a failover. Otherwise a job that only ever tries
-    /// would never get in again.
+    /// Takes the lock if it is free. This is [`Lock::acquire_within`] with a limit of zero.
     pub async fn try_acquire(self) -> Result<Guard> {
-        let host = &*self.shared.host;
-        let mut watch_until = None;
-        loop {
-            // It tries again and again, since in the queue it would follow a live holder.
-            let queue = match self.acquire_by(Some(host.now())).await {
-                Err(Error::NotAcquired(queue)) => queue,
-                result => return result,
-            };
-            let doubt = queue.paused_for.max(queue.worth_watching);
-            let until =
-                doubt.map(|doubt| *watch_until.get_or_insert(host.now() + doubt + FIRST_POLL * 2));
-            if until.is_none_or(|until| host.now() >= until) {
-                return Err(Error::NotAcquired(queue));
-            }
-            self.report(Progress::Waiting(&queue));
-            host.sleep(FIRST_POLL).await;
-        }
+        self.acquire_within(Duration::ZERO).await
     }
 
-    async fn acquire_by(&self, end: Option<Instant>) -> Result<Guard> {
+    async fn acquire_by(&self, mut end: Option<Instant>) -> Result<Guard> {
         let host = &*self.shared.host;
         let key = self.key.clone()?.with_tag(self.tag.as_deref())?;
         let mut joined = self.join(&key);
         let mut poll = if self.reporter.is_some() { Duration::ZERO } else { FIRST_POLL };
         let (mut patience, mut retry, mut failures) = (FIRST_PATIENCE, FIRST_RETRY, 0);
+        let (mut wait_end, mut extension) = (WaitEnd::ByBackend, Extension::default());
+        let first_answer_by = host.now() + FIRST_ANSWER_TIME;
         loop {
             let sent = host.now();
-            let wait = match end.map(|end| end - sent) {
-                Some(left) if left <= poll => Wait::ThenGiveUp(left),
-                _ => Wait::ThenStay(poll),
-            };
+            let wait = wait_end.next_wait(end.map(|end| end - sent), poll);
+            let gives_up = matches!(wait, Wait::ThenGiveUp(_));
+            let last_answer_by = end.map(|end| first_answer_by.max(end + LAST_ANSWER_TIME));
+            let due = sent + wait.duration();
+            // A call that gives up leaves half of the time for another try.
+            let spare = last_answer_by.map(|by| (by - due) / if gives_up { 2 } else { 1 });
+            let allowed = spare.map_or(patience, |spare| spare.min(patience));
             let asking = self.shared.claims.claim(&key, joined.request(), wait);
-            let answer = host.before(sent + wait.duration() + patience, asking).await;
-            let error = match answer {
+            let error = match host.before(due + allowed, asking).await {
                 Some(Ok(Standing::Held(grant))) => {
                     if host.now() < Deadline::new(sent, &grant).renew_at + grant.lease / 3 {
                         return Ok(Guard::new(joined, sent, grant));
@@ -163,19 +170,32 @@ impl Lock {
                     // Too little of it is left to start work on. Asking again renews it.
                     Error::Unreachable("the grant took too long to arrive".into())
                 }
-                Some(Ok(Standing::Waiting(queue))) => {
-                    self.report(Progress::Waiting(&queue));
-                    // Each call renews the claim, and one that hangs leaves time for another.
-                    (poll, patience) = (queue.lease * 3 / 10, (queue.lease / 4).max(FIRST_POLL));
-                    (retry, failures) = (FIRST_RETRY, 0);
-                    continue;
-                }
-                Some(Ok(Standing::Busy(queue))) => {
+                Some(Ok(
+                    ref standing @ (Standing::Waiting(ref queue) | Standing::Busy(ref queue)),
+                )) => {
+                    let (now, has_left) = (host.now(), matches!(standing, Standing::Busy(_)));
                     // After a try that got no answer, its join may yet arrive.
-                    if failures == 0 {
+                    if has_left && failures == 0 {
                         joined.forget();
                     }
-                    return Err(Error::NotAcquired(Box::new(queue)));
+                    if has_left || wait_end.is_reached(end, now) {
+                        let Some(until) = extension.until(&self.request, queue, now) else {
+                            return Err(Error::NotAcquired(Box::new(queue.clone())));
+                        };
+                        if has_left {
+                            joined = self.join(&key);
+                        }
+                        if end.replace(until) != Some(until) {
+                            self.report(Progress::Extended(queue, until - now));
+                        }
+                        wait_end = WaitEnd::Extended;
+                    }
+                    self.report(Progress::Waiting(queue));
+                    // Each call renews the claim, and one that hangs leaves time for another.
+                    poll = self.longest_poll.min(queue.lease * 3 / 10);
+                    patience = (queue.lease / 4).max(FIRST_POLL);
+                    (retry, failures) = (FIRST_RETRY, 0);
+                    continue;
                 }
                 Some(Err(error @ (Error::Lost(_) | Error::Revoked(_)))) => {
                     joined = self.join(&key);
@@ -184,17 +204,24 @@ impl Lock {
                 Some(Err(error @ Error::Unreachable(_))) => error,
                 Some(Err(error)) => return Err(error),
                 None => {
-                    let error = Error::Unreachable(format!("no answer came within {patience:.1?}"));
+                    if gives_up {
+                        wait_end = WaitEnd::ByCaller;
+                    }
                     patience = (patience * 2).min(DEFAULT_LEASE);
-                    error
+                    Error::Unreachable(format!("no answer came within {allowed:.1?}"))
                 }
             };
             failures += 1;
-            if failures >= FEWEST_TRIES && end.is_some_and(|end| host.now() >= end) {
+            let has_passed = |time: Option<Instant>| time.is_some_and(|time| host.now() >= time);
+            let has_tried_enough = failures >= FEWEST_TRIES && has_passed(end);
+            // The server may have been extwait_end the wait, which only another try can show.
+            let must_ask = gives_up && wait_end == WaitEnd::ByCaller;
+            if has_passed(last_answer_by) || (has_tried_enough && !must_ask) {
                 return Err(Error::Unreachable(error.to_string()));
             }
             self.report(Progress::Retrying(&error));
-            host.sleep(retry).await;
+            let left = end.map(|end| (end - host.now()).max(FIRST_RETRY * 2));
+            host.sleep(left.map_or(retry, |left| left.min(retry))).await;
             retry = (retry * 2).min(LONGEST_RETRY).min(poll.max(FIRST_POLL));
         }
     }
@@ -208,6 +235,39 @@ impl Lock {
     fn report(&self, progress: Progress) {
         if let Some(reporter) = &self.reporter {
             reporter(progress);
+        }
+    }
+}
+
+/// How a bounded wait comes to its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum WaitEnd {
+    /// The last call tells the backend to take the claim out of the queue.
+    ByBackend,
+    /// Such a call got no answer. The claim API does not answer it while it extends the wait, and
+    /// that looks the same as an outage. So from now on each call asks to stay, which is answered
+    /// on time, and the caller takes the claim out.
+    ByCaller,
+    /// The limit has passed. The caller takes the claim out once its [`Extension`] is over.
+    Extended,
+}
+
+impl WaitEnd {
+    fn next_wait(self, left: Option<Duration>, poll: Duration) -> Wait {
+        match (self, left) {
+            (Self::ByBackend, Some(left)) if left <= poll => Wait::ThenGiveUp(left),
+            (Self::ByCaller, Some(left)) => Wait::ThenStay(left.min(poll)),
+            (Self::Extended, Some(left)) => Wait::ThenStay(left.min(CHECK_INTERVAL)),
+            _ => Wait::ThenStay(poll),
+        }
+    }
+
+    /// Whether a claim that is still in the queue now needs a reason to stay there.
+    fn is_reached(self, end: Option<Instant>, now: Instant) -> bool {
+        match self {
+            Self::ByBackend => false,
+            Self::ByCaller => end.is_some_and(|end| now >= end),
+            Self::Extended => true,
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Taking a lock from a Rust program.
 
 mod acquire;
+pub(crate) mod extension;
 mod from_env;
 mod guard;
 mod keeper;

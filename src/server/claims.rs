@@ -14,6 +14,7 @@ use super::locks::{Intent, Target};
 use super::{ClaimApi, routes};
 use crate::api::problem::{Problem, ProblemType};
 use crate::api::wire::{ClaimAnswer, ClaimRequest};
+use crate::client::extension::{CHECK_INTERVAL, Extension};
 use crate::host;
 use crate::lock::{Error, Grant, Instant, Request, Standing, Ticket, Token, detail};
 use crate::store::Wait;
@@ -21,7 +22,8 @@ use crate::store::Wait;
 /// Join the queue, or renew
 ///
 /// Answers when the claim is granted or `wait` ends. It is safe to repeat. With `fencingToken` it
-/// only renews that grant.
+/// only renews that grant. With `queue=false` it answers up to one lease or pause later, if only a
+/// holder that looks dead, or a pause, is in the way.
 #[utoipa::path(
     put,
     path = routes::CLAIM,
@@ -136,7 +138,7 @@ impl Claiming<'_> {
         let (ClaimApi { quotas, locks, .. }, namespace) = (self.api, &self.caller.namespace);
         let request = Arc::new(self.request(asked)?);
         let tally = quotas.tally(namespace, &self.target.key, &self.ticket);
-        let open_wait = quotas.open_wait(namespace, query.wait)?;
+        let mut open_wait = quotas.open_wait(namespace, query.wait)?;
         let may_exist = match tally.reserve(query.wait + request.lease, host::now()) {
             Ok(was_counted) => was_counted,
             // It may have joined through another replica.
@@ -147,7 +149,18 @@ impl Claiming<'_> {
             Some(false) => Wait::ThenGiveUp(query.wait),
             _ => Wait::ThenStay(query.wait),
         };
-        let standing = self.wait_for_grant(&request, wait).await;
+        let mut standing = self.wait_for_grant(&request, wait).await;
+        let mut extension = Extension::default();
+        while let Ok(Standing::Busy(queue)) = &standing
+            && extension.until(&request, queue, host::now()).is_some()
+        {
+            if open_wait.is_none() {
+                // A namespace with no wait to spare is told at once that the lock is busy.
+                let Ok(opened) = quotas.open_wait(namespace, CHECK_INTERVAL) else { break };
+                open_wait = opened;
+            }
+            standing = self.try_again(&request).await;
+        }
         match &standing {
             Ok(Standing::Held(grant)) => {
                 tally.hold(self.target.lock.backend_name(), grant.lease, host::now())
@@ -186,6 +199,15 @@ impl Claiming<'_> {
         match self.api.closing.run_until_cancelled(self.ask(request, wait)).await {
             Some(standing) => standing,
             None => self.ask(request, Wait::ThenStay(Duration::ZERO)).await,
+        }
+    }
+
+    /// One step of an extended wait. The claim is out of the queue between steps, so that a caller
+    /// who hangs up does not become the next dead holder.
+    async fn try_again(&self, request: &Arc<Request>) -> Result<Standing, Error> {
+        match self.api.closing.run_until_cancelled(tokio::time::sleep(CHECK_INTERVAL)).await {
+            Some(()) => self.ask(request, Wait::ThenGiveUp(Duration::ZERO)).await,
+            None => Err(Error::Unreachable("this replica is shutting down; ask again".into())),
         }
     }
 

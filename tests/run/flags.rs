@@ -149,7 +149,7 @@ async fn at_least_ends() {
 #[tokio::test]
 async fn an_unreachable_backend_is_status_69_and_never_a_skip() {
     let scene = Scene::on(&format!("redis://:sesame@127.0.0.1:{}", free_port()));
-    for flags in [&["-n"][..], &["-w", "300ms"], &["--at-least", "1m"]] {
+    for flags in [&["-n"][..], &["-w", "300ms"], &["--at-least", "1s"]] {
         let run = scene.run(flags, "true");
         assert_eq!(code(&run).await, 69);
         assert!(!run.stderr().contains("sesame"));
@@ -164,5 +164,7 @@ async fn a_waiter_outlasts_an_outage_and_a_pause_is_never_a_skip() {
     waiter.wait_for_output("trying again", PATIENCE).await;
     server.restart().await;
     waiter.wait_for_output("paused", PATIENCE).await;
-    assert_eq!(code(&scene.run(&["--at-least", "1m", "-w", "0.5"], "true")).await, 75);
+    let hasty = scene.run(&["--at-least", "1m", "-w", "0.5"], "true");
+    hasty.wait_for_output("longer for", PATIENCE).await;
+    assert_eq!(hasty.exit_status(), None);
 }

@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::{Process, Proxy, env, eventually, unique};
+use crate::support::{Cluster, Operator, Process, Proxy, Replica, env, eventually, unique};
 
 pub const DLOCK: &str = env!("CARGO_BIN_EXE_dlock");
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -43,6 +43,24 @@ impl Scene {
         let directory = TempDir::with_prefix("dlock-run-").unwrap();
         fs::set_permissions(&directory, Permissions::from_mode(0o777)).unwrap();
         Self { url: url.to_owned(), lock: unique("run"), variables: Vec::new(), directory }
+    }
+
+    /// A DistributedLock with this lease and a running operator, with the webhook's variables.
+    pub async fn through_operator(lease: &str) -> (Self, Operator, Replica) {
+        let operator = Operator::install(&Cluster::shared().await).await;
+        let mut scene = Self::on("");
+        operator.apply_lock(&scene.lock, json!({"leaseDuration": lease})).await;
+        let (replica, namespace) = (operator.start().await, operator.namespace());
+        namespace.create_service_account("app").await;
+        scene.write("token", &namespace.token("app", Some("dlock"), None).await);
+        scene.write("ca.crt", &operator.ca().await);
+        scene.variables = vec![
+            ("DLOCK_SERVER", replica.url()),
+            ("DLOCK_TOKEN_FILE", "token".into()),
+            ("DLOCK_CA_FILE", "ca.crt".into()),
+            ("DLOCK_NAMESPACE", namespace.name().into()),
+        ];
+        (scene, operator, replica)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -1,0 +1,163 @@
+//! `dlock run --at-least`: of several callers, one runs the command to success and the others skip.
+//!
+//! A run that succeeds leaves the lock taken, with itself as a finished holder. Nothing else counts
+//! as proof of success: a holder that is still running may yet fail or die.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::narrator::Narrator;
+use super::run::acquire;
+use super::target::{Route, Target};
+use crate::client::{Guard, Lock, Progress};
+use crate::host::{self, Host};
+use crate::lock::{Error, Holder, Instant, Queue, Token, WallTime};
+
+/// How often a waiter looks for a finished holder.
+const POLL: Duration = Duration::from_secs(1);
+/// How long a run that has outlasted its window stays as a finished holder, for waiters to see.
+const NOTICE: Duration = Duration::from_secs(5);
+
+/// What a caller does once its wait is over.
+pub enum Turn {
+    Run(Guard),
+    /// This holder has succeeded.
+    Skip(Holder),
+}
+
+/// Waits until the lock is granted, or another run is seen to have succeeded.
+pub async fn await_turn(
+    lock: Lock,
+    wait: Option<Duration>,
+    window: Duration,
+    narrator: &Narrator,
+) -> anyhow::Result<Turn> {
+    let host = <dyn Host>::system();
+    let observer = Arc::new(Mutex::new(Observer::new(window, host.wall())));
+    let changed = Arc::new(Notify::new());
+    let lock = lock.poll_every(POLL).on_progress({
+        let (observer, changed, narrator) = (observer.clone(), changed.clone(), narrator.clone());
+        move |progress| {
+            let mut observer = observer.lock();
+            match progress {
+                Progress::Waiting(queue) | Progress::Extended(queue, _) => observer.see(queue),
+                Progress::Retrying(error) => observer.fail(error),
+            }
+            if observer.conclusion.is_none() {
+                narrator.report(progress);
+            }
+            changed.notify_one();
+        }
+    });
+    let mut acquiring = std::pin::pin!(acquire(lock, wait));
+    loop {
+        // A limit that the caller gave also decides how long an outage may last.
+        let outage = observer.lock().outage_limit().filter(|_| wait.is_none());
+        let outage_ends = async {
+            let (time, error) = outage?;
+            host.sleep_until(time).await;
+            Some(error)
+        };
+        let failure = tokio::select! {
+            biased;
+            result = &mut acquiring => match result {
+                Ok(guard) => return Ok(Turn::Run(guard)),
+                Err(error) => Some(error),
+            },
+            () = changed.notified() => None,
+            Some(error) = outage_ends => Some(error),
+        };
+        let mut observer = observer.lock();
+        if let Some(Error::NotAcquired(queue)) = &failure {
+            observer.see(queue);
+        }
+        match (observer.conclusion.take(), failure) {
+            (Some(Conclusion::Succeeded(holder)), _) => return Ok(Turn::Skip(holder)),
+            (Some(Conclusion::Unknowable(queue)), _) => {
+                let why = "another program has the lock, and will not say whether it succeeded";
+                return Err(anyhow::Error::from(Error::NotAcquired(Box::new(queue))).context(why));
+            }
+            (None, Some(error)) => return Err(error.into()),
+            (None, None) => {}
+        }
+    }
+}
+
+/// How long after its grant a successful run leaves the lock taken.
+pub async fn keep_for(target: &Target, window: Duration, granted: Instant) -> Duration {
+    let with_notice = || host::now() - granted + NOTICE;
+    if window >= with_notice() {
+        return window;
+    }
+    // In doubt it gives the notice, which only delays the next run.
+    match tokio::time::timeout(POLL, has_waiters(target)).await {
+        Ok(Ok(false)) => window,
+        _ => with_notice(),
+    }
+}
+
+async fn has_waiters(Target { route, key, .. }: &Target) -> Result<bool, Error> {
+    Ok(match route {
+        Route::Backend(backend) => !backend.inspect(key).await?.waiters().is_empty(),
+        Route::Operator(remote) => {
+            !remote.state(key, None, Duration::ZERO).await?.waiters.is_empty()
+        }
+    })
+}
+
+/// Why a caller leaves the queue without running.
+enum Conclusion {
+    Succeeded(Holder),
+    /// A program that locks another way, such as ShedLock, holds the lock. Skipping could hide its
+    /// failure, and running after it could repeat its work.
+    Unknowable(Queue),
+}
+
+/// What one call has learnt from the answers to its claim.
+struct Observer {
+    window: Duration,
+    began: WallTime,
+    /// The holders that had already finished at the first answer. None until that answer.
+    finished_before: Option<Vec<Token>>,
+    /// When the first try since the last answer failed, and why the latest did.
+    outage: Option<(Instant, Error)>,
+    conclusion: Option<Conclusion>,
+}
+
+impl Observer {
+    fn new(window: Duration, began: WallTime) -> Self {
+        Self { window, began, finished_before: None, outage: None, conclusion: None }
+    }
+
+    fn see(&mut self, queue: &Queue) {
+        self.outage = None;
+        let finished = || queue.holders.iter().filter(|holder| holder.kept_until.is_some());
+        let is_first = self.finished_before.is_none();
+        let finished_before =
+            self.finished_before.get_or_insert_with(|| finished().map(|h| h.token).collect());
+        let counts = |holder: &&Holder| {
+            self.began < holder.since + self.window || !finished_before.contains(&holder.token)
+        };
+        // Later on, such a holder may be what is left of a dlock that died.
+        let is_foreign = is_first && queue.holders.iter().any(|holder| holder.token == 0);
+        if let Some(holder) = finished().find(counts) {
+            self.conclusion = Some(Conclusion::Succeeded(holder.clone()));
+        } else if is_foreign && queue.worth_watching.is_none() {
+            self.conclusion = Some(Conclusion::Unknowable(queue.clone()));
+        }
+    }
+
+    fn fail(&mut self, error: &Error) {
+        let since = self.outage.take().map_or_else(host::now, |(since, _)| since);
+        // The other errors that are retried come from a backend that answers.
+        self.outage = matches!(error, Error::Unreachable(_)).then(|| (since, error.clone()));
+    }
+
+    /// During an outage, when to stop trying, and the error to give then.
+    fn outage_limit(&self) -> Option<(Instant, Error)> {
+        self.outage.clone().map(|(since, error)| (since + self.window, error))
+    }
+}
