@@ -6,7 +6,8 @@ use crate::engine;
 use crate::lock::{Error, Result};
 use crate::store::{Backend, BackendKind, Compatibility, Config};
 
-use super::cluster::Kubeconfig;
+use super::claim::variable;
+use super::cluster::{self, Kubeconfig};
 
 #[derive(clap::Args)]
 pub struct BackendArgs {
@@ -28,8 +29,10 @@ pub struct BackendArgs {
 pub struct Direct {
     pub backend: Arc<dyn Backend>,
     pub config: Config,
-    /// On Kubernetes, the cluster. Other backends infer no namespace.
+    /// On Kubernetes, the cluster.
     pub cluster: Option<kube::Config>,
+    /// From `DLOCK_NAMESPACE`, or else the cluster's.
+    default_namespace: Option<String>,
 }
 
 impl BackendArgs {
@@ -54,12 +57,15 @@ impl BackendArgs {
     /// None if no backend is named.
     pub async fn connect(&self, kubeconfig: &Kubeconfig) -> Result<Option<Direct>> {
         let Some(config) = self.config()? else { return Ok(None) };
+        let default_namespace = namespace_variable()?;
         Ok(Some(if config.url.kind() == BackendKind::Kubernetes {
             let cluster = kubeconfig.load().await?;
             let backend = engine::connect_to_cluster(&config, cluster.clone())?;
-            Direct { backend, config, cluster: Some(cluster) }
+            let default_namespace = default_namespace.or(Some(cluster.default_namespace.clone()));
+            Direct { backend, config, cluster: Some(cluster), default_namespace }
         } else {
-            Direct { backend: engine::connect(&config).await?, config, cluster: None }
+            let backend = engine::connect(&config).await?;
+            Direct { backend, config, cluster: None, default_namespace }
         }))
     }
 }
@@ -67,10 +73,14 @@ impl BackendArgs {
 impl Direct {
     /// The namespace that keys start with, given the one on the command line.
     pub fn namespace(&self, typed: Option<&str>) -> Option<String> {
-        typed
-            .or(self.cluster.as_ref().map(|cluster| cluster.default_namespace.as_str()))
-            .map(str::to_owned)
+        typed.or(self.default_namespace.as_deref()).map(str::to_owned)
     }
+}
+
+/// `DLOCK_NAMESPACE`, read as `--namespace` is.
+pub fn namespace_variable() -> Result<Option<String>> {
+    let namespace = variable("DLOCK_NAMESPACE").map(|name| cluster::namespace(&name));
+    namespace.transpose().map_err(|fault| Error::Invalid(format!("DLOCK_NAMESPACE: {fault}")))
 }
 
 /// The Kubernetes backend of this cluster.

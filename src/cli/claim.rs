@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::ValueHint::FilePath;
 
-use super::backend::BackendArgs;
+use super::backend::{BackendArgs, namespace_variable};
 use super::cluster::{self, Kubeconfig};
 use super::duration;
 use crate::agent::target::{Route, Target};
@@ -17,7 +17,7 @@ use crate::lock::{Error, Key, Mode, Request, Result, detail};
 pub struct ClaimArgs {
     /// The DistributedLock's name, or with --backend the key
     lock: String,
-    /// The lock's namespace [default: the pod's or the kubeconfig's; none with a backend's URL]
+    /// The lock's namespace [default: DLOCK_NAMESPACE, or else the pod's or the kubeconfig's, which a backend's URL does not use]
     #[arg(short = 'N', long, value_parser = cluster::namespace)]
     namespace: Option<String>,
     /// Take one of any number of independent locks under this name, such as an order's id
@@ -62,6 +62,7 @@ impl ClaimArgs {
     /// Checks the flags and reads local files. It does not connect.
     pub async fn target(self, mode: Mode) -> Result<Target> {
         let (route, place, namespace) = self.route().await?;
+        self.check_one_namespace(namespace.as_deref())?;
         let key = Key::new(namespace.as_deref(), &self.lock, self.tag.as_deref())?;
         let mut client = match &route {
             Route::Backend(backend) => Client::new(backend.clone()),
@@ -96,6 +97,23 @@ impl ClaimArgs {
             if mode == Mode::Shared { lock.shared() } else { lock }
         });
         Ok(Target { route, client, place, key, name, mode, claim })
+    }
+
+    /// A name such as `shop/billing` may be meant as a whole key. With a namespace in front of it,
+    /// it would be another lock.
+    fn check_one_namespace(&self, namespace: Option<&str>) -> Result<()> {
+        let Some((namespace, (prefix, _))) = namespace.zip(self.lock.split_once('/')) else {
+            return Ok(());
+        };
+        let is_from_variable = self.namespace.is_none() && variable("DLOCK_NAMESPACE").is_some();
+        if prefix != namespace && !is_from_variable {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!(
+            "\"{lock}\" in the namespace {namespace} would be the key \"{namespace}/{lock}\": \
+             give the namespace once, with -N, and the name without it",
+            lock = self.lock
+        )))
     }
 
     /// The route, what tells it from others, and the namespace.
@@ -133,7 +151,7 @@ impl ClaimArgs {
             .ok_or_else(|| invalid("--server needs --token-file"))?;
         let ca_file = unless_blank(&self.operator.ca_file).map(PathBuf::from);
         let remote = Remote::new(RemoteConfig { server: server.to_owned(), token_file, ca_file })?;
-        let namespace = self.namespace.clone().or_else(|| variable("DLOCK_NAMESPACE"));
+        let namespace = self.namespace.clone().or(namespace_variable()?);
         let namespace = namespace.map_or_else(|| remote.namespace(), Ok)?;
         Ok((Route::Operator(Arc::new(remote)), server.to_owned(), Some(namespace)))
     }

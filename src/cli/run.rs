@@ -56,8 +56,11 @@ pub struct Args {
     probe_socket: Option<PathBuf>,
     #[command(flatten)]
     claim: ClaimArgs,
+    /// Run this text with $SHELL -c, in place of a program and its arguments
+    #[arg(short = 'c', long = "command", value_name = "TEXT", conflicts_with = "command", help_heading = None)]
+    script: Option<OsString>,
     /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true, help_heading = None, value_hint = clap::ValueHint::CommandWithArguments)]
+    #[arg(required_unless_present = "script", trailing_var_arg = true, help_heading = None, value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
 }
 
@@ -67,9 +70,13 @@ fn parse_probes(json: &str) -> serde_json::Result<Box<Probes>> {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
+        self.check_lock_is_named()?;
         self.check_not_kubectl_style()?;
+        let words = self.script.map_or(self.command, |script| {
+            vec![variable("SHELL").unwrap_or_else(|| "/bin/sh".into()).into(), "-c".into(), script]
+        });
         // SAFETY: no thread has been started.
-        let tree = unsafe { Tree::prepare(self.command, self.pid_namespace) }?;
+        let tree = unsafe { Tree::prepare(words, self.pid_namespace) }?;
         let result = super::block_on(async {
             let target =
                 self.claim.target(if self.shared { Mode::Shared } else { Mode::Exclusive }).await?;
@@ -92,6 +99,18 @@ impl Args {
             }
             result => result.map(ExitCode::from),
         }
+    }
+
+    /// `-- bash job.sh` would take the lock `bash`, and run the program `job.sh`.
+    fn check_lock_is_named(&self) -> Result<(), Error> {
+        let mut before_command = std::env::args_os().rev().skip(self.command.len());
+        let (last, earlier) = (before_command.next().unwrap_or_default(), before_command.next());
+        // A name that starts with a hyphen has to follow the separator.
+        if earlier.is_some_and(|word| word == "--") && !last.as_encoded_bytes().starts_with(b"-") {
+            let fault = "the lock's name must come before --, as in: dlock run LOCK -- COMMAND";
+            return Err(Error::Invalid(fault.into()));
+        }
+        Ok(())
     }
 
     /// `-n NAMESPACE LOCK -- COMMAND` would take the lock NAMESPACE, and run the program LOCK.

@@ -6,6 +6,7 @@ mod support;
 mod backends;
 mod commands;
 mod flags;
+mod names;
 mod once;
 mod operator;
 mod probes;
