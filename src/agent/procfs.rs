@@ -56,6 +56,30 @@ pub fn pids() -> Vec<Pid> {
         .collect()
 }
 
+/// The children of a process, or none if the kernel was built without such lists.
+pub fn children(pid: Pid) -> Option<Vec<Pid>> {
+    if !fs::exists("/proc/thread-self/children").ok()? {
+        return None;
+    }
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let lists =
+        threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
+    let lists = lists.collect::<String>();
+    Some(lists.split_whitespace().filter_map(|pid| pid.parse().ok()).map(Pid::from_raw).collect())
+}
+
+/// The name of a process, as `ps` shows it.
+pub fn name(pid: Pid) -> Option<String> {
+    Some(read_line(&format!("/proc/{pid}/comm"))?.trim_end().to_owned())
+}
+
+/// This process's effective capabilities, one bit for each.
+pub fn capabilities() -> Option<u64> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let bits = status.lines().find_map(|line| line.strip_prefix("CapEff:"))?;
+    u64::from_str_radix(bits.trim(), 16).ok()
+}
+
 /// The pid that was given out last.
 pub fn newest() -> Option<Pid> {
     read_line("/proc/loadavg")?.split_whitespace().nth(4)?.parse().ok().map(Pid::from_raw)

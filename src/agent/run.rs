@@ -14,7 +14,7 @@ use super::reentry::{self, Held};
 use super::say;
 use super::signals::{Received, Signals};
 use super::target::Target;
-use super::tree::{Ended, Tree};
+use super::tree::{Ended, Tree, end_container};
 use crate::client::{Guard, Lock};
 use crate::host::{self, Host};
 use crate::lock::{Error, Instant, Mode};
@@ -31,6 +31,8 @@ pub struct Options {
     pub wait: Option<Duration>,
     pub at_least: Option<Duration>,
     pub quiet: bool,
+    /// The status to exit with when the lock is lost.
+    pub lost_status: u8,
     pub prober: Option<Prober>,
 }
 
@@ -47,6 +49,7 @@ pub async fn run(tree: Tree, target: Target, options: Options) -> anyhow::Result
         }
         return Ok(tree.reenter(&outer));
     }
+    tree.check_stoppable()?;
     let signals = tree.signals()?;
     let mut session = Session { tree, signals, target, options, interrupted: false };
     let result = session.run(identity).await;
@@ -112,7 +115,7 @@ impl Session {
     }
 
     async fn acquire(&self) -> anyhow::Result<Turn> {
-        let Options { wait, at_least, quiet, ref prober } = self.options;
+        let Options { wait, at_least, quiet, ref prober, .. } = self.options;
         let narrator = Narrator::new(&self.target.key, quiet);
         let mut lock = (self.target.claim)();
         if prober.as_ref().is_some_and(Prober::decides_readiness) {
@@ -130,7 +133,7 @@ impl Session {
 
     /// Returns only when the whole tree is dead.
     async fn supervise(&mut self, guard: &Guard) -> Result<u8, Error> {
-        let Self { tree, signals, options, interrupted, .. } = self;
+        let Self { tree, signals, target, options, interrupted } = self;
         let host = <dyn Host>::system();
         let mut tenure = guard.tenure();
         let mut ended = pin!(tree.ended());
@@ -152,7 +155,7 @@ impl Session {
                 report = &mut ended => break report,
                 Ok(()) = tenure.changed() => tree.extend(&tenure.borrow()),
                 // The watchdog should have reported by now.
-                () = host.sleep_until(deadline.stop_by) => break None,
+                () = host.sleep_until(tree.report_due(deadline)) => break None,
                 signal = signals.next() => match signal.number {
                     libc::SIGCHLD => tree.reap(),
                     _ => {
@@ -163,23 +166,32 @@ impl Session {
                 () = &mut probing => {}
             }
         };
-        match report {
-            Some(Ended::Exited(status)) => {
+        let limit = tree.report_due(tenure.borrow().deadline);
+        let is_dead = matches!(report, Some((_, false))) || tree.kill(limit).await;
+        let outcome = match report {
+            Some((Ended::Exited(status), _)) => {
                 // The terminal signals the command too, whose end may be heard of first.
                 *interrupted |= status == INTERRUPTED && signals.pending().any(Received::is_ctrl_c);
-                return Ok(status.max(failed_to_start.get().into()));
+                Ok(status.max(failed_to_start.get().into()))
             }
-            Some(Ended::Stopped) => {}
-            None => {
-                tree.kill().await;
-                if guard.is_held() {
-                    say("the watchdog died, so the command was killed");
-                    return Ok(128 + Signal::SIGKILL as u8);
-                }
+            None if guard.is_held() => {
+                say("the watchdog died, so the command was killed");
+                Ok(128 + Signal::SIGKILL as u8)
             }
+            Some((Ended::Stopped, _)) | None => {
+                let cause = tenure.borrow().lost.clone();
+                Err(cause.unwrap_or_else(|| Error::Lost("it was not renewed in time".into())))
+            }
+        };
+        if !is_dead {
+            let (status, cause) = match outcome {
+                Ok(status) => (status, "the lock is left to expire".to_owned()),
+                Err(error) => (options.lost_status, error.to_string()),
+            };
+            let action = "ending the container, since a process in it could not be killed";
+            end_container(status, format_args!("{}: {cause}; {action}", target.key));
         }
-        let cause = tenure.borrow().lost.clone();
-        Err(cause.unwrap_or_else(|| Error::Lost("it was not renewed in time".into())))
+        outcome
     }
 
     async fn release(&self, guard: Guard, granted: Instant, status: u8) {

@@ -42,6 +42,11 @@ impl Received {
         self.from_terminal && self.number == libc::SIGINT
     }
 
+    /// Whether it asks a program to stop. SIGHUP does not count, as servers take it to mean reload.
+    pub fn asks_to_stop(self) -> bool {
+        matches!(self.number, libc::SIGTERM | libc::SIGINT | libc::SIGQUIT)
+    }
+
     /// Whether it would end a program that did not handle it.
     pub fn is_fatal(self) -> bool {
         !matches!(self.number, libc::SIGWINCH | libc::SIGCHLD)

@@ -42,6 +42,9 @@ pub struct Args {
     /// Run once: skip if another run succeeds meanwhile, or did so with a grant less than this long ago
     #[arg(long, value_name = "DURATION", value_parser = duration::parse, conflicts_with = "shared")]
     at_least: Option<Duration>,
+    /// How long what the command leaves running gets to finish before SIGTERM, and again before SIGKILL
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse, default_value = "10s")]
+    linger: Duration,
     /// Run the command in its own PID namespace, where the kernel kills it with the watchdog
     #[arg(long)]
     pid_namespace: bool,
@@ -76,7 +79,7 @@ impl Args {
             vec![variable("SHELL").unwrap_or_else(|| "/bin/sh".into()).into(), "-c".into(), script]
         });
         // SAFETY: no thread has been started.
-        let tree = unsafe { Tree::prepare(words, self.pid_namespace) }?;
+        let tree = unsafe { Tree::prepare(words, self.pid_namespace, self.linger) }?;
         let result = super::block_on(async {
             let target =
                 self.claim.target(if self.shared { Mode::Shared } else { Mode::Exclusive }).await?;
@@ -86,8 +89,18 @@ impl Args {
                 probes::socket::serve(prober, &socket)?;
             }
             let wait = if self.nonblock { Some(Duration::ZERO) } else { self.wait };
-            run(tree, target, Options { wait, at_least: self.at_least, quiet: self.quiet, prober })
-                .await
+            run(
+                tree,
+                target,
+                Options {
+                    wait,
+                    at_least: self.at_least,
+                    quiet: self.quiet,
+                    lost_status: exit::LOST,
+                    prober,
+                },
+            )
+            .await
         });
         match result {
             Err(error) if matches!(error.downcast_ref(), Some(Error::NotAcquired(_))) => {

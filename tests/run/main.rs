@@ -14,4 +14,5 @@ mod processes;
 mod scene;
 mod sidecar;
 mod terminal;
+mod tree;
 mod waits;

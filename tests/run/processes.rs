@@ -16,7 +16,7 @@ const NOBODY: u32 = 65534;
 #[tokio::test]
 async fn what_the_command_leaves_behind_dies_before_the_release() {
     let scene = Scene::new();
-    let holder = scene.holder(&[], STUBBORN).await;
+    let holder = scene.holder(&["--linger", "200ms"], STUBBORN).await;
     let successor = scene.successor().await;
     scene.write("finish", "");
     scene.assert_took_over(&successor).await;
@@ -47,7 +47,7 @@ async fn dlock_stands_in_for_a_killed_watchdog() {
 #[tokio::test]
 async fn a_stopped_watchdog_is_woken() {
     let scene = Scene::new();
-    let holder = scene.holder(&[], STUBBORN).await;
+    let holder = scene.holder(&["--linger", "0"], STUBBORN).await;
     kill(scene.pid_in("watchdog").await, Signal::SIGSTOP).unwrap();
     scene.write("finish", "");
     assert_eq!(code(&holder).await, 0);
@@ -116,7 +116,7 @@ while time.time() < end:
     os.setsid()
 os.write(log, b'escaped\\n')";
     scene.write("hopper.py", hopper);
-    let holder = scene.holder(&[], &format!("python3 hopper.py; {HOLD}")).await;
+    let holder = scene.holder(&["--linger", "0"], &format!("python3 hopper.py; {HOLD}")).await;
     let successor = scene.successor().await;
     scene.write("finish", "");
     assert_eq!((code(&holder).await, code(&successor).await), (0, 0));

@@ -26,7 +26,17 @@ pub enum Order {
     Signal(Received),
 }
 
-/// The watchdog's word that the whole tree is dead.
+/// What the watchdog tells `dlock`.
+#[derive(Serialize, Deserialize)]
+pub enum Report {
+    /// Something to tell the user. The watchdog does not print it, since a full pipe would keep it
+    /// from its deadline.
+    Notice(String),
+    /// The watchdog's last message. With `survivors`, part of the tree may still be running.
+    Ended { ended: Ended, survivors: bool },
+}
+
+/// Why the tree came to its end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Ended {
     /// The command ended in time, with this status as a shell gives it.

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
+use std::time::Duration;
 
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
@@ -20,11 +21,13 @@ pub struct Command {
     words: Vec<OsString>,
     pub(super) blocked: Blocked,
     pub(super) has_terminal: bool,
+    /// How long what it leaves running gets before SIGTERM, and again before SIGKILL.
+    pub(super) linger: Duration,
 }
 
 impl Command {
-    pub(super) fn new(words: Vec<OsString>, blocked: Blocked) -> Self {
-        Self { words, blocked, has_terminal: std::fs::File::open("/dev/tty").is_ok() }
+    pub(super) fn new(words: Vec<OsString>, blocked: Blocked, linger: Duration) -> Self {
+        Self { words, blocked, linger, has_terminal: std::fs::File::open("/dev/tty").is_ok() }
     }
 
     /// In the watchdog's child: waits for the grant, then executes. Returns the status to exit with.

@@ -51,11 +51,15 @@ impl Reach {
         }
     }
 
-    /// Returns when this process has no descendant left, however long that takes.
-    pub fn kill_all(self) {
+    /// Kills until this process has no descendant left, and then gives true.
+    /// It gives false as soon as `keep_trying` does.
+    pub fn kill_all(self, keep_trying: impl Fn() -> bool) -> bool {
         let mut rounds = 0u32;
         while reap() {
             self.kill_once();
+            if !keep_trying() {
+                return !reap();
+            }
             rounds = rounds.saturating_add(1);
             if rounds == EAGER_ROUNDS {
                 say(
@@ -67,7 +71,31 @@ impl Reach {
                 std::thread::sleep(Duration::from_micros(pause));
             }
         }
+        true
     }
+}
+
+/// The processes below this one, as far as one search finds them before `in_time` turns false.
+pub fn descendants(in_time: impl Fn() -> bool) -> Vec<Stat> {
+    if !procfs::is_ours() {
+        return Vec::new();
+    }
+    let Some(mut unvisited) = procfs::children(Pid::this()) else {
+        let mut family = Family::new();
+        let pids = procfs::pids().into_iter().take_while(|_| in_time());
+        return pids.filter_map(|pid| family.member(pid)).collect();
+    };
+    let mut found = Vec::new();
+    while let Some(pid) = unvisited.pop().filter(|_| in_time()) {
+        found.extend(Stat::of(pid));
+        unvisited.extend(procfs::children(pid).into_iter().flatten());
+    }
+    found
+}
+
+/// Whether a descendant has become a user whom this process may not signal.
+pub fn has_forbidden_descendant(in_time: impl Fn() -> bool) -> bool {
+    descendants(in_time).iter().any(|stat| kill(stat.pid, None) == Err(nix::Error::EPERM))
 }
 
 /// Collects the children that are dead, and says whether any other may be left.

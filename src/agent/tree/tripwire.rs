@@ -1,4 +1,4 @@
-//! Has the kernel kill a process group once everyone who holds the tripwire is gone.
+//! Has the kernel kill a process or a group once everyone who holds the tripwire is gone.
 //!
 //! It is a pipe. Whichever end closes first, the other has an event, and its signal for events is
 //! SIGKILL. So it works even if the watchdog and `dlock` are killed together.
@@ -13,6 +13,22 @@ use nix::unistd::{Pid, pipe2};
 /// From `fcntl.h`; the same on every architecture that Kubernetes runs on.
 const F_SETSIG: i32 = 10;
 
+/// Whom a tripwire kills. The kernel does not mistake a later process with the same pid for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Victim {
+    Process(Pid),
+    Group(Pid),
+}
+
+impl Victim {
+    pub fn as_kill_argument(self) -> Pid {
+        match self {
+            Self::Process(pid) => pid,
+            Self::Group(group) => Pid::from_raw(-group.as_raw()),
+        }
+    }
+}
+
 /// Forked copies share one setting.
 pub struct Tripwire([OwnedFd; 2]);
 
@@ -25,8 +41,8 @@ impl Tripwire {
         Ok(tripwire)
     }
 
-    pub fn arm(&self, group: Pid) -> io::Result<()> {
-        self.set(libc::F_SETOWN, -group.as_raw())
+    pub fn arm(&self, victim: Victim) -> io::Result<()> {
+        self.set(libc::F_SETOWN, victim.as_kill_argument().as_raw())
     }
 
     pub fn disarm(&self) {

@@ -5,31 +5,44 @@
 use std::ffi::CStr;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl;
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
-use nix::unistd::{ForkResult, Pid, fork, getpgid, getpgrp, setpgid, setsid};
+use nix::unistd::{ForkResult, Pid, fork, getpgid, getpgrp, getppid, getsid, setpgid, setsid};
 
-use super::channel::{Channel, Ended, Order};
+use super::channel::{Channel, Ended, Order, Report};
 use super::command::Command;
-use super::sweep::Reach;
-use super::tripwire::Tripwire;
+use super::leftovers::Leftovers;
+use super::sweep::{Reach, has_forbidden_descendant};
+use super::tracker::Tracker;
+use super::tripwire::{Tripwire, Victim};
+use super::waker::Waker;
 use crate::agent::signals::Received;
 use crate::agent::{footprint, procfs, say};
 use crate::host::now;
 use crate::lock::Instant;
 
 pub fn main(dlock: &Channel, command: &Command, reach: Reach, job: Option<&Tripwire>) -> ! {
-    // The tripwire goes with the watchdog, so the command's group is killed before the search starts.
+    // The tripwires go with the watchdog, so the known groups are killed before the search starts.
     let ended = Watchdog::start(dlock, command, reach).and_then(Watchdog::watch);
-    reach.kill_all();
+    let is_init = Reach::of_this_process() == Reach::Namespace;
+    // When the first process of a namespace ends, the kernel kills the rest, whoever they belong to.
+    let survivors = !reach.kill_all(|| match reach {
+        Reach::Namespace => !is_init && !has_forbidden_descendant(|| true),
+        Reach::Descendants => true,
+    });
+    if survivors && !is_init {
+        // `dlock` is that first process, and may have been stopped.
+        let _ = kill(getppid(), Signal::SIGCONT);
+    }
     job.inspect(|job| job.disarm());
     match ended {
-        Ok(ended) => drop(dlock.send(&ended)),
+        Ok(ended) => drop(dlock.send(&Report::Ended { ended, survivors })),
         Err(error) => say(format_args!("the watchdog failed: {error}")),
     }
     exit(0)
@@ -51,7 +64,16 @@ struct Watchdog<'a> {
     first_group: Pid,
     /// Set when the command has a group of its own.
     tripwire: Option<Tripwire>,
+    /// The session of `dlock`.
+    first_session: Pid,
+    /// Set once the command has started, unless the end of the namespace would kill the tree.
+    tracker: Option<Tracker>,
     countdown: Countdown,
+    waker: Waker,
+    linger: Duration,
+    was_asked_to_stop: bool,
+    /// Set once the command has ended.
+    leftovers: Option<Leftovers>,
 }
 
 impl<'a> Watchdog<'a> {
@@ -59,7 +81,7 @@ impl<'a> Watchdog<'a> {
         SigSet::all().thread_block()?;
         rename()?;
         prctl::set_child_subreaper(true)?;
-        let first_group = getpgrp();
+        let (first_group, first_session) = (getpgrp(), getsid(None)?);
         let (gate, other_end) = Channel::pair()?;
         // SAFETY: this process has one thread.
         let ForkResult::Parent { child } = (unsafe { fork() })? else {
@@ -73,11 +95,24 @@ impl<'a> Watchdog<'a> {
         // With a terminal it stays in the shell's job, so that input, Ctrl-C and Ctrl-Z work.
         if !command.has_terminal {
             setpgid(child, child)?;
-            tripwire.insert(Tripwire::new()?).arm(child)?;
+            tripwire.insert(Tripwire::new()?).arm(Victim::Group(child))?;
         }
         setsid()?;
-        let countdown = Countdown::default();
-        Ok(Self { dlock, reach, command: child, gate, first_group, tripwire, countdown })
+        Ok(Self {
+            dlock,
+            reach,
+            command: child,
+            gate,
+            first_group,
+            tripwire,
+            first_session,
+            tracker: None,
+            countdown: Countdown::default(),
+            waker: Waker::new()?,
+            linger: command.linger,
+            was_asked_to_stop: false,
+            leftovers: None,
+        })
     }
 
     /// Returns when what is left of the tree must be killed.
@@ -85,56 +120,99 @@ impl<'a> Watchdog<'a> {
         let flags = SfdFlags::SFD_NONBLOCK;
         let children = SignalFd::with_flags(&Signal::SIGCHLD.into(), flags)?;
         let timer = TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::empty())?;
-        let mut start_up = PollTimeout::try_from(footprint::START_UP).map_err(io::Error::other)?;
+        let mut shed_at = Some(now() + footprint::START_UP);
         loop {
             children.read_signal()?;
-            if let Some(status) = self.reap() {
-                return Ok(if self.countdown.warned {
-                    Ended::Stopped
-                } else {
-                    Ended::Exited(status)
-                });
+            let has_children = self.reap();
+            if let Some(Leftovers { status, .. }) = self.leftovers.filter(|_| !has_children) {
+                let warned = self.countdown.warned;
+                return Ok(if warned { Ended::Stopped } else { Ended::Exited(status) });
             }
             if !self.obey()? {
                 return Ok(Ended::Stopped);
             }
-            match self.countdown.step(now()) {
+            let deadline = match self.countdown.step(now()) {
                 Step::Kill => return Ok(Ended::Stopped),
                 Step::Warn { kill_at } => {
                     self.reach.terminate_all(|| now() < kill_at);
                     continue;
                 }
-                Step::SleepUntil(time) => {
-                    let expiry = Expiration::OneShot(time.0.into());
-                    timer.set(expiry, TimerSetTimeFlags::TFD_TIMER_ABSTIME)?;
-                }
-                Step::Sleep => {}
+                Step::SleepUntil(time) => Some(time),
+                Step::Sleep => None,
+            };
+            if let Some(ended) = self.signal_leftovers() {
+                return Ok(ended);
+            }
+            if let Some(tracker) = &mut self.tracker {
+                tracker.update(|| !self.countdown.is_due(now()));
+            }
+            if shed_at.take_if(|time| *time <= now()).is_some() {
+                footprint::shed_code();
+            }
+            let search_at = self.tracker.as_ref().map(|tracker| tracker.next_search);
+            let signal_at = self.leftovers.map(|leftovers| leftovers.signal_at);
+            timer.unset()?;
+            if let Some(time) =
+                [deadline, search_at, signal_at, shed_at].into_iter().flatten().min()
+            {
+                let expiry = Expiration::OneShot(time.0.into());
+                timer.set(expiry, TimerSetTimeFlags::TFD_TIMER_ABSTIME)?;
             }
             let sources = [self.dlock.fd(), children.as_fd(), timer.as_fd()];
-            match poll(&mut sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)), start_up) {
-                Ok(0) => {
-                    footprint::shed_code();
-                    start_up = PollTimeout::NONE;
-                }
+            match poll(&mut sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)), PollTimeout::NONE)
+            {
                 Ok(_) | Err(Errno::EINTR) => {}
                 Err(error) => return Err(error.into()),
             }
         }
     }
 
-    /// Collects dead children, and gives the command's status once it is among them.
-    fn reap(&self) -> Option<u8> {
+    /// Collects dead children, and notes the command's end. False once there is no child left.
+    fn reap(&mut self) -> bool {
         // A tree that keeps making orphans must not keep the deadline from being looked at.
         while !self.countdown.is_due(now()) {
             let mut status = 0;
             // SAFETY: `status` is valid. The wrapper in nix fails on real-time signals.
             match unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG | libc::__WALL) } {
-                ..=0 => break,
-                pid if pid != self.command.as_raw() => {}
-                _ if libc::WIFSIGNALED(status) => return Some(128 + libc::WTERMSIG(status) as u8),
-                _ => return Some(libc::WEXITSTATUS(status) as u8),
+                ..0 => return false,
+                0 => return true,
+                pid if pid == self.command.as_raw() && self.leftovers.is_none() => {
+                    self.note_end(status);
+                }
+                _ => {}
             }
         }
+        true
+    }
+
+    fn note_end(&mut self, wait_status: i32) {
+        let was_killed = libc::WIFSIGNALED(wait_status);
+        let status = match was_killed {
+            true => 128 + libc::WTERMSIG(wait_status) as u8,
+            false => libc::WEXITSTATUS(wait_status) as u8,
+        };
+        // Only a command that ended of its own accord leaves work that is meant to finish.
+        let was_stopped = was_killed || self.was_asked_to_stop || self.countdown.warned;
+        let linger = if was_stopped { Duration::ZERO } else { self.linger };
+        self.leftovers = Some(Leftovers::new(status, now(), linger));
+    }
+
+    /// Sends SIGTERM to what the command left running, if that is due. Gives the end when SIGKILL is.
+    fn signal_leftovers(&mut self) -> Option<Ended> {
+        let leftovers = self.leftovers.as_mut().filter(|left| now() >= left.signal_at)?;
+        // The lock is being lost, and the whole tree has had SIGTERM for that.
+        if self.countdown.warned {
+            return Some(Ended::Stopped);
+        }
+        let in_time = || !self.countdown.is_due(now());
+        let is_last = leftovers.terminated || self.linger.is_zero();
+        let notice = Leftovers::describe(if is_last { "SIGKILL" } else { "SIGTERM" }, in_time);
+        let _ = self.dlock.send(&Report::Notice(notice));
+        if is_last {
+            return Some(Ended::Exited(leftovers.status));
+        }
+        self.reach.terminate_all(in_time);
+        (leftovers.terminated, leftovers.signal_at) = (true, now() + self.linger);
         None
     }
 
@@ -143,11 +221,17 @@ impl<'a> Watchdog<'a> {
         loop {
             match self.dlock.try_receive() {
                 Ok(Some(Order::Deadline { warn_at, kill_at })) => {
-                    self.countdown.set(Instant(warn_at), Instant(kill_at));
+                    let (warn_at, kill_at) = self.countdown.set(Instant(warn_at), Instant(kill_at));
+                    self.waker.set(warn_at, kill_at)?;
                 }
                 // `dlock` was frozen between the grant and this order.
                 Ok(Some(Order::Start(_))) if self.countdown.is_due(now()) => return Ok(false),
-                Ok(Some(Order::Start(held))) => drop(self.gate.send(&held)),
+                Ok(Some(Order::Start(held))) => {
+                    let _ = self.gate.send(&held);
+                    if self.reach == Reach::Descendants {
+                        self.tracker = Some(Tracker::new(self.first_session));
+                    }
+                }
                 Ok(Some(Order::Signal(signal))) => self.pass_on(signal),
                 Ok(None) => return Ok(false),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(true),
@@ -156,7 +240,14 @@ impl<'a> Watchdog<'a> {
         }
     }
 
-    fn pass_on(&self, signal: Received) {
+    fn pass_on(&mut self, signal: Received) {
+        if let Some(leftovers) = &mut self.leftovers {
+            if signal.asks_to_stop() {
+                leftovers.signal_at = now();
+            }
+            return;
+        }
+        self.was_asked_to_stop |= signal.asks_to_stop();
         if signal.from_terminal && getpgid(Some(self.command)) == Ok(self.first_group) {
             return;
         }
@@ -166,7 +257,7 @@ impl<'a> Watchdog<'a> {
             && self.tripwire.is_some()
             && self.reach == Reach::Descendants;
         let pid = self.command.as_raw();
-        // SAFETY: it has no preconditions. The pid is not reused before `reap` has reported it.
+        // SAFETY: it has no preconditions. The pid is not reused before `reap` has collected it.
         unsafe { libc::kill(if to_group { -pid } else { pid }, signal.number) };
     }
 }
@@ -201,12 +292,14 @@ enum Step {
 }
 
 impl Countdown {
-    fn set(&mut self, warn_at: Instant, kill_at: Instant) {
-        self.times = match self.times {
+    /// Gives the times that now apply.
+    fn set(&mut self, warn_at: Instant, kill_at: Instant) -> (Instant, Instant) {
+        let times = match self.times {
             // A renewal that comes after the warning cannot take it back.
-            Some((warned_at, earlier)) if self.warned => Some((warned_at, earlier.min(kill_at))),
-            _ => Some((warn_at, kill_at)),
+            Some((warned_at, earlier)) if self.warned => (warned_at, earlier.min(kill_at)),
+            _ => (warn_at, kill_at),
         };
+        *self.times.insert(times)
     }
 
     fn next(&self) -> Option<Instant> {

@@ -1,0 +1,79 @@
+//! Setting a tripwire on each part of the tree that the command's process group does not cover.
+//!
+//! Programs such as `timeout` and `setsid` start groups of their own. If `dlock` and the watchdog are
+//! killed together, nobody is left to search for those, so the watchdog searches ahead of time.
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
+
+use super::sweep::descendants;
+use super::tripwire::{Tripwire, Victim};
+use crate::host::now;
+use crate::lock::Instant;
+
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+const LONGEST_INTERVAL: Duration = Duration::from_secs(2);
+/// The interval is this many times what a search took, so that a large tree costs little.
+const REST_FACTOR: u32 = 500;
+/// Each takes a pipe, of which the kernel allows a user about a thousand at full size.
+const MOST_TRIPWIRES: usize = 256;
+
+/// Dropping it kills all that it has found.
+pub struct Tracker {
+    /// The session of `dlock`, whose groups may have members outside the tree.
+    first_session: Pid,
+    tripwires: HashMap<Victim, Tripwire>,
+    limit: usize,
+    pub next_search: Instant,
+}
+
+impl Tracker {
+    pub fn new(first_session: Pid) -> Self {
+        // SAFETY: it has no preconditions.
+        let most_files = unsafe { libc::sysconf(libc::_SC_OPEN_MAX) };
+        // A tripwire takes two descriptors, and half are left for reading `/proc`.
+        let limit = MOST_TRIPWIRES.min(usize::try_from(most_files / 4).unwrap_or(0));
+        let next_search = now() + SHORTEST_INTERVAL;
+        Self { first_session, tripwires: HashMap::new(), limit, next_search }
+    }
+
+    /// Searches the tree if that is due. It gives up when `in_time` turns false.
+    pub fn update(&mut self, in_time: impl Fn() -> bool) {
+        let began = now();
+        if began < self.next_search {
+            return;
+        }
+        self.tripwires.retain(|victim, tripwire| {
+            let is_gone = kill(victim.as_kill_argument(), None) == Err(nix::Error::ESRCH);
+            if is_gone {
+                tripwire.disarm();
+            }
+            !is_gone
+        });
+        let members = descendants(in_time);
+        let pids: HashSet<Pid> = members.iter().map(|stat| stat.pid).collect();
+        for stat in members {
+            let group = Victim::Group(stat.group);
+            let is_group_ours = stat.session != self.first_session
+                || pids.contains(&stat.group)
+                || self.tripwires.contains_key(&group);
+            self.arm(if is_group_ours { group } else { Victim::Process(stat.pid) });
+        }
+        let rest = (now() - began) * REST_FACTOR;
+        self.next_search = now() + rest.clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL);
+    }
+
+    fn arm(&mut self, victim: Victim) {
+        if self.tripwires.len() < self.limit
+            && let Entry::Vacant(entry) = self.tripwires.entry(victim)
+            && let Ok(tripwire) = Tripwire::new()
+            && tripwire.arm(victim).is_ok()
+        {
+            entry.insert(tripwire);
+        }
+    }
+}
