@@ -35,11 +35,9 @@ impl Reach {
             let _ = kill(Pid::from_raw(-1), Signal::SIGTERM);
             return;
         }
-        let mut family = Family::new();
-        for pid in procfs::pids().into_iter().rev().take_while(|_| in_time()) {
-            if family.member(pid).is_some() {
-                let _ = kill(pid, Signal::SIGTERM);
-            }
+        // Parents go first: a shell whose child dies before its own signal comes skips its trap.
+        for stat in descendants(in_time) {
+            let _ = kill(stat.pid, Signal::SIGTERM);
         }
     }
 
