@@ -39,9 +39,12 @@ pub struct Args {
     /// The exit status when the lock is not acquired in time
     #[arg(short = 'E', long, value_name = "CODE", default_value_t = exit::NOT_ACQUIRED)]
     conflict_exit_code: u8,
-    /// Run once: skip if another has the lock, and after success keep it taken until this long after the grant
+    /// Run once: skip if another run succeeds meanwhile, or did so with a grant less than this long ago
     #[arg(long, value_name = "DURATION", value_parser = duration::parse, conflicts_with = "shared")]
     at_least: Option<Duration>,
+    /// How long what the command leaves running gets to finish before SIGTERM, and again before SIGKILL
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse, default_value = "10s")]
+    linger: Duration,
     /// Run the command in its own PID namespace, where the kernel kills it with the watchdog
     #[arg(long)]
     pid_namespace: bool,
@@ -56,8 +59,11 @@ pub struct Args {
     probe_socket: Option<PathBuf>,
     #[command(flatten)]
     claim: ClaimArgs,
+    /// Run this text with $SHELL -c, in place of a program and its arguments
+    #[arg(short = 'c', long = "command", value_name = "TEXT", conflicts_with = "command", help_heading = None)]
+    script: Option<OsString>,
     /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true, help_heading = None, value_hint = clap::ValueHint::CommandWithArguments)]
+    #[arg(required_unless_present = "script", trailing_var_arg = true, help_heading = None, value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
 }
 
@@ -67,9 +73,13 @@ fn parse_probes(json: &str) -> serde_json::Result<Box<Probes>> {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
+        self.check_lock_is_named()?;
         self.check_not_kubectl_style()?;
+        let words = self.script.map_or(self.command, |script| {
+            vec![variable("SHELL").unwrap_or_else(|| "/bin/sh".into()).into(), "-c".into(), script]
+        });
         // SAFETY: no thread has been started.
-        let tree = unsafe { Tree::prepare(self.command, self.pid_namespace) }?;
+        let tree = unsafe { Tree::prepare(words, self.pid_namespace, self.linger) }?;
         let result = super::block_on(async {
             let target =
                 self.claim.target(if self.shared { Mode::Shared } else { Mode::Exclusive }).await?;
@@ -79,18 +89,41 @@ impl Args {
                 probes::socket::serve(prober, &socket)?;
             }
             let wait = if self.nonblock { Some(Duration::ZERO) } else { self.wait };
-            run(tree, target, Options { wait, at_least: self.at_least, quiet: self.quiet, prober })
-                .await
+            run(
+                tree,
+                target,
+                Options {
+                    wait,
+                    at_least: self.at_least,
+                    quiet: self.quiet,
+                    lost_status: exit::LOST,
+                    prober,
+                },
+            )
+            .await
         });
         match result {
             Err(error) if matches!(error.downcast_ref(), Some(Error::NotAcquired(_))) => {
-                if !self.quiet {
+                // With `-E 0` the caller has said that a busy lock is no failure.
+                if !self.quiet || self.conflict_exit_code != 0 {
                     exit::report(&error);
                 }
                 Ok(self.conflict_exit_code.into())
             }
             result => result.map(ExitCode::from),
         }
+    }
+
+    /// `-- bash job.sh` would take the lock `bash`, and run the program `job.sh`.
+    fn check_lock_is_named(&self) -> Result<(), Error> {
+        let mut before_command = std::env::args_os().rev().skip(self.command.len());
+        let (last, earlier) = (before_command.next().unwrap_or_default(), before_command.next());
+        // A name that starts with a hyphen has to follow the separator.
+        if earlier.is_some_and(|word| word == "--") && !last.as_encoded_bytes().starts_with(b"-") {
+            let fault = "the lock's name must come before --, as in: dlock run LOCK -- COMMAND";
+            return Err(Error::Invalid(fault.into()));
+        }
+        Ok(())
     }
 
     /// `-n NAMESPACE LOCK -- COMMAND` would take the lock NAMESPACE, and run the program LOCK.
