@@ -50,10 +50,14 @@ spec:
     plural: distributedlocks
     shortNames:
     - dlock
+    - dlocks
     singular: distributedlock
   scope: Namespaced
   versions:
   - additionalPrinterColumns:
+    - jsonPath: .status.state
+      name: State
+      type: string
     - jsonPath: .status.holders[0].name
       name: Holder
       type: string
@@ -72,6 +76,18 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.position
+      name: Position
+      priority: 1
+      type: integer
+    - jsonPath: .status.key
+      name: Key
+      priority: 1
+      type: string
+    - jsonPath: .status.holders[0].cluster
+      name: Cluster
+      priority: 1
+      type: string
     name: v1alpha1
     schema:
       openAPIV3Schema:
@@ -97,20 +113,26 @@ spec:
                 type: object
               holdFor:
                 description: 'Required with `holder`: the lock is released this long
-                  after the grant, such as `30m`, or never, with `forever`. It may
-                  be extended, but not shortened.'
+                  after the grant, such as `30m` or `1d12h`, or never, with `forever`.
+                  It may be extended, but not shortened.'
                 maxLength: 32
                 nullable: true
                 type: string
                 x-kubernetes-validations:
                 - message: holdFor must be forever, or a duration of at least 1s,
-                    such as 30m or 1h30m
-                  rule: self.lowerAscii() == 'forever' || self.matches('^(([0-9]+([.][0-9]*)?|[.][0-9]+)(ns|us|µs|ms|s|m|h))+$')
-                    && duration(self) >= duration('1s')
+                    such as 30m, 1h30m or 2d
+                  rule: 'self.lowerAscii() == ''forever'' || self.matches(''^([0-9]{1,5}d|(([0-9]+([.][0-9]*)?|[.][0-9]+)(ns|us|µs|ms|s|m|h)))(([0-9]+([.][0-9]*)?|[.][0-9]+)(ns|us|µs|ms|s|m|h))*$'')
+                    && (timestamp(self.contains(''d'') ? int(self.substring(0, self.indexOf(''d'')))
+                    * 86400 : 0) + duration(''0s'' + self.substring(self.indexOf(''d'')
+                    + 1))) >= timestamp(1)'
                 - message: 'holdFor may be extended, but not shortened: to release
                     now, delete the object'
-                  rule: self.lowerAscii() == 'forever' || oldSelf.lowerAscii() !=
-                    'forever' && duration(self) >= duration(oldSelf)
+                  rule: 'self.lowerAscii() == ''forever'' || oldSelf.lowerAscii()
+                    != ''forever'' && (timestamp(self.contains(''d'') ? int(self.substring(0,
+                    self.indexOf(''d''))) * 86400 : 0) + duration(''0s'' + self.substring(self.indexOf(''d'')
+                    + 1))) >= (timestamp(oldSelf.contains(''d'') ? int(oldSelf.substring(0,
+                    oldSelf.indexOf(''d''))) * 86400 : 0) + duration(''0s'' + oldSelf.substring(oldSelf.indexOf(''d'')
+                    + 1)))'
               holder:
                 description: Takes the lock under this name, once. Immutable.
                 maxLength: 253
@@ -323,6 +345,10 @@ spec:
                 items:
                   description: One holder.
                   properties:
+                    cluster:
+                      description: The cluster whose operator made the claim.
+                      nullable: true
+                      type: string
                     fencingToken:
                       description: For an exclusive holder, it is above that of every
                         earlier holder of the key.
@@ -358,6 +384,18 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              position:
+                description: This object's place in the queue, from 1, while its `holder`
+                  waits.
+                format: int64
+                nullable: true
+                type: integer
+              state:
+                description: The reason of the `Acquired` condition, such as `Acquired`,
+                  `Waiting` or `Expired`. It is absent in place of `Free`, since tags
+                  may be held.
+                nullable: true
+                type: string
               transitions:
                 default: 0
                 description: How often it has got a new holder.

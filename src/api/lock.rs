@@ -25,9 +25,11 @@ const MAX_KEY_BYTES: usize = MAX_NAME_BYTES - 64;
     kind = "DistributedLock",
     namespaced,
     shortname = "dlock",
+    shortname = "dlocks",
     status = "DistributedLockStatus",
     derive = "PartialEq",
     doc = "A lock, a semaphore, or an election among pods.",
+    printcolumn(name = "State", type_ = "string", json_path = ".status.state"),
     printcolumn(name = "Holder", type_ = "string", json_path = ".status.holders[0].name"),
     printcolumn(name = "Token", type_ = "integer", json_path = ".status.holders[0].fencingToken"),
     printcolumn(name = "Waiters", type_ = "integer", json_path = ".status.waiters"),
@@ -37,7 +39,20 @@ const MAX_KEY_BYTES: usize = MAX_NAME_BYTES - 64;
         type_ = "string",
         json_path = r#".status.conditions[?(@.type=="Ready")].status"#
     ),
-    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
+    printcolumn(
+        name = "Position",
+        type_ = "integer",
+        json_path = ".status.position",
+        priority = 1
+    ),
+    printcolumn(name = "Key", type_ = "string", json_path = ".status.key", priority = 1),
+    printcolumn(
+        name = "Cluster",
+        type_ = "string",
+        json_path = ".status.holders[0].cluster",
+        priority = 1
+    )
 )]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("default" = {}, "x-kubernetes-validations" = spec_rules()))]
@@ -74,7 +89,7 @@ pub struct DistributedLockSpec {
     #[schemars(extend("x-kubernetes-validations" = [rules::text("holder", MAX_HOLDER_BYTES)]))]
     pub holder: Option<String>,
 
-    /// Required with `holder`: the lock is released this long after the grant, such as `30m`, or never, with `forever`. It may be extended, but not shortened.
+    /// Required with `holder`: the lock is released this long after the grant, such as `30m` or `1d12h`, or never, with `forever`. It may be extended, but not shortened.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hold_for: Option<HoldFor>,
 
@@ -101,6 +116,30 @@ impl Default for DistributedLockSpec {
             mode: LockMode::default(),
             service_account_names: None,
         }
+    }
+}
+
+impl DistributedLock {
+    /// Its key, without the namespace that the backend may put in front.
+    pub fn key(&self) -> &str {
+        self.spec.key.as_ref().or(self.metadata.name.as_ref()).map_or("", String::as_str)
+    }
+
+    /// Its key as the backend has it. Until the operator reports that, the namespace is in front.
+    pub fn backend_key(&self) -> String {
+        let reported = self.status.as_ref().and_then(|status| status.key.clone());
+        let namespace = self.metadata.namespace.as_deref().unwrap_or_default();
+        reported.unwrap_or_else(|| format!("{namespace}/{}", self.key()))
+    }
+
+    /// The name of its LockBackend, if it has one.
+    pub fn backend(&self) -> Option<&str> {
+        self.spec.backend_ref.as_ref().map(|backend| backend.name.as_str())
+    }
+
+    /// Whether this is its key, with the namespace in front or without.
+    pub fn has_key(&self, key: &str) -> bool {
+        self.key() == key || self.backend_key() == key
     }
 }
 
@@ -202,8 +241,12 @@ impl TryFrom<String> for HoldFor {
         if text.eq_ignore_ascii_case("forever") {
             return Ok(Self::Forever);
         }
-        let duration: GoDuration = text.parse().map_err(|error| format!("holdFor: {error}"))?;
-        Ok(Self::Duration(duration.into()))
+        // Go's durations have no days, so those are read apart from the rest.
+        let (days, rest) = text.split_once('d').unwrap_or(("0", &text));
+        let days: u32 = days.parse().map_err(|error| format!("holdFor: days: {error}"))?;
+        let rest: GoDuration = rest.parse().map_err(|error| format!("holdFor: {error}"))?;
+        let duration = (Duration::from_secs(86_400) * days).checked_add(rest.into());
+        duration.map(Self::Duration).ok_or_else(|| "holdFor: the duration is too large".to_owned())
     }
 }
 
@@ -223,12 +266,15 @@ impl JsonSchema for HoldFor {
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
         let well_formed = rules::rule(
-            &format!("self.lowerAscii() == 'forever' || {}", rules::is_duration()),
-            "holdFor must be forever, or a duration of at least 1s, such as 30m or 1h30m",
+            &format!("self.lowerAscii() == 'forever' || {}", rules::is_duration_with_days()),
+            "holdFor must be forever, or a duration of at least 1s, such as 30m, 1h30m or 2d",
         );
         let never_shorter = rules::rule(
-            "self.lowerAscii() == 'forever' \
-             || oldSelf.lowerAscii() != 'forever' && duration(self) >= duration(oldSelf)",
+            &format!(
+                "self.lowerAscii() == 'forever' || oldSelf.lowerAscii() != 'forever' && {} >= {}",
+                rules::after_epoch("self"),
+                rules::after_epoch("oldSelf"),
+            ),
             "holdFor may be extended, but not shortened: to release now, delete the object",
         );
         json_schema!({
@@ -243,6 +289,9 @@ impl JsonSchema for HoldFor {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct DistributedLockStatus {
+    /// The reason of the `Acquired` condition, such as `Acquired`, `Waiting` or `Expired`. It is absent in place of `Free`, since tags may be held.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state: Option<String>,
     /// Who holds the lock.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub holders: Vec<HolderStatus>,
@@ -250,6 +299,10 @@ pub struct DistributedLockStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i64>")]
     pub fencing_token: Option<u64>,
+    /// This object's place in the queue, from 1, while its `holder` waits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i64>")]
+    pub position: Option<u32>,
     /// How many wait for it.
     #[serde(default)]
     #[schemars(with = "i64")]
@@ -286,6 +339,9 @@ pub struct HolderStatus {
     pub since: Time,
     /// Whether it holds alone, or beside other shared holders.
     pub mode: LockMode,
+    /// The cluster whose operator made the claim.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<String>,
 }
 
 impl From<&lock::Holder> for HolderStatus {
@@ -295,6 +351,7 @@ impl From<&lock::Holder> for HolderStatus {
             fencing_token: holder.token,
             since: super::condition::time(holder.since.timestamp()),
             mode: holder.mode.into(),
+            cluster: holder.cluster.clone(),
         }
     }
 }
@@ -306,7 +363,7 @@ mod tests {
 
     #[test]
     fn a_fuzzed_hold_for_is_refused_or_read_back() {
-        fuzz::texts(&["1h30m", "1.5s", "250ms", "2540400h", "Forever"], |typed| {
+        fuzz::texts(&["1h30m", "1.5s", "250ms", "2d12h", "2540400h", "Forever"], |typed| {
             let Ok(hold_for) = HoldFor::try_from(typed.to_owned()) else { return };
             match (hold_for, HoldFor::try_from(String::from(hold_for))) {
                 // Seconds are written as a float, which cannot hold years to the nanosecond.

@@ -9,6 +9,7 @@ mod crds;
 pub mod duration;
 #[cfg(feature = "operator")]
 mod lock;
+pub mod overview;
 pub mod problem;
 #[cfg(feature = "operator")]
 pub mod revocation;

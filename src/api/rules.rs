@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-const GO_DURATION: &str = "^(([0-9]+([.][0-9]*)?|[.][0-9]+)(ns|us|µs|ms|s|m|h))+$";
+/// One number of a Go duration, with its unit.
+const GO_TERM: &str = "(([0-9]+([.][0-9]*)?|[.][0-9]+)(ns|us|µs|ms|s|m|h))";
 
 /// A rule on the value that carries it.
 pub fn rule(rule: &str, message: &str) -> Value {
@@ -22,8 +23,22 @@ pub fn immutable(field: &str) -> Value {
 }
 
 /// An expression: `self` is a Go duration of at least a second.
-pub fn is_duration() -> String {
-    format!("self.matches('{GO_DURATION}') && duration(self) >= duration('1s')")
+fn is_duration() -> String {
+    format!("self.matches('^{GO_TERM}+$') && duration(self) >= duration('1s')")
+}
+
+/// The same, but the duration may start with whole days, as in `2d` or `1d12h`.
+pub fn is_duration_with_days() -> String {
+    let end = after_epoch("self");
+    format!("self.matches('^([0-9]{{1,5}}d|{GO_TERM}){GO_TERM}*$') && {end} >= timestamp(1)")
+}
+
+/// An expression: the time that is `value`, a duration with days, after the start of 1970.
+/// CEL cannot multiply a duration or read days, but it can make a time from a number of seconds.
+pub fn after_epoch(value: &str) -> String {
+    let days = format!("int({value}.substring(0, {value}.indexOf('d')))");
+    let rest = format!("duration('0s' + {value}.substring({value}.indexOf('d') + 1))");
+    format!("(timestamp({value}.contains('d') ? {days} * 86400 : 0) + {rest})")
 }
 
 /// The rule for a field that holds a lease.

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
+use super::overview::Overview;
 use crate::lock::{self, Grant, Record, Token};
 
 /// The audience of the ServiceAccount tokens that callers show.
@@ -39,10 +40,11 @@ pub struct ClaimRequest {
 }
 
 /// Whom a holder tolerates beside itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[cfg_attr(feature = "operator", derive(utoipa::ToSchema))]
 pub enum Mode {
     /// Takes one of the lock's permits.
+    #[default]
     Exclusive,
     /// Holds beside other shared holders.
     Shared,
@@ -146,6 +148,9 @@ pub struct LockState {
     pub holders: Vec<Holder>,
     /// The waiters, the next one first.
     pub waiters: Vec<Waiter>,
+    /// With `full=true`: the key with all its tags.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub overview: Option<Overview>,
 }
 
 impl LockState {
@@ -166,6 +171,7 @@ impl From<&Record> for LockState {
             version: Self::version_of(record),
             holders: record.holders().iter().map(|c| lock::Holder::from(c).into()).collect(),
             waiters: record.waiters().iter().map(waiter).collect(),
+            overview: None,
         }
     }
 }

@@ -2,10 +2,17 @@
 
 use std::path::PathBuf;
 
+use itertools::Itertools;
+use kube::api::ListParams;
 use kube::config::KubeConfigOptions;
+use kube::{Api, ResourceExt};
+use serde::de::DeserializeOwned;
 
 use crate::api::DistributedLock;
 use crate::lock::{Error, Result};
+
+/// How many objects one request lists.
+const PAGE: u32 = 500;
 
 #[derive(clap::Args)]
 pub struct Kubeconfig {
@@ -18,6 +25,11 @@ pub struct Kubeconfig {
 }
 
 impl Kubeconfig {
+    /// Whether a flag chooses the cluster.
+    pub fn is_typed(&self) -> bool {
+        self.kubeconfig.is_some() || self.context.is_some()
+    }
+
     pub async fn load(&self) -> Result<kube::Config> {
         let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
         let loading = async {
@@ -68,19 +80,61 @@ pub fn namespace(typed: &str) -> Result<String, &'static str> {
     is_label.then_some(name).ok_or("a namespace has 1 to 63 letters, digits and inner hyphens")
 }
 
-/// The DistributedLock with this name in the client's namespace.
-pub async fn find_lock(client: &kube::Client, name: &str) -> Result<DistributedLock> {
+/// The name in `dlock/NAME`, or in any other way that kubectl has to name a DistributedLock.
+pub fn object_name(typed: &str) -> Option<&str> {
+    let (kind, name) = typed.trim().split_once('/')?;
+    let kind = kind.to_ascii_lowercase();
+    let (kind, group) = kind.split_once('.').unwrap_or((&kind, "dlock.dev"));
+    let is_kind = matches!(kind, "dlock" | "dlocks" | "distributedlock" | "distributedlocks");
+    (is_kind && matches!(group, "dlock.dev" | "v1alpha1.dlock.dev")).then_some(name)
+}
+
+/// The DistributedLock in the client's namespace with this name, or else one with this key.
+pub async fn find_lock(client: &kube::Client, typed: &str) -> Result<DistributedLock> {
+    let name = object_name(typed).unwrap_or(typed);
     // The name goes into the path of a request.
     let is_name = name.starts_with(|c: char| c.is_ascii_alphanumeric())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
-    let api = kube::Api::default_namespaced(client.clone());
-    let found = if is_name { api.get_opt(name).await.map_err(explain)? } else { None };
-    found.ok_or_else(|| {
-        let namespace = client.default_namespace();
-        Error::Refused(format!(
-            "there is no DistributedLock \"{name}\" in namespace {namespace}; for a key in a backend, give --backend"
-        ))
-    })
+    let api = Api::<DistributedLock>::default_namespaced(client.clone());
+    if is_name && let Some(lock) = api.get_opt(name).await.map_err(explain)? {
+        return Ok(lock);
+    }
+    let mut locks = list_all(&api, ListParams::default()).await?;
+    locks.retain(|lock| lock.has_key(typed));
+    // Any object stands for its key, except in a handover, which is among one election's pods.
+    let election = |lock: &DistributedLock| lock.spec.pod_selector.is_some();
+    if !locks.iter().map(|lock| (&lock.spec.backend_ref, lock.key())).all_equal()
+        || locks.iter().filter(|lock| election(lock)).count() > 1
+    {
+        let names = locks.iter().map(ResourceExt::name_any).join(", ");
+        return Err(Error::Invalid(format!("{names} have the key \"{typed}\": name one of them")));
+    }
+    let found = locks.into_iter().max_by_key(election);
+    found.ok_or_else(|| no_such_lock(typed, Some(client.default_namespace())))
+}
+
+/// With no namespace, all were searched.
+pub fn no_such_lock(typed: &str, namespace: Option<&str>) -> Error {
+    let place = namespace.map_or("any namespace".into(), |name| format!("namespace {name}"));
+    Error::Refused(format!(
+        "there is no DistributedLock with the name or key \"{typed}\" in {place}; for a key in a backend, give --backend"
+    ))
+}
+
+/// Every page of a listing.
+pub async fn list_all<K>(api: &Api<K>, params: ListParams) -> Result<Vec<K>>
+where
+    K: Clone + DeserializeOwned + std::fmt::Debug,
+{
+    let (mut objects, mut params) = (Vec::new(), params.limit(PAGE));
+    loop {
+        let page = api.list(&params).await.map_err(explain)?;
+        objects.extend(page.items);
+        match page.metadata.continue_.filter(|token| !token.is_empty()) {
+            Some(token) => params = params.continue_token(&token),
+            None => return Ok(objects),
+        }
+    }
 }
 
 /// The API server's own words, without the structure around them.

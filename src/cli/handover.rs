@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::{TryFutureExt, TryStreamExt};
+use itertools::Itertools;
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, ResourceExt};
@@ -12,13 +13,13 @@ use serde_json::json;
 
 use super::cluster::{ClusterArgs, explain, find_lock};
 use super::{exit, in_time};
-use crate::api::DistributedLock;
+use crate::api::{DistributedLock, HolderStatus};
 use crate::lock::{Error, Token, printable};
 use crate::operator::{Handover, Pod, WirePod};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A DistributedLock with a podSelector
+    /// A DistributedLock with a podSelector, by its name or key
     lock: String,
     /// The pod to elect [default: the best other candidate]
     #[arg(long, value_name = "POD")]
@@ -49,8 +50,10 @@ impl Args {
             super::print(&format!("{to} holds {name} already\n"))?;
             return Ok(ExitCode::SUCCESS);
         }
-        let (holder, token) = giver(&name, &pods, from)?;
-        check_taker(&name, &pods, to)?;
+        let (holder, token) = giver(&lock, &pods, from)?;
+        check_taker(&lock, &pods, to)?;
+        let own = holders(&lock).iter().find(|holder| holder.fencing_token == token);
+        let own_cluster = own.and_then(|holder| holder.cluster.as_ref());
 
         let locks = Api::default_namespaced(client);
         let interrupted = super::interruption()?;
@@ -66,14 +69,18 @@ impl Args {
         };
         // A request that the operator has not acted on must not take effect some other day.
         let withdrawn = ask(&locks, &name, None).await;
-        let Some((successor, token)) = moved.transpose()? else {
+        let Some(successor) = moved.transpose()? else {
             withdrawn?;
             eprintln!("dlock: {name} has not moved yet: see kubectl describe dlock {name}");
             return Ok(ExitCode::from(exit::NOT_ACQUIRED));
         };
-        let shown = printable(&successor);
+        // A waiter in another cluster may have been ahead of this cluster's next pod.
+        let is_elsewhere = own_cluster.is_some() && successor.cluster.as_ref() != own_cluster;
+        let shown =
+            if is_elsewhere { with_cluster(&successor) } else { printable(&successor.name).into() };
+        let token = successor.fencing_token;
         super::print(&format!("{name} moved from {holder} to {shown}, fencing token {token}\n"))?;
-        match to.filter(|to| *to != successor) {
+        match to.filter(|to| is_elsewhere || *to != successor.name) {
             Some(to) => Err(Error::Refused(format!("{to} was no longer a candidate")).into()),
             None => Ok(ExitCode::SUCCESS),
         }
@@ -92,24 +99,56 @@ async fn selected_pods(client: &Client, lock: &DistributedLock) -> Result<Vec<Po
     Ok(pods.map_err(explain)?.into_iter().map(|pod| pod.compact(crate::host::now())).collect())
 }
 
-fn giver<'a>(lock: &str, pods: &'a [Pod], from: Option<&str>) -> Result<(&'a str, Token), Error> {
+fn holders(lock: &DistributedLock) -> &[HolderStatus] {
+    lock.status.as_ref().map_or(&[], |status| &status.holders)
+}
+
+fn with_cluster(holder: &HolderStatus) -> String {
+    let cluster = holder.cluster.as_ref().map(|cluster| format!(" in cluster {cluster}"));
+    printable(&format!("{}{}", holder.name, cluster.unwrap_or_default())).into_owned()
+}
+
+fn giver<'a>(
+    lock: &DistributedLock,
+    pods: &'a [Pod],
+    from: Option<&str>,
+) -> Result<(&'a str, Token), Error> {
+    let name = lock.name_any();
     let named = pods.iter().filter(|pod| from.is_none_or(|from| pod.id.name == from));
-    let holders = named.filter_map(|pod| Some((&*pod.id.name, pod.mark(lock)?.token?)));
-    holders.min_by_key(|(_, token)| *token).ok_or_else(|| match from {
-        Some(from) => Error::Invalid(format!("pod \"{}\" does not hold {lock}", printable(from))),
-        None => Error::Refused(format!("no pod holds {lock}: see kubectl describe dlock {lock}")),
+    let marked = named.filter_map(|pod| Some((&*pod.id.name, pod.mark(&name)?.token?)));
+    marked.min_by_key(|(_, token)| *token).ok_or_else(|| {
+        let held_by = holders(lock).iter().map(with_cluster).join(", ");
+        match (from.map(printable), held_by.is_empty()) {
+            (Some(from), true) => Error::Invalid(format!("pod \"{from}\" does not hold {name}")),
+            (Some(from), false) => Error::Invalid(format!(
+                "pod \"{from}\" in this cluster does not hold {name}: it is held by {held_by}"
+            )),
+            (None, true) => {
+                Error::Refused(format!("no pod holds {name}: see kubectl describe dlock {name}"))
+            }
+            (None, false) => Error::Refused(format!(
+                "{name} is held by {held_by}, and not by a pod that this object elected: \
+                 run dlock handover where the holder was elected, or use dlock revoke"
+            )),
+        }
     })
 }
 
-fn check_taker(lock: &str, pods: &[Pod], to: Option<&str>) -> Result<(), Error> {
-    let mut candidates = pods.iter().filter(|pod| pod.can_be_elected() && !pod.is_marked(lock));
+fn check_taker(lock: &DistributedLock, pods: &[Pod], to: Option<&str>) -> Result<(), Error> {
+    let name = lock.name_any();
+    let mut candidates = pods.iter().filter(|pod| pod.can_be_elected() && !pod.is_marked(&name));
     let rule = "a candidate matches podSelector, is Ready and is not being deleted";
+    let advice = match lock.status.as_ref().map_or(0, |status| status.waiters) {
+        0 => "",
+        _ => "; to let a waiter from another cluster or object have the lock, use dlock revoke",
+    };
     match to {
         _ if candidates.any(|pod| to.is_none_or(|to| pod.id.name == to)) => Ok(()),
         Some(to) => {
-            Err(Error::Invalid(format!("pod \"{}\" cannot take {lock}: {rule}", printable(to))))
+            let to = printable(to);
+            Err(Error::Invalid(format!("pod \"{to}\" cannot take {name}: {rule}{advice}")))
         }
-        None => Err(Error::Refused(format!("no other pod can take {lock}: {rule}"))),
+        None => Err(Error::Refused(format!("no other pod can take {name}: {rule}{advice}"))),
     }
 }
 
@@ -125,7 +164,7 @@ async fn successor(
     locks: &Api<DistributedLock>,
     name: &str,
     highest: Token,
-) -> Result<(String, Token)> {
+) -> Result<HolderStatus> {
     let mut states = std::pin::pin!(watcher::watch_object(locks.clone(), name).default_backoff());
     loop {
         let lock = match states.try_next().await {
@@ -135,7 +174,7 @@ async fn successor(
         };
         let mut holders = lock.status.into_iter().flat_map(|status| status.holders);
         if let Some(holder) = holders.find(|holder| holder.fencing_token > highest) {
-            return Ok((holder.name, holder.fencing_token));
+            return Ok(holder);
         }
     }
 }

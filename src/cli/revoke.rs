@@ -18,7 +18,7 @@ use crate::lock::{Error, Key, printable};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The DistributedLock's name, or with --backend the key
+    /// The DistributedLock's name or key; with --backend, the key
     lock: String,
     /// Whose grant to revoke, as `dlock status` names it
     #[arg(long, value_name = "NAME")]
@@ -62,13 +62,14 @@ impl Args {
 
     async fn ask_operator(&self) -> anyhow::Result<Key> {
         let client = self.cluster.client().await?;
-        let key = Key::new(Some(client.default_namespace()), &self.lock, self.tag.as_deref())?;
-        in_time(cluster::find_lock(&client, &self.lock)).await?;
+        let lock = in_time(cluster::find_lock(&client, &self.lock)).await?;
+        let object = lock.name_any();
+        let key = Key::new(None, &lock.backend_key(), self.tag.as_deref())?;
         let api = Api::<DistributedLock>::default_namespaced(client);
         let name = format!("{PREFIX}{:016x}", rand::random::<u64>());
         let annotate = async |value: Option<String>| {
             let patch = Patch::Merge(json!({ "metadata": { "annotations": { &name: value } } }));
-            api.patch(&self.lock, &PatchParams::default(), &patch).await.map_err(cluster::explain)
+            api.patch(&object, &PatchParams::default(), &patch).await.map_err(cluster::explain)
         };
         let stage = |lock: Option<&DistributedLock>| {
             let revocation: Revocation =
@@ -83,7 +84,7 @@ impl Args {
             !matches!(stage(lock), Some(Stage::Requested | Stage::Started))
         };
         let answer = tokio::select! {
-            answer = in_time(await_condition(api.clone(), &self.lock, is_settled)) => answer,
+            answer = in_time(await_condition(api.clone(), &object, is_settled)) => answer,
             () = interrupted => Err(anyhow::anyhow!("interrupted")),
         };
         // Left there, a request would be carried out when an operator returns, maybe days later.

@@ -16,6 +16,9 @@ const NAMED: usize = 3;
 /// How many holders `status.holders` lists, to keep the object small.
 const LISTED: usize = 256;
 
+/// The reason of `Acquired` when nobody holds a lock that is claimed through the API.
+const FREE: &str = "Free";
+
 /// Why `Ready` is false.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Trouble {
@@ -82,7 +85,10 @@ impl Report<'_> {
             None => acquired(old).map(|c| say(ACQUIRED, is_acquired(old), &c.reason, &c.message)),
         };
         let is_unread = self.record.is_none() && self.plan.verdict == Verdict::Unchanged;
+        let position = visible(record.waiters(), self.plan).position(|c| c.id() == self.object.uid);
         DistributedLockStatus {
+            state: acquired.as_ref().map(|c| c.reason.clone()).filter(|reason| reason != FREE),
+            position: position.and_then(|ahead| (ahead + 1).try_into().ok()),
             holders: match is_unread {
                 true => old.holders.clone(),
                 false => holders.iter().take(LISTED).map(Into::into).collect(),
@@ -133,7 +139,10 @@ impl Report<'_> {
                 let advice = "check the pods' labels and readiness";
                 ("NoCandidates", format!("no Ready pod matches podSelector: {advice}; {held_by}"))
             }
-            Verdict::Free => ("Free", format!("{held_by}: claim it with dlock run, or the API")),
+            Verdict::Free => (
+                FREE,
+                format!("{held_by}, leaving tags aside: claim it with dlock run, or the API"),
+            ),
             Verdict::Unavailable => unavailable(),
             Verdict::Ended(cause) => {
                 let reason = if *cause == Cause::Expired { Cause::Expired } else { Cause::Lost };

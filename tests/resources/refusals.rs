@@ -77,7 +77,12 @@ async fn a_bad_lock_is_refused_with_the_name_of_the_field() {
         (json!({"holder": "", "holdFor": "1m"}), "holder"),
         (json!({"holder": "a"}), "holdFor"),
         (json!({"holdFor": "1m"}), "holdFor"),
-        (json!({"holder": "a", "holdFor": "1d"}), "holdFor"),
+        (json!({"holder": "a", "holdFor": "0d"}), "holdFor"),
+        (json!({"holder": "a", "holdFor": "1h1d"}), "holdFor"),
+        (json!({"holder": "a", "holdFor": "1.5d"}), "holdFor"),
+        (json!({"holder": "a", "holdFor": "100000d"}), "holdFor"),
+        (json!({"holder": "a", "holdFor": "1w"}), "holdFor"),
+        (json!({"holder": "a", "holdFor": "999ms"}), "holdFor"),
         (json!({"holder": "a", "holdFor": "0s"}), "holdFor"),
         (json!({"mode": "Shared"}), "mode"),
         (json!({"holder": "a", "holdFor": "1m", "mode": "Both"}), "mode"),
@@ -95,9 +100,15 @@ async fn a_lock_gets_its_defaults_and_is_read_as_written() {
     assert_eq!(bare, json!({"leaseDuration": "15s", "mode": "Exclusive", "permits": 1}));
 
     let ninety_minutes = HoldFor::Duration(std::time::Duration::from_secs(5400));
-    for (typed, meant) in
-        [("1h30m", ninety_minutes), ("1.5h", ninety_minutes), ("Forever", HoldFor::Forever)]
-    {
+    let hours = |hours: u64| HoldFor::Duration(std::time::Duration::from_secs(hours * 3600));
+    for (typed, meant) in [
+        ("1h30m", ninety_minutes),
+        ("1.5h", ninety_minutes),
+        ("1d", hours(24)),
+        ("2d12h", hours(60)),
+        ("99999d", hours(99_999 * 24)),
+        ("Forever", HoldFor::Forever),
+    ] {
         let spec = json!({"key": "订单/{1} ", "holder": "a b", "holdFor": typed});
         let stored = locks.dry_run("typed", json!({"spec": spec})).await.unwrap();
         assert_eq!(from_value::<DistributedLockSpec>(stored).unwrap().hold_for, Some(meant));
@@ -133,6 +144,18 @@ async fn an_immutable_field_cannot_be_changed_added_or_removed() {
         json!({"leaseDuration": "2s", "permits": 3}),
     ] {
         locks.edit(&full, &change).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_hold_for_in_days_may_be_extended_and_not_shortened() {
+    let locks = Objects::of::<DistributedLock>(true).await;
+    for (shorter, longer) in
+        [("23h59m", "1d"), ("1d", "24h1ms"), ("9d", "10d"), ("35h", "1d12h"), ("1d", "forever")]
+    {
+        let [shorter, longer] = [shorter, longer].map(|it| json!({"holder": "a", "holdFor": it}));
+        locks.edit(&shorter, &longer).await.unwrap();
+        assert_names(locks.edit(&longer, &shorter).await, "not shortened", &shorter);
     }
 }
 

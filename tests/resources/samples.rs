@@ -19,7 +19,7 @@ async fn every_sample_applies_and_its_locks_become_ready() {
 
     let table = kubectl(&["get", "dlock", "deploy-1234"]).await;
     let rows: Vec<Vec<_>> = table.lines().map(|row| row.split_whitespace().collect()).collect();
-    assert_eq!(rows[0], ["NAME", "HOLDER", "TOKEN", "WAITERS", "BACKEND", "READY", "AGE"]);
-    assert_eq!(rows[1][1], "pipeline-1234");
-    assert_eq!(rows[1][3..6], ["0", "kubernetes", "True"]);
+    assert_eq!(rows[0], ["NAME", "STATE", "HOLDER", "TOKEN", "WAITERS", "BACKEND", "READY", "AGE"]);
+    assert_eq!(rows[1][1..3], ["Acquired", "pipeline-1234"]);
+    assert_eq!(rows[1][4..7], ["0", "kubernetes", "True"]);
 }

@@ -11,4 +11,5 @@ mod probes;
 mod processes;
 mod scene;
 mod sidecar;
+mod status;
 mod terminal;

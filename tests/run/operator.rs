@@ -8,7 +8,7 @@ use crate::sidecar::Sidecar;
 use crate::support::{Cluster, Operator, Replica, Store, eventually};
 
 /// A DistributedLock and a running operator, with the variables that the webhook would set.
-async fn installed(store: Store) -> (Scene, Operator, Replica) {
+pub async fn installed(store: Store) -> (Scene, Operator, Replica) {
     let operator = Operator::install(&Cluster::shared().await).await;
     let mut scene = Scene::on("");
     let mut spec = json!({"leaseDuration": "5s"});

@@ -1,29 +1,48 @@
 //! A report from a backend itself.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
-use futures::TryStreamExt;
 use jiff::Timestamp;
 
 use super::report::{self, Report};
+use crate::api::overview::{Reader, RecordDetails};
 use crate::cli::backend::Direct;
-use crate::lock::{Claim, Ending, Key, Result, WallTime, detail};
-use crate::store::Backend;
+use crate::cli::cluster::object_name;
+use crate::lock::{Key, Result, WallTime};
 
 pub async fn gather(
     direct: &Direct,
     namespace: Option<&str>,
-    key: Option<&Key>,
+    typed: Option<&str>,
 ) -> anyhow::Result<Report> {
     let name = direct.config.url.to_string();
+    let key = typed.map(|typed| Key::new(namespace, typed, None)).transpose()?;
     let health = direct.backend.health().await?;
     let mut report = Report::default();
-    let mut found = read(&*direct.backend, namespace, key, &mut report.problems).await?;
-    if let Some(key) = key.filter(|_| report.problems.is_empty()) {
-        found.entry(key.clone()).or_insert_with(|| free(key));
+    let mut reader = Reader::new(&*direct.backend, []);
+    let keys = match key.zip(typed) {
+        Some((key, typed)) => find(direct, &mut reader, &key, typed, &mut report.notes).await?,
+        None => {
+            let prefix = namespace.map(|namespace| format!("{namespace}/")).unwrap_or_default();
+            report.notes.extend(direct.config.compatibility.map(|kind| {
+                format!("a lock that only a {kind} program holds is not listed: ask for it by name")
+            }));
+            reader.keys(&prefix, |_| true).await?
+        }
+    };
+    // The backend pauses its grants because it may have forgotten a holder that is still at work.
+    let is_complete = health.paused_for.is_none();
+    for (key, records) in keys {
+        let has_only_tags = records.iter().all(|record| record.tag.is_some());
+        let lock = report::Lock {
+            name: key.clone(),
+            key: Some(key),
+            backend: name.clone(),
+            ..report::Lock::default()
+        };
+        let locks = lock.with_records(records, is_complete, &mut report.problems);
+        report.locks.extend(locks.into_iter().skip(usize::from(has_only_tags && typed.is_none())));
     }
-    report.locks =
-        found.into_values().map(|lock| report::Lock { backend: name.clone(), ..lock }).collect();
     report.backends.push(report::Backend {
         name,
         not_ready: None,
@@ -36,89 +55,38 @@ pub async fn gather(
     Ok(report)
 }
 
-/// The keys with claims: `key` and its tags, or else those of `namespace`, or else all.
-pub async fn read(
-    backend: &dyn Backend,
-    namespace: Option<&str>,
-    key: Option<&Key>,
-    problems: &mut Vec<String>,
-) -> Result<BTreeMap<Key, report::Lock>> {
-    let prefix = match key {
-        Some(key) => key.name().to_owned(),
-        None => namespace.map(|namespace| format!("{namespace}/")).unwrap_or_default(),
-    };
-    let mut listed: Vec<_> = backend.list(&prefix).try_collect().await?;
-    // A key that only a program which locks another way holds is in no listing.
-    if let Some(key) = key.filter(|key| listed.iter().all(|(found, _)| found != *key)) {
-        let record = backend.inspect(key).await;
-        if !record.as_ref().is_ok_and(|record| record.claims.is_empty()) {
-            listed.push((key.clone(), record));
+/// The records of `key`. If it has none, the user may mean a key with another prefix, as the
+/// operator puts a namespace in front of names. Those are given instead, if any is in use.
+async fn find(
+    direct: &Direct,
+    reader: &mut Reader<'_>,
+    key: &Key,
+    typed: &str,
+    notes: &mut Vec<String>,
+) -> Result<BTreeMap<String, Vec<RecordDetails>>> {
+    let records = reader.key(key, usize::MAX).await?;
+    if records.is_empty() {
+        let names = [Some(typed), object_name(typed)];
+        let is_name = |text: &str| names.contains(&Some(text));
+        let prefix = key.name().strip_suffix(typed).unwrap_or_default();
+        let mut others = BTreeMap::new();
+        if prefix.is_empty() {
+            let in_any_namespace =
+                |key: &str| key.split_once('/').is_some_and(|key| is_name(key.1));
+            others = reader.keys("", |key| is_name(key) || in_any_namespace(key)).await?;
+        } else if let Some(name) = object_name(typed) {
+            let meant = format!("{prefix}{name}");
+            others = reader.keys(&meant, |key| key == meant).await?;
+        }
+        // Leases always have a namespace. Other backends can be shared, with `keyScope: Shared`.
+        if others.is_empty() && !prefix.is_empty() && direct.cluster.is_none() {
+            others = reader.keys(names[1].unwrap_or(typed), is_name).await?;
+        }
+        if !others.is_empty() {
+            notes
+                .push(format!("nobody claims the key {key} itself; these keys have the same name"));
+            return Ok(others);
         }
     }
-    let now = Timestamp::now().into();
-    let mut heartbeats = HashMap::new();
-    let mut locks = BTreeMap::new();
-    for (found, record) in listed {
-        if found.is_heartbeat() || key.is_some_and(|key| key.name() != found.name()) {
-            continue;
-        }
-        let record = match record {
-            Ok(record) => record,
-            Err(error) => {
-                problems.push(format!("{found}: {error}"));
-                continue;
-            }
-        };
-        for heartbeat in record.claims.iter().filter_map(|claim| claim.request.heartbeat.as_ref()) {
-            if !heartbeats.contains_key(&heartbeat.key) {
-                heartbeats
-                    .insert(heartbeat.key.clone(), backend.inspect(&heartbeat.key).await.ok());
-            }
-        }
-        let describe = |claim: &Claim| {
-            let renewed = match &claim.request.heartbeat {
-                Some(heartbeat) => {
-                    heartbeats[&heartbeat.key].as_ref().and_then(|beats| beats.find(&heartbeat.id))
-                }
-                None => Some(claim),
-            };
-            describe(claim, renewed, now)
-        };
-        let lock = report::Lock {
-            holders: record.holders().iter().map(describe).collect(),
-            waiters: record.waiters().len(),
-            queue: record.waiters().iter().map(describe).collect(),
-            ..free(&found)
-        };
-        locks.insert(found, lock);
-    }
-    Ok(locks)
-}
-
-fn free(key: &Key) -> report::Lock {
-    let (name, tag) = (key.name().to_owned(), key.tag().map(str::to_owned));
-    report::Lock { key: Some(name.clone()), name, tag, ..report::Lock::default() }
-}
-
-/// `renewed` is the claim that is renewed for this one: itself, or its heartbeat's.
-fn describe(claim: &Claim, renewed: Option<&Claim>, now: WallTime) -> report::Claim {
-    let request = &claim.request;
-    let (revoked, kept_until) = match claim.ending() {
-        Some(Ending::Revoked(reason)) => (Some(reason.clone()), None),
-        Some(Ending::KeptUntil(until)) => (None, Some(until.timestamp())),
-        None => (None, None),
-    };
-    report::Claim {
-        name: request.holder.to_string(),
-        mode: request.mode,
-        priority: Some(request.priority),
-        fencing_token: claim.token(),
-        since: claim.holding.as_ref().map(|holding| holding.since.timestamp()),
-        renewed_at: renewed.map(|claim| claim.renewed_at.timestamp()),
-        cluster: request.detail(detail::CLUSTER).map(str::to_owned),
-        pod: request.detail(detail::POD).map(str::to_owned),
-        overdue: renewed.is_some_and(|claim| claim.looks_dead(now)),
-        revoked,
-        kept_until,
-    }
+    Ok([(key.name().to_owned(), records)].into())
 }

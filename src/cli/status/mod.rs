@@ -1,8 +1,11 @@
 //! `dlock status`: gather one report, then show it. It writes nothing.
 
 mod direct;
+mod objects;
+mod operator;
 mod report;
 mod resources;
+mod standbys;
 mod table;
 
 use std::io::IsTerminal;
@@ -10,22 +13,27 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anstream::{AutoStream, ColorChoice};
+use anyhow::Context;
 
+use self::operator::ServerArgs;
 use self::report::Report;
 use super::backend::BackendArgs;
+use super::claim::variable;
 use super::cluster::ClusterArgs;
 use super::{exit, in_time, print};
-use crate::lock::{Key, steers};
+use crate::lock::{Error, steers};
 
 const REFRESH: Duration = Duration::from_secs(1);
+/// How long the API server may take when the operator could answer instead.
+const BEFORE_ASKING_OPERATOR: Duration = Duration::from_secs(8);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A DistributedLock's name, or with --backend a key [default: all]
+    /// A DistributedLock's name or key; with --backend, a key [default: all]
     lock: Option<String>,
     /// Show the locks of every namespace
-    #[arg(short = 'A', long, conflicts_with_all = ["namespace", "lock"])]
+    #[arg(short = 'A', long, conflicts_with = "namespace")]
     all_namespaces: bool,
     /// Keep showing changes
     #[arg(short, long)]
@@ -37,6 +45,8 @@ pub struct Args {
     cluster: ClusterArgs,
     #[command(flatten)]
     backend: BackendArgs,
+    #[command(flatten)]
+    server: ServerArgs,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -49,17 +59,52 @@ impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         super::block_on(async {
             let lock = self.lock.as_deref();
-            if let Some(direct) = self.backend.connect(&self.cluster.kubeconfig).await? {
-                let namespace = direct.namespace(self.cluster.namespace.as_deref());
-                let namespace = namespace.as_deref().filter(|_| !self.all_namespaces);
-                let key = lock.map(|lock| Key::new(namespace, lock, None)).transpose()?;
-                return self
-                    .show(async || direct::gather(&direct, namespace, key.as_ref()).await)
-                    .await;
+            if self.server.is_typed() {
+                return self.show_from_operator().await;
             }
-            let source = resources::Source::new(self.cluster.config().await?, self.all_namespaces)?;
-            self.show(async || source.gather(lock).await).await
+            let Some(direct) = self.backend.connect(&self.cluster.kubeconfig).await? else {
+                return self.show_from_cluster().await;
+            };
+            let namespace = direct.namespace(self.cluster.namespace.as_deref());
+            let namespace = namespace.as_deref().filter(|_| !self.all_namespaces);
+            self.show(async || direct::gather(&direct, namespace, lock).await).await
         })
+    }
+
+    async fn show_from_operator(&self) -> anyhow::Result<ExitCode> {
+        let invalid = |fault: &str| Error::Invalid(fault.into());
+        if self.backend.url().is_some_and(|url| Some(url) != variable("DLOCK_BACKEND").as_deref()) {
+            return Err(invalid("give --backend or --server, not both").into());
+        }
+        if self.all_namespaces {
+            return Err(
+                invalid("the operator shows only the token's namespace: leave out -A").into()
+            );
+        }
+        self.backend.refuse_compat()?;
+        let operator = self.server.source(self.cluster.namespace.as_deref())?;
+        let operator = operator.ok_or_else(|| invalid("the operator's URL is empty"))?;
+        self.show(async || operator.gather(self.lock.as_deref()).await).await
+    }
+
+    /// Reads the resources. Most pods may not, so there the operator in `DLOCK_SERVER` answers.
+    async fn show_from_cluster(&self) -> anyhow::Result<ExitCode> {
+        let lock = self.lock.as_deref();
+        let source = self.cluster.config().await.map_err(anyhow::Error::from);
+        let source = source.and_then(|config| resources::Source::new(config, self.all_namespaces));
+        let may_ask = !self.all_namespaces && !self.cluster.kubeconfig.is_typed();
+        let operator = match self.server.source(self.cluster.namespace.as_deref()) {
+            Err(error) if may_ask && source.is_err() => return Err(error.into()),
+            operator => operator.ok().flatten().filter(|_| may_ask),
+        };
+        match (source, operator) {
+            (Err(error), None) => Err(error),
+            (Err(_), Some(operator)) => self.show(async || operator.gather(lock).await).await,
+            (Ok(source), None) => self.show(async || source.gather(lock, None).await).await,
+            (Ok(source), Some(operator)) => {
+                self.show(async || from_either(&source, &operator, lock).await).await
+            }
+        }
     }
 
     async fn show(
@@ -106,6 +151,25 @@ impl Args {
             (Some(Format::Yaml), true) => format!("---\n{}", yaml(report)?),
         })
     }
+}
+
+async fn from_either(
+    source: &resources::Source,
+    operator: &operator::Source,
+    lock: Option<&str>,
+) -> anyhow::Result<Report> {
+    let gathering = source.gather(lock, Some(operator));
+    let cause = match tokio::time::timeout(BEFORE_ASKING_OPERATOR, gathering).await {
+        Ok(Ok(report)) => return Ok(report),
+        Ok(Err(error)) => format!("{error:#}"),
+        Err(_) => format!("no answer came within {BEFORE_ASKING_OPERATOR:?}"),
+    };
+    let report = operator.gather(lock).await;
+    let mut report = report.with_context(|| format!("{cause}; and through the operator"))?;
+    report.notes.push(format!(
+        "the operator shows one lock, without standbys. It was asked since: {cause}"
+    ));
+    Ok(report)
 }
 
 fn pretty_json(report: &Report) -> anyhow::Result<String> {

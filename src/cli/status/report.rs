@@ -3,7 +3,8 @@
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::lock::Mode;
+pub use crate::api::overview::ClaimDetails as Claim;
+use crate::api::overview::RecordDetails;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Report {
@@ -15,39 +16,55 @@ pub struct Report {
     pub problems: Vec<String>,
 }
 
+/// A key in a backend, or one of its tags.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Lock {
-    /// Set for a DistributedLock.
+    /// Not set with `--backend`, nor for a key that several namespaces share.
     pub namespace: Option<String>,
+    /// The name of the one DistributedLock that has this key, or else the key.
     pub name: String,
     pub tag: Option<String>,
     pub key: Option<String>,
     pub backend: String,
-    /// Why a DistributedLock is not `Ready`.
+    pub state: State,
+    /// The DistributedLocks that have this key.
+    pub objects: Vec<Object>,
+    /// Why the first of them that is not `Ready` is not.
     pub not_ready: Option<String>,
     pub holders: Vec<Claim>,
     pub waiters: usize,
-    /// The waiters, the next one first. Empty if only their number is known.
+    /// Those of the waiters whose names are known, the next one first.
     pub queue: Vec<Claim>,
+    /// Pods that an election could choose, and that have no claim. None if they cannot be seen.
+    pub standbys: Option<Vec<Standby>>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub enum State {
+    Held,
+    /// Nobody holds the key itself, but somebody holds one of its tags.
+    TagsHeld,
+    /// The backend was read, and nobody holds the key or any of its tags.
+    Free,
+    /// No holder was seen, but there may be one.
+    #[default]
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Claim {
+pub struct Object {
+    pub namespace: String,
     pub name: String,
-    pub mode: Mode,
-    pub priority: Option<i32>,
-    pub fencing_token: Option<u64>,
-    pub since: Option<Timestamp>,
-    pub renewed_at: Option<Timestamp>,
-    pub cluster: Option<String>,
-    pub pod: Option<String>,
-    /// Its last renewal is more than a lease ago, by the wall clock.
-    pub overdue: bool,
-    /// The reason that was given.
-    pub revoked: Option<String>,
-    pub kept_until: Option<Timestamp>,
+    pub not_ready: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Standby {
+    pub name: String,
+    /// The DistributedLock whose `podSelector` matches the pod.
+    pub object: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -58,6 +75,47 @@ pub struct Backend {
     pub server_version: Option<String>,
     pub paused_until: Option<Timestamp>,
     pub warnings: Vec<String>,
+}
+
+impl Lock {
+    /// This lock as `records` show it, and then each of its tags. `is_complete` says that the
+    /// records leave out no holder.
+    pub fn with_records(
+        self,
+        records: Vec<RecordDetails>,
+        is_complete: bool,
+        problems: &mut Vec<String>,
+    ) -> Vec<Self> {
+        let unheld = if is_complete { State::Free } else { State::Unknown };
+        let mut locks = vec![Self { state: unheld, ..self.clone() }];
+        for RecordDetails { tag, holders, waiters, error } in records {
+            let state = match (&error, holders.is_empty()) {
+                (Some(_), _) => State::Unknown,
+                (None, true) => unheld,
+                (None, false) => State::Held,
+            };
+            if let Some(error) = error {
+                let key = self.key.as_ref().unwrap_or(&self.name);
+                let tag = tag.as_ref().map(|tag| format!(" [{tag}]")).unwrap_or_default();
+                problems.push(format!("{key}{tag}: {error}"));
+            }
+            let (waiters, queue) = (waiters.len(), waiters);
+            let lock = Self { tag, state, holders, waiters, queue, ..self.clone() };
+            match lock.tag {
+                Some(_) => {
+                    locks.push(Self { not_ready: None, standbys: Some(Vec::new()), ..lock });
+                }
+                None => locks[0] = lock,
+            }
+        }
+        let any_tag_is = |state| locks[1..].iter().any(|tag| tag.state == state);
+        locks[0].state = match locks[0].state {
+            State::Free if any_tag_is(State::Held) => State::TagsHeld,
+            State::Free if any_tag_is(State::Unknown) => State::Unknown,
+            state => state,
+        };
+        locks
+    }
 }
 
 impl Report {
@@ -75,5 +133,30 @@ impl Report {
             *until = Timestamp::UNIX_EPOCH;
         }
         report
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lock_is_free_only_if_it_and_all_its_tags_were_seen_without_a_holder() {
+        let record =
+            |tag: Option<&str>| RecordDetails { tag: tag.map(Into::into), ..<_>::default() };
+        let held = |tag| RecordDetails { holders: vec![Claim::default()], ..record(tag) };
+        let damaged = |tag| RecordDetails { error: Some("damaged".into()), ..record(tag) };
+        for (records, is_complete, state, problem_count) in [
+            (vec![], true, State::Free, 0),
+            (vec![], false, State::Unknown, 0),
+            (vec![held(None)], false, State::Held, 0),
+            (vec![held(Some("a"))], true, State::TagsHeld, 0),
+            (vec![damaged(None)], true, State::Unknown, 1),
+            (vec![record(None), damaged(Some("a"))], true, State::Unknown, 1),
+        ] {
+            let mut problems = Vec::new();
+            let locks = Lock::default().with_records(records.clone(), is_complete, &mut problems);
+            assert_eq!((locks[0].state, problems.len()), (state, problem_count), "{records:?}");
+        }
     }
 }

@@ -1,22 +1,26 @@
-//! A report from the resources, filled in from the Leases of the built-in backend.
+//! A report from the resources, filled in from pods and from the Leases of the built-in backend.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::Context;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
-use super::direct;
+use super::objects::{self, Group};
+use super::operator;
 use super::report::{self, Report};
+use super::standbys::Candidates;
+use crate::api::overview::{Reader, RecordDetails};
 use crate::api::{DistributedLock, LockBackend};
 use crate::catalog::BUILT_IN;
-use crate::cli::{backend, cluster};
-use crate::lock::Key;
+use crate::cli::backend;
+use crate::cli::cluster::{self, object_name};
+use crate::lock::{Error, Result};
 use crate::store::Backend;
 
-const PAGE: u32 = 500;
+/// How the key starts by which the operator's replicas choose the one that reconciles.
+const OPERATORS_KEY: &str = "dlock.dev/reconciler";
 
 pub struct Source {
     client: Client,
@@ -35,29 +39,98 @@ impl Source {
         })
     }
 
-    pub async fn gather(&self, name: Option<&str>) -> anyhow::Result<Report> {
-        let objects = self.objects(name).await?;
+    /// `operator` is asked for the claims of a named lock that the API server does not show.
+    pub async fn gather(
+        &self,
+        typed: Option<&str>,
+        operator: Option<&operator::Source>,
+    ) -> anyhow::Result<Report> {
+        let groups = self.groups(typed).await?;
         let mut report = Report::default();
-        let mut leases = BTreeMap::new();
-        if objects.iter().any(|object| object.spec.backend_ref.is_none()) {
-            let key = name.and(objects.first()).and_then(lease_key);
-            let namespace = self.namespace.as_deref();
-            match direct::read(&*self.leases, namespace, key.as_ref(), &mut report.problems).await {
-                Ok(found) => leases = found,
-                Err(error) => {
-                    report.notes.push(format!("queues, tags and renewals are left out: {error}"))
-                }
-            }
+        let mut leases = self.read_leases(&groups, typed).await;
+        let candidates = Candidates::list(&self.client, &groups, &mut report.notes).await;
+        let mut unread = BTreeSet::new();
+        for group in &groups {
+            let mut locks = if let (true, Ok(leases)) = (group.is_built_in(), &mut leases) {
+                let records = leases.remove(&group.key).unwrap_or_default();
+                group.lock().with_records(records, true, &mut report.problems)
+            } else if let Some(operator) = operator.filter(|_| typed.is_some())
+                && let Some(locks) = ask(operator, group, &mut report).await
+            {
+                locks
+            } else {
+                unread.extend(group.objects[0].backend());
+                vec![group.reported_lock()]
+            };
+            locks[0].standbys = candidates.standbys(group, &locks[0]);
+            report.locks.extend(locks);
         }
-        report.locks = objects.iter().flat_map(|object| describe(object, &leases)).collect();
-        let used: BTreeSet<_> = objects
-            .iter()
-            .filter_map(|object| Some(&object.spec.backend_ref.as_ref()?.name))
-            .collect();
-        for name in used {
-            report.notes.push(format!(
-                "for the queues, tags and renewals on {name}, give --backend with its URL"
-            ));
+        match leases {
+            Ok(leases) => add_keys_without_objects(leases, &mut report),
+            Err(error) => report.notes.push(format!(
+                "cannot read Leases, so locks on {BUILT_IN} may be as the operator last reported them, without tags: {error}"
+            )),
+        }
+        if let Some(typed) = typed.filter(|_| report.locks.is_empty()) {
+            return Err(cluster::no_such_lock(typed, self.namespace.as_deref()).into());
+        }
+        report.notes.extend(unread.iter().map(|name| format!(
+            "locks on {name} are as the operator last reported them, without tags: to see all, give --backend with its URL, or --server"
+        )));
+        self.add_backends(&groups, &mut report).await;
+        Ok(report)
+    }
+
+    /// Every group, or those that have `typed` as a name and then those that have it as their key.
+    async fn groups(&self, typed: Option<&str>) -> anyhow::Result<Vec<Group>> {
+        let api: Api<DistributedLock> = match &self.namespace {
+            Some(namespace) => Api::namespaced(self.client.clone(), namespace),
+            None => Api::all(self.client.clone()),
+        };
+        let objects = match (cluster::list_all(&api, ListParams::default()).await, typed) {
+            // The user may be allowed to get this one object, and not to list the others.
+            (Err(Error::Refused(_)), Some(typed)) if self.namespace.is_some() => {
+                vec![cluster::find_lock(&self.client, typed).await?]
+            }
+            (listed, _) => listed.context(
+                "cannot list DistributedLocks (for Leases alone, give --backend kubernetes)",
+            )?,
+        };
+        let mut groups = objects::group(objects);
+        if let Some(typed) = typed {
+            let name = object_name(typed).unwrap_or(typed);
+            let has_name = |group: &Group| group.objects.iter().any(|o| o.name_any() == name);
+            groups
+                .retain(|group| has_name(group) || group.objects.iter().any(|o| o.has_key(typed)));
+            groups.sort_by_key(|group| !has_name(group));
+        }
+        Ok(groups)
+    }
+
+    /// The Leases of `groups`, and those that programs took directly under a wanted key.
+    async fn read_leases(
+        &self,
+        groups: &[Group],
+        typed: Option<&str>,
+    ) -> Result<BTreeMap<String, Vec<RecordDetails>>> {
+        let built_in = || groups.iter().filter(|group| group.is_built_in());
+        let keys: BTreeSet<_> = built_in().map(|group| group.key.as_str()).collect();
+        let is_wanted = |key: &str| {
+            let name = key.split_once('/').map_or(key, |(_, name)| name);
+            match typed {
+                Some(typed) => keys.contains(key) || typed == name || typed == key,
+                None => keys.contains(key) || !name.starts_with(OPERATORS_KEY),
+            }
+        };
+        let objects = built_in().flat_map(|group| &group.objects);
+        let names = objects.filter_map(|object| Some((object.uid()?, object.name_any())));
+        let prefix = self.namespace.as_ref().map(|namespace| format!("{namespace}/"));
+        Reader::new(&*self.leases, names).keys(&prefix.unwrap_or_default(), is_wanted).await
+    }
+
+    async fn add_backends(&self, groups: &[Group], report: &mut Report) {
+        let used = groups.iter().filter_map(|group| group.objects[0].backend());
+        for name in used.collect::<BTreeSet<_>>() {
             match Api::<LockBackend>::all(self.client.clone()).get(name).await {
                 Ok(backend) => report.backends.push(describe_backend(backend)),
                 // Few may read them, and each lock's own condition says what is wrong.
@@ -65,70 +138,39 @@ impl Source {
                 Err(error) => report.problems.push(format!("LockBackend {name}: {error}")),
             }
         }
-        Ok(report)
     }
+}
 
-    async fn objects(&self, name: Option<&str>) -> anyhow::Result<Vec<DistributedLock>> {
-        if let Some(name) = name {
-            return Ok(vec![cluster::find_lock(&self.client, name).await?]);
+async fn ask(
+    operator: &operator::Source,
+    group: &Group,
+    report: &mut Report,
+) -> Option<Vec<report::Lock>> {
+    let object = &group.objects[0];
+    match operator.overview(&object.namespace()?, &object.name_any()).await {
+        // The operator that the environment names may serve another cluster than the kubeconfig's.
+        Ok(overview) if overview.key != group.key || overview.backend != group.backend() => None,
+        Ok(overview) => Some(operator::fill_in(group.lock(), overview, report)),
+        Err(error) => {
+            report.notes.push(format!("the operator did not show {}: {error}", group.key));
+            None
         }
-        let api: Api<DistributedLock> = match &self.namespace {
-            Some(namespace) => Api::namespaced(self.client.clone(), namespace),
-            None => Api::all(self.client.clone()),
+    }
+}
+
+fn add_keys_without_objects(leases: BTreeMap<String, Vec<RecordDetails>>, report: &mut Report) {
+    for (key, records) in leases {
+        let (namespace, name) = key.split_once('/').unzip();
+        let lock = report::Lock {
+            namespace: namespace.map(str::to_owned),
+            name: name.unwrap_or(&key).to_owned(),
+            key: Some(key.clone()),
+            backend: BUILT_IN.to_owned(),
+            standbys: Some(Vec::new()),
+            ..report::Lock::default()
         };
-        let mut objects = Vec::new();
-        let mut params = ListParams::default().limit(PAGE);
-        loop {
-            let page = api.list(&params).await.map_err(cluster::explain);
-            let page = page.context(
-                "cannot list DistributedLocks (for Leases alone, give --backend kubernetes)",
-            )?;
-            objects.extend(page.items);
-            match page.metadata.continue_.filter(|token| !token.is_empty()) {
-                Some(token) => params = params.continue_token(&token),
-                None => return Ok(objects),
-            }
-        }
+        report.locks.extend(lock.with_records(records, true, &mut report.problems));
     }
-}
-
-/// Its key, if it is on the built-in backend.
-fn lease_key(object: &DistributedLock) -> Option<Key> {
-    let key = object.spec.key.clone().unwrap_or_else(|| object.name_any());
-    let key = Key::new(object.metadata.namespace.as_deref(), &key, None);
-    key.ok().filter(|_| object.spec.backend_ref.is_none())
-}
-
-/// The lock itself, and then each of its tags that is in use.
-fn describe(object: &DistributedLock, leases: &BTreeMap<Key, report::Lock>) -> Vec<report::Lock> {
-    let status = object.status.clone().unwrap_or_default();
-    let holders = status.holders.into_iter().map(|holder| report::Claim {
-        name: holder.name,
-        mode: holder.mode.into(),
-        fencing_token: Some(holder.fencing_token),
-        since: Some(holder.since.0),
-        ..report::Claim::default()
-    });
-    let mut locks = vec![report::Lock {
-        namespace: object.namespace(),
-        name: object.name_any(),
-        key: status.key,
-        backend: object.spec.backend_ref.as_ref().map_or(BUILT_IN, |backend| &backend.name).into(),
-        not_ready: not_ready(&status.conditions),
-        holders: holders.collect(),
-        waiters: status.waiters as usize,
-        ..report::Lock::default()
-    }];
-    let Some(key) = lease_key(object) else { return locks };
-    for (_, found) in leases.range(&key..).take_while(|(found, _)| found.name() == key.name()) {
-        let report::Lock { namespace, name, backend, not_ready, .. } = locks[0].clone();
-        let lock = report::Lock { namespace, name, backend, not_ready, ..found.clone() };
-        match lock.tag {
-            Some(_) => locks.push(report::Lock { not_ready: None, ..lock }),
-            None => locks[0] = lock,
-        }
-    }
-    locks
 }
 
 fn describe_backend(backend: LockBackend) -> report::Backend {
@@ -136,17 +178,9 @@ fn describe_backend(backend: LockBackend) -> report::Backend {
     let status = backend.status.unwrap_or_default();
     report::Backend {
         name,
-        not_ready: not_ready(&status.conditions),
+        not_ready: objects::not_ready(&status.conditions),
         server_version: status.server_version,
         paused_until: status.paused_until.map(|time| time.0),
         warnings: status.warnings,
-    }
-}
-
-fn not_ready(conditions: &[Condition]) -> Option<String> {
-    match conditions.iter().find(|condition| condition.type_ == "Ready") {
-        Some(ready) if ready.status == "True" => None,
-        Some(ready) => Some(format!("{}: {}", ready.reason, ready.message)),
-        None => Some("the operator has not reported on it; is the operator running?".into()),
     }
 }

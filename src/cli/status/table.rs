@@ -5,8 +5,9 @@ use comfy_table::{Table, presets};
 use itertools::Itertools;
 use jiff::Timestamp;
 
-use super::report::{Backend, Claim, Lock, Report};
-use crate::lock::{Mode, printable};
+use super::report::{Backend, Claim, Lock, Report, State};
+use crate::api::wire::Mode;
+use crate::lock::printable;
 
 const PLAIN: Style = Style::new();
 const HEADING: Style = Style::new().bold();
@@ -14,8 +15,20 @@ const GOOD: Style = AnsiColor::Green.on_default();
 const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
 const BAD: Style = AnsiColor::Red.on_default();
 
-const COLUMNS: [&str; 10] =
-    ["NAMESPACE", "LOCK", "TAG", "STATE", "NAME", "TOKEN", "SINCE", "RENEWED", "CLUSTER", "POD"];
+const COLUMNS: [&str; 12] = [
+    "NAMESPACE",
+    "LOCK",
+    "KEY",
+    "TAG",
+    "STATE",
+    "NAME",
+    "OBJECT",
+    "TOKEN",
+    "SINCE",
+    "RENEWED",
+    "CLUSTER",
+    "POD",
+];
 
 type Row = (Style, [String; COLUMNS.len()]);
 
@@ -45,10 +58,15 @@ fn summary(report: &Report) -> String {
     };
     let held = count(|lock| !lock.holders.is_empty());
     let waiting: usize = report.locks.iter().map(|lock| lock.waiters).sum();
-    match count(|lock| lock.not_ready.is_some()) {
-        0 => format!("{locks}: {held} held, {waiting} waiting"),
-        unready => format!("{locks}: {held} held, {waiting} waiting, {unready} not ready"),
-    }
+    let standbys = report.locks.iter().flat_map(|lock| lock.standbys.iter().flatten()).count();
+    let others = [
+        (standbys, "on standby"),
+        (count(|lock| lock.state == State::Unknown), "unknown"),
+        (count(|lock| lock.not_ready.is_some()), "not ready"),
+    ];
+    let others = others.iter().filter(|(count, _)| *count > 0);
+    let others = others.map(|(count, what)| format!(", {count} {what}")).join("");
+    format!("{locks}: {held} held, {waiting} waiting{others}")
 }
 
 fn health(backend: &Backend, now: Timestamp) -> (Style, String) {
@@ -67,14 +85,20 @@ fn health(backend: &Backend, now: Timestamp) -> (Style, String) {
 fn rows(lock: &Lock, now: Timestamp) -> Vec<Row> {
     let text = |text: &Option<String>| text.clone().unwrap_or_default();
     let ago = |time: Option<Timestamp>| time.map(|time| between(time, now) + " ago");
+    // The key and the object are shown only where the lock's name does not give them.
+    let prefix = lock.namespace.as_ref().map(|namespace| format!("{namespace}/"));
+    let key = lock.key.as_deref().unwrap_or(&lock.name);
+    let key = prefix.and_then(|prefix| key.strip_prefix(&prefix)).unwrap_or(key);
     let row = |style, state: String, claim: &Claim| {
         let shared = if claim.mode == Mode::Shared { ", shared" } else { "" };
         let cells = [
             text(&lock.namespace),
             lock.name.clone(),
+            if key == lock.name { String::new() } else { key.to_owned() },
             text(&lock.tag),
             state + shared,
             claim.name.clone(),
+            if lock.objects.len() > 1 { text(&claim.object) } else { String::new() },
             text(&claim.fencing_token.map(|token| token.to_string())),
             text(&ago(claim.since)),
             text(&ago(claim.renewed_at)),
@@ -96,15 +120,26 @@ fn rows(lock: &Lock, now: Timestamp) -> Vec<Row> {
         });
     }
     if rows.is_empty() {
-        let (style, state) =
-            if lock.not_ready.is_some() { (BAD, "not ready") } else { (PLAIN, "free") };
+        let (style, state) = match lock.state {
+            State::Free if lock.not_ready.is_some() => (BAD, "not ready"),
+            State::Free => (PLAIN, "free"),
+            State::TagsHeld => (GOOD, "tags held"),
+            State::Held | State::Unknown => (DOUBTFUL, "unknown"),
+        };
         rows.push(row(style, state.into(), &Claim::default()));
     }
-    rows.extend(
-        (1..).zip(&lock.queue).map(|(place, claim)| row(PLAIN, format!("waiting #{place}"), claim)),
-    );
-    if lock.queue.is_empty() && lock.waiters > 0 {
-        rows.push(row(PLAIN, format!("{} waiting", lock.waiters), &Claim::default()));
+    for claim in &lock.queue {
+        let place = claim.position.map(|position| format!(" #{position}"));
+        rows.push(row(PLAIN, format!("waiting{}", text(&place)), claim));
+    }
+    if lock.waiters > lock.queue.len() {
+        let more = if lock.queue.is_empty() { "" } else { " more" };
+        let state = format!("{}{more} waiting", lock.waiters - lock.queue.len());
+        rows.push(row(PLAIN, state, &Claim::default()));
+    }
+    for standby in lock.standbys.iter().flatten() {
+        let (name, object) = (standby.name.clone(), Some(standby.object.clone()));
+        rows.push(row(PLAIN, "standby".into(), &Claim { name, object, ..Claim::default() }));
     }
     rows
 }
@@ -144,9 +179,12 @@ fn remarks(report: &Report) -> Vec<(Style, String)> {
                     .map(|reason| (BAD, format!("Revoked: {name} from {}: {reason}", claim.name))),
             );
         }
-        lines.extend(
-            lock.not_ready.iter().map(|cause| (BAD, format!("Not ready: {name}: {cause}"))),
-        );
+        for object in lock.objects.iter().filter(|_| lock.tag.is_none()) {
+            let name = format!("{}/{}", object.namespace, object.name);
+            lines.extend(
+                object.not_ready.iter().map(|cause| (BAD, format!("Not ready: {name}: {cause}"))),
+            );
+        }
     }
     lines.extend(report.problems.iter().map(|problem| (BAD, format!("Error: {problem}"))));
     lines

@@ -16,6 +16,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 
 use self::route::{Route, Routes};
+use crate::api::overview::Overview;
 use crate::api::problem::Problem;
 use crate::api::token::TokenPayload;
 use crate::api::wire::{ClaimAnswer, ClaimRequest, Held, LockState, MAX_WAIT, Queue};
@@ -80,6 +81,14 @@ impl Remote {
             call = call.with("after", after).waiting(wait);
         }
         parse(&self.send(&call).await?)
+    }
+
+    /// A lock with all its tags, found by the name or else the key of a DistributedLock.
+    /// The operator searches its backend for the tags, so this costs more than [`Self::state`].
+    pub async fn overview(&self, key: &Key) -> Result<Overview> {
+        let call = Call::new(Method::GET, key, None)?.with("full", "true");
+        let state: LockState = parse(&self.send(&call).await?)?;
+        state.overview.ok_or_else(|| Error::Refused("the operator's answer has no overview".into()))
     }
 
     /// Goes on to another try only where the last one surely did nothing.

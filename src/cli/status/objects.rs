@@ -1,0 +1,118 @@
+//! DistributedLocks grouped by their key, and what their own status says of it.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::ResourceExt;
+
+use super::report::{self, State};
+use crate::api::DistributedLock;
+use crate::api::condition::READY;
+use crate::catalog::BUILT_IN;
+
+/// The objects that have one backend and one key. There is at least one.
+pub struct Group {
+    pub key: String,
+    pub objects: Vec<DistributedLock>,
+}
+
+/// The groups, in the order of their first objects.
+pub fn group(objects: Vec<DistributedLock>) -> Vec<Group> {
+    let (mut groups, mut indexes) = (Vec::new(), BTreeMap::new());
+    for object in objects {
+        let key = object.backend_key();
+        let backend = object.backend().map(str::to_owned);
+        let index = *indexes.entry((backend, key.clone())).or_insert_with(|| {
+            groups.push(Group { key, objects: Vec::new() });
+            groups.len() - 1
+        });
+        groups[index].objects.push(object);
+    }
+    groups
+}
+
+impl Group {
+    pub fn is_built_in(&self) -> bool {
+        self.objects[0].backend().is_none()
+    }
+
+    pub fn backend(&self) -> &str {
+        self.objects[0].backend().unwrap_or(BUILT_IN)
+    }
+
+    /// The lock, with nothing known of its claims.
+    pub fn lock(&self) -> report::Lock {
+        let first = &self.objects[0];
+        let object = |object: &DistributedLock| report::Object {
+            namespace: object.namespace().unwrap_or_default(),
+            name: object.name_any(),
+            not_ready: not_ready(object.status.as_ref().map_or(&[], |status| &status.conditions)),
+        };
+        let objects: Vec<_> = self.objects.iter().map(object).collect();
+        let is_one_namespace = objects.iter().map(|object| &object.namespace).all_equal();
+        // Whether another backend puts the namespace in front is not known before the operator says.
+        let is_key_known =
+            self.is_built_in() || first.status.as_ref().is_some_and(|status| status.key.is_some());
+        report::Lock {
+            namespace: first.namespace().filter(|_| is_one_namespace),
+            name: if objects.len() == 1 { first.name_any() } else { first.key().to_owned() },
+            key: is_key_known.then(|| self.key.clone()),
+            backend: self.backend().to_owned(),
+            not_ready: objects.iter().find_map(|object| object.not_ready.clone()),
+            objects,
+            ..report::Lock::default()
+        }
+    }
+
+    /// The lock as the operator last reported it. A status has no tags, and stays as it is while
+    /// the operator is down, so it never shows that a lock is free.
+    pub fn reported_lock(&self) -> report::Lock {
+        let statuses =
+            || self.objects.iter().filter_map(|object| Some((object, object.status.as_ref()?)));
+        let owner = |token| {
+            let owner = statuses().find(|(_, status)| status.fencing_token == Some(token));
+            owner.map(|(object, _)| object.name_any())
+        };
+        // The statuses are written one by one, so the one with the highest token is the newest.
+        let newest = statuses().map(|(_, status)| status).max_by_key(|status| {
+            (status.holders.iter().map(|holder| holder.fencing_token).max(), status.waiters)
+        });
+        let holders =
+            newest.iter().flat_map(|status| &status.holders).map(|holder| report::Claim {
+                name: holder.name.clone(),
+                mode: crate::lock::Mode::from(holder.mode).into(),
+                fencing_token: Some(holder.fencing_token),
+                since: Some(holder.since.0),
+                cluster: holder.cluster.clone(),
+                object: owner(holder.fencing_token),
+                ..report::Claim::default()
+            });
+        let holders: Vec<_> = holders.collect();
+        let queue = statuses().filter_map(|(object, status)| {
+            Some(report::Claim {
+                name: object.spec.holder.clone()?,
+                mode: crate::lock::Mode::from(object.spec.mode).into(),
+                position: Some(status.position? as usize),
+                object: Some(object.name_any()),
+                ..report::Claim::default()
+            })
+        });
+        let queue: Vec<_> = queue.sorted_by_key(|claim| claim.position).collect();
+        report::Lock {
+            state: if holders.is_empty() { State::Unknown } else { State::Held },
+            holders,
+            waiters: queue.len().max(newest.map_or(0, |status| status.waiters as usize)),
+            queue,
+            ..self.lock()
+        }
+    }
+}
+
+pub fn not_ready(conditions: &[Condition]) -> Option<String> {
+    match conditions.iter().find(|condition| condition.type_ == READY) {
+        Some(ready) if ready.status == "True" => None,
+        Some(ready) => Some(format!("{}: {}", ready.reason, ready.message)),
+        None => Some("the operator has not reported on it; is the operator running?".into()),
+    }
+}

@@ -1,0 +1,99 @@
+//! A report from the operator's claim API, which needs neither a kubeconfig nor a backend's URL.
+
+use clap::ValueHint::FilePath;
+
+use super::report::{self, Report};
+use crate::api::overview::Overview;
+use crate::cli::claim::variable;
+use crate::cli::cluster::object_name;
+use crate::client::{Remote, RemoteConfig};
+use crate::lock::{Error, Key, Result};
+
+#[derive(clap::Args)]
+pub struct ServerArgs {
+    /// Ask the operator at this URL
+    #[arg(long, value_name = "URL", env = "DLOCK_SERVER")]
+    server: Option<String>,
+    /// A ServiceAccount token with the audience "dlock"
+    #[arg(long, value_name = "FILE", env = "DLOCK_TOKEN_FILE", value_hint = FilePath)]
+    token_file: Option<String>,
+    /// The certificates to trust [default: the system's]
+    #[arg(long, value_name = "FILE", env = "DLOCK_CA_FILE", value_hint = FilePath)]
+    ca_file: Option<String>,
+}
+
+impl ServerArgs {
+    /// Whether the URL comes from the flag, and not from the variable.
+    pub fn is_typed(&self) -> bool {
+        let server = unless_blank(&self.server);
+        server.is_some() && server != variable("DLOCK_SERVER").as_deref()
+    }
+
+    /// None if no operator is named. It reads the files, and does not connect.
+    pub fn source(&self, namespace: Option<&str>) -> Result<Option<Source>> {
+        let Some(server) = unless_blank(&self.server) else { return Ok(None) };
+        let token_file = unless_blank(&self.token_file)
+            .ok_or_else(|| Error::Invalid("--server needs --token-file".into()))?;
+        let remote = Remote::new(RemoteConfig {
+            server: server.to_owned(),
+            token_file: token_file.into(),
+            ca_file: unless_blank(&self.ca_file).map(Into::into),
+        })?;
+        let namespace = namespace.map_or_else(|| remote.namespace(), |typed| Ok(typed.into()))?;
+        Ok(Some(Source { remote, namespace }))
+    }
+}
+
+fn unless_blank(value: &Option<String>) -> Option<&str> {
+    value.as_deref().map(str::trim).filter(|value| !value.is_empty())
+}
+
+pub struct Source {
+    remote: Remote,
+    namespace: String,
+}
+
+impl Source {
+    /// With no name, it shows the pod's own lock.
+    pub async fn gather(&self, typed: Option<&str>) -> anyhow::Result<Report> {
+        let own = variable("DLOCK_LOCK");
+        let typed = typed.or(own.as_deref()).ok_or_else(|| {
+            Error::Invalid("the operator shows one lock at a time: give its name or key".into())
+        })?;
+        let namespace = &self.namespace;
+        let overview = self.overview(namespace, object_name(typed).unwrap_or(typed)).await?;
+        let object = |name: &String| report::Object {
+            namespace: namespace.clone(),
+            name: name.clone(),
+            not_ready: None,
+        };
+        let key = overview.key.strip_prefix(&format!("{namespace}/")).unwrap_or(&overview.key);
+        let lock = report::Lock {
+            namespace: Some(namespace.clone()),
+            name: if let [only] = &overview.objects[..] { only.clone() } else { key.to_owned() },
+            key: Some(overview.key.clone()),
+            backend: overview.backend.clone(),
+            objects: overview.objects.iter().map(object).collect(),
+            ..report::Lock::default()
+        };
+        let mut report = Report::default();
+        report.locks = fill_in(lock, overview, &mut report);
+        Ok(report)
+    }
+
+    pub async fn overview(&self, namespace: &str, name: &str) -> Result<Overview> {
+        self.remote.overview(&Key::new(Some(namespace), name, None)?).await
+    }
+}
+
+/// `lock` with the claims and tags of `overview`. What that leaves out is noted in `report`.
+pub fn fill_in(lock: report::Lock, overview: Overview, report: &mut Report) -> Vec<report::Lock> {
+    let Overview { key, backend, records, truncated, paused, .. } = overview;
+    if truncated {
+        report.notes.push(format!("{key} has more tags; to see all, give --backend"));
+    }
+    if paused {
+        report.notes.push(format!("grants on {backend} are paused: it may have lost writes"));
+    }
+    lock.with_records(records, !truncated && !paused, &mut report.problems)
+}
