@@ -13,6 +13,7 @@ mod probes;
 mod processes;
 mod scene;
 mod sidecar;
+mod status;
 mod terminal;
 mod tree;
 mod waits;
