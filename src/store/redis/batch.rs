@@ -169,7 +169,8 @@ fn outcome(action: &Action, before: Version, answer: Value) -> Option<Result<Out
         Action::Append { .. } | Action::MoveBack(..) => version,
     };
     let id = EntryId { position, version, ..EntryId::default() };
-    Some(entries(ahead).map(|ahead| Outcome::Written(id, ahead)))
+    let was_read = matches!(action, Action::Append { ahead_after: Some(_), .. });
+    Some(entries(ahead).map(|ahead| Outcome::Written(id, was_read.then_some(ahead))))
 }
 
 fn entries(found: Vec<Value>) -> Result<Vec<Entry>> {
