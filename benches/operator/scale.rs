@@ -98,7 +98,7 @@ pub async fn elected(report: &mut Report) {
     let any =
         backend.inspect(&Key::new(Some(namespace.name()), "lock-0", None).unwrap()).await.unwrap();
     let heartbeat = any.claims[0].request.heartbeat.clone().unwrap().key;
-    let beat = async || backend.inspect(&heartbeat).await.unwrap().claims[0].beat;
+    let beat = async || backend.inspect(&heartbeat).await.unwrap().claims[0].renewed_at;
     let peak = |replica: &Replica| megabytes(replica.pid(), "VmHWM");
     let first_peak = peak(&first);
     first.kill();

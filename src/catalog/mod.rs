@@ -70,7 +70,8 @@ pub struct Platform {
 }
 
 /// Opens the backend that a `LockBackend` names.
-pub type Connect = Box<dyn Fn(Config) -> BoxFuture<'static, Result<Arc<dyn Backend>>> + Send + Sync>;
+pub type Connect =
+    Box<dyn Fn(Config) -> BoxFuture<'static, Result<Arc<dyn Backend>>> + Send + Sync>;
 
 /// The cluster that the operator serves.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -45,7 +45,8 @@ impl Agenda {
         match self.places.entry(key) {
             hash_map::Entry::Occupied(known) => *known.get(),
             hash_map::Entry::Vacant(new) => {
-                let entry = Entry { state: KeyState::new(new.key().clone()), timer: None, is_due: false };
+                let entry =
+                    Entry { state: KeyState::new(new.key().clone()), timer: None, is_due: false };
                 *new.insert(self.entries.insert(Box::new(entry)))
             }
         }

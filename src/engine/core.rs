@@ -36,11 +36,7 @@ pub struct Core {
 }
 
 impl Core {
-    pub fn start(
-        store: Arc<dyn Store>,
-        host: Arc<dyn Host>,
-        serves_cluster: bool,
-    ) -> Arc<Self> {
+    pub fn start(store: Arc<dyn Store>, host: Arc<dyn Host>, serves_cluster: bool) -> Arc<Self> {
         let shape = store.shape();
         let (senders, inboxes): (Vec<_>, Vec<_>) =
             (0..shape.lanes).map(|_| mpsc::unbounded_channel()).unzip();

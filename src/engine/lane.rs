@@ -118,7 +118,8 @@ impl Lane {
                 Command::Key(key, KeyCommand::Call(_)) => Some(key),
                 _ => None,
             });
-            let keys = steps.iter().map(|step| &step.key).chain(agenda.urgent_keys()).chain(held_up);
+            let keys =
+                steps.iter().map(|step| &step.key).chain(agenda.urgent_keys()).chain(held_up);
             let limit = keys.map(allowance).min().unwrap_or(USUAL_TRY);
             if limit <= allowed {
                 break None;
@@ -134,7 +135,8 @@ impl Lane {
         let (epoch, outcomes) = answer.map_or((None, Vec::new()), |a| (Some(a.epoch), a.outcomes));
         let missing = || Error::Unreachable("the store left a step unanswered".into());
         let missing = std::iter::repeat_with(|| Err(failure.clone().unwrap_or_else(missing)));
-        let (mut batch, mut keys) = (std::mem::take(&mut self.batch), std::mem::take(&mut self.keys));
+        let (mut batch, mut keys) =
+            (std::mem::take(&mut self.batch), std::mem::take(&mut self.keys));
         let outcomes = outcomes.into_iter().chain(missing);
         let mut steps = izip!(batch.steps.drain(..), batch.purposes.drain(..), outcomes);
         for (place, count) in keys.drain(..) {
@@ -194,7 +196,8 @@ fn accept(agenda: &mut Agenda, command: Command, moment: &Moment) {
             place
         }
         Command::Change(change) => {
-            let (Change::Written(key, ..) | Change::Removed(key, _) | Change::Touched(key)) = &change
+            let (Change::Written(key, ..) | Change::Removed(key, _) | Change::Touched(key)) =
+                &change
             else {
                 return agenda.make_all_due(|state| state.hear(&change, moment));
             };

@@ -34,9 +34,7 @@ use crate::host::Host;
 use crate::lock::{
     Error, Grant, HeartbeatRef, Key, Record, Request, Result, Standing, Ticket, Token,
 };
-use crate::store::{
-    Backend, Claims, Following, Health, Heartbeat, Listener, Pace, Store, Wait,
-};
+use crate::store::{Backend, Claims, Following, Health, Heartbeat, Listener, Pace, Store, Wait};
 
 const MAX_REASON_BYTES: usize = 256;
 const LONGEST_FLUSH: Duration = Duration::from_secs(1);

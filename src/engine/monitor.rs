@@ -33,8 +33,7 @@ impl Monitor {
         core.spawn(async move {
             stopped.run_until_cancelled(watching).await;
         });
-        let monitor =
-            Arc::new(Self { ended, _stop: stop.drop_guard() });
+        let monitor = Arc::new(Self { ended, _stop: stop.drop_guard() });
         monitors.retain(|_, monitor| monitor.strong_count() > 0);
         monitors.insert(heartbeat.clone(), Arc::downgrade(&monitor));
         monitor
@@ -48,11 +47,16 @@ impl Monitor {
 
 /// Following the key removes the heartbeat when it expires. Being gone is not enough, though: it
 /// may have been lost or deleted, so its last renewal must also be a lease in the past.
-async fn watch_until_ended(core: Arc<Core>, heartbeat: HeartbeatRef, ended: Arc<OnceLock<Instant>>) {
+async fn watch_until_ended(
+    core: Arc<Core>,
+    heartbeat: HeartbeatRef,
+    ended: Arc<OnceLock<Instant>>,
+) {
     let (beats, mut news) = watch::channel(None);
     let id = heartbeat.claim_id().to_owned();
     let listener = Arc::new(move |_: &_, record: Result<Arc<Record>>| {
-        beats.send_replace(record.ok().map(|record| record.find(&id).map(|claim| claim.renewed_at)));
+        beats
+            .send_replace(record.ok().map(|record| record.find(&id).map(|claim| claim.renewed_at)));
     });
     let pace = if core.shape.feed == Feed::None { Pace::Prompt } else { Pace::Relaxed };
     let _following = core.follow(&heartbeat.key, pace, listener);
@@ -95,8 +99,10 @@ pub async fn with_last_renewals(
         let Some(heartbeat) = record.claims[index].request.heartbeat.clone() else { continue };
         if !known.contains_key(&heartbeat) {
             let pulse = core.read(&heartbeat.key).await?;
-            known
-                .insert(heartbeat.clone(), pulse.find(heartbeat.claim_id()).map(|claim| claim.renewed_at));
+            known.insert(
+                heartbeat.clone(),
+                pulse.find(heartbeat.claim_id()).map(|claim| claim.renewed_at),
+            );
         }
         if let Some(renewed_at) = known[&heartbeat] {
             Arc::make_mut(&mut record).claims[index].renewed_at = renewed_at;

@@ -1,7 +1,6 @@
-//! Properties of the rules, over seeded random histories, and a few short stories.
+//! Properties of the rules and of the stored formats, over seeded random input.
 
-use std::collections::HashMap;
-use std::sync::Arc;
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use proptest::prelude::*;
@@ -21,166 +20,80 @@ fn seeded() -> Config {
     }
 }
 
-fn context(version: Version) -> Context<'static> {
-    let beat = Beat { writer: 1, count: version };
-    Context {
-        now: WallTime(version),
-        beat,
-        expired: &[],
-        vanished: None,
-        paused: false,
-        room: usize::MAX,
-    }
+/// A holder "a" whose grant this very write made, and a waiter "b", as the first release wrote them.
+const FORMAT_1: &str =
+    "010201610001610001000f0000010001010101010101010001620001620001000f0000010001010100ddf93c5f";
+
+fn bytes(hex: &str) -> Vec<u8> {
+    (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap()).collect()
 }
 
-/// A key in a store that numbers its writes.
-#[derive(Default)]
-struct Lock {
-    record: Record,
-    version: Version,
+fn stored(ending: Option<Ending>) -> StoredClaim {
+    let holding = Holding { token: 7, since: WallTime(1), ready: true, ending };
+    let request = Request::new("a", "a", LEASE).into();
+    Claim { request, renewed_at: WallTime(2), holding: Some(holding.into()) }.into()
 }
 
-impl Lock {
-    fn write(
-        &mut self,
-        ops: &[Op],
-        adjust: impl FnOnce(Context<'static>) -> Context<'static>,
-    ) -> Vec<Result<()>> {
-        self.version += 1;
-        let decision = decide(&self.record, ops, &adjust(context(self.version)));
-        self.store(decision)
-    }
-
-    fn store(&mut self, decision: Decision) -> Vec<Result<()>> {
-        self.record = match decision.record.claims.is_empty() {
-            true => Record::default(),
-            false => Record::decode(&decision.record.encode(), self.version).unwrap(),
-        };
-        decision.answers
-    }
-
-    fn apply(&mut self, op: Op) -> Result<()> {
-        self.write(&[op], |context| context).remove(0)
-    }
-}
-
-fn join(id: &str) -> Op {
-    Op::Join { request: Arc::new(Request::new(id, id, LEASE)), give_up: false }
-}
-
-fn ticket(id: &str) -> Ticket {
-    Request::new(id, id, LEASE).ticket
-}
-
-#[derive(Clone, Debug)]
-enum Action {
-    Join { shared: bool, permits: u32, priority: i32, give_up: bool },
-    Renew(usize),
-    Leave(usize),
-    Revoke(usize),
-}
-
-fn action() -> impl Strategy<Value = Action> {
-    prop_oneof![
-        4 => (prop::bool::weighted(0.3), 1..4u32, -1..2, prop::bool::weighted(0.2))
-            .prop_map(|(shared, permits, priority, give_up)| Action::Join { shared, permits, priority, give_up }),
-        2 => any::<usize>().prop_map(Action::Renew),
-        3 => any::<usize>().prop_map(Action::Leave),
-        1 => any::<usize>().prop_map(Action::Revoke),
-    ]
-}
-
-type Batch = (Vec<Action>, Vec<bool>, bool);
-
-fn history() -> impl Strategy<Value = Vec<Batch>> {
-    let expired = prop::collection::vec(prop::bool::weighted(0.1), 0..6);
-    prop::collection::vec(
-        (prop::collection::vec(action(), 0..4), expired, prop::bool::weighted(0.15)),
-        1..40,
-    )
+fn queue() -> impl Strategy<Value = Vec<Request>> {
+    let request = |(shared, permits)| Request {
+        mode: if shared { Mode::Shared } else { Mode::Exclusive },
+        permits,
+        ..Request::new("any", "any", LEASE)
+    };
+    prop::collection::vec((any::<bool>(), 1..4u32).prop_map(request), 1..9)
 }
 
 proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn every_history_keeps_the_promises(history in history()) {
-        let mut lock = Lock::default();
-        let (mut joined, mut highest) = (0usize, 0);
-        let mut tokens: HashMap<String, Token> = HashMap::new();
-        for (actions, expired, paused) in history {
-            let first_new = joined;
-            let ops: Vec<Op> = actions.into_iter().map(|action| {
-                let earlier = |index: usize| (index % joined.max(1)).to_string();
-                match action {
-                    Action::Join { shared, permits, priority, give_up } => {
-                        let id = joined.to_string();
-                        joined += 1;
-                        let mode = if shared { Mode::Shared } else { Mode::Exclusive };
-                        Op::Join { request: Arc::new(Request { mode, permits, priority, ..Request::new(&id, &id, LEASE) }), give_up }
-                    }
-                    Action::Renew(index) => {
-                        let token = tokens.get(&earlier(index)).copied().unwrap_or(1);
-                        Op::Renew { ticket: ticket(&earlier(index)), token, ready: true }
-                    }
-                    Action::Leave(index) => Op::Leave { ticket: ticket(&earlier(index)), keep_for: None },
-                    Action::Revoke(index) => Op::Revoke { holder: earlier(index), reason: String::new() },
-                }
-            }).collect();
-            let before = lock.record.clone();
-            lock.version += 1;
-            let decision = decide(&before, &ops, &Context { expired: &expired, paused, ..context(lock.version) });
-            let granted = decision.grants;
-            lock.store(decision);
-            let (holders, waiters) = (lock.record.holders(), lock.record.waiters());
-            let arrival = |claim: &Claim| claim.id().parse::<usize>().unwrap();
-
-            for holder in holders.iter().map(|claim| &claim.request) {
-                prop_assert!(holders.iter().all(|other| other.request.mode == holder.mode), "modes mix");
-                let unlimited = holder.mode == Mode::Shared && holder.permits == 1;
-                prop_assert!(unlimited || holders.len() <= holder.permits as usize, "too many holders");
-            }
-            let mut new_grants = 0;
-            for holder in holders {
-                let token = holder.token().unwrap();
-                match tokens.insert(holder.id().to_owned(), token) {
-                    Some(earlier) => prop_assert_eq!(earlier, token, "a token changed"),
-                    None => {
-                        new_grants += 1;
-                        prop_assert!(token > highest || holder.request.mode == Mode::Shared, "a token went back");
-                        let rank = |claim: &Claim| (-claim.request.priority, arrival(claim));
-                        prop_assert!(waiters.iter().all(|waiter| rank(holder) < rank(waiter)), "it jumped the queue");
-                        highest = highest.max(token);
-                    }
-                }
-            }
-            prop_assert_eq!(granted, new_grants > 0);
-            prop_assert!(!(paused && granted), "granted in a pause");
-            prop_assert!(paused || granted || !lock.record.can_grant(), "a waiter was forgotten");
-            prop_assert!(waiters.is_sorted_by_key(|claim| (-claim.request.priority, arrival(claim))));
-            for claim in &lock.record.claims {
-                prop_assert!(arrival(claim) >= first_new || before.find(claim.id()).is_some(), "a claim came back");
-            }
+    fn those_admitted_tolerate_each_other(queue in queue()) {
+        let holders = &queue[..admitted(&queue)];
+        prop_assert!(!holders.is_empty());
+        for holder in holders {
+            prop_assert!(holders.iter().all(|other| other.mode == holder.mode), "modes mix");
+            let unlimited = holder.mode == Mode::Shared && holder.permits == 1;
+            prop_assert!(unlimited || holders.len() <= holder.permits as usize, "too many holders");
         }
     }
 
     #[test]
-    fn a_damaged_record_is_never_read(index: prop::sample::Index, flip in 1..=255u8, cut: bool) {
-        let mut lock = Lock::default();
-        lock.write(&[join("a"), join("b")], |context| context);
-        let mut bytes = lock.record.encode();
-        let index = index.index(bytes.len());
-        if cut { bytes.truncate(index) } else { bytes[index] ^= flip }
-        prop_assert!(matches!(Record::decode(&bytes, 1), Err(Error::Corrupt(_))));
+    fn nobody_who_leaves_takes_a_grant_back(mut queue in queue(), leaving: prop::sample::Index) {
+        let (before, leaving) = (admitted(&queue), leaving.index(queue.len()));
+        queue.remove(leaving);
+        prop_assert!(admitted(&queue) >= before - usize::from(leaving < before));
     }
 
     #[test]
-    fn any_bytes_with_a_right_checksum_decode_or_are_refused(body in prop::collection::vec(0..6u8, 0..80)) {
-        let mut bytes = [&[1], &body[..]].concat();
-        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
-        match Record::decode(&bytes, 1) {
-            Ok(record) => prop_assert!(!record.claims.is_empty()),
-            Err(error) => prop_assert!(matches!(error, Error::Corrupt(_))),
+    fn those_in_the_way_are_enough_to_keep_a_waiter_out(queue in queue()) {
+        for index in admitted(&queue)..queue.len() {
+            let range = in_the_way(&queue[index], queue[..index].iter().rev());
+            let rest = &queue[index - range.end..index - range.start];
+            prop_assert!(admitted(rest.iter().chain([&queue[index]])) <= rest.len());
+        }
+    }
+
+    #[test]
+    fn sending_those_out_of_turn_back_makes_the_queue_fair(
+        ranks in prop::collection::vec((-1..2, 0..100u64), 0..9),
+        outdated in 0..3usize,
+    ) {
+        let rank = |(priority, arrival)| Rank { priority: Reverse(priority), arrival };
+        let ranks: Vec<_> = ranks.into_iter().map(rank).collect();
+        let late = out_of_turn(&ranks, outdated);
+        let stay: Vec<_> = (0..ranks.len()).filter(|index| !late.contains(index)).collect();
+        prop_assert!(stay.iter().all(|index| *index >= outdated));
+        prop_assert!(stay.iter().chain(&late).is_sorted_by_key(|index| ranks[*index]));
+        prop_assert!(late.is_empty() || outdated > 0 || !ranks.is_sorted());
+    }
+
+    #[test]
+    fn a_damaged_claim_is_never_read(index: prop::sample::Index, flip in 1..=255u8, cut: bool) {
+        for mut bytes in [stored(None).encode(), bytes(FORMAT_1)] {
+            let index = index.index(bytes.len());
+            if cut { bytes.truncate(index) } else { bytes[index] ^= flip }
+            prop_assert!(matches!(StoredClaim::decode(&bytes), Err(Error::Corrupt(_))));
+            prop_assert!(matches!(format1::decode(&bytes, 1), Err(Error::Corrupt(_))));
         }
     }
 
@@ -196,66 +109,24 @@ proptest! {
 
 #[test]
 fn format_1_stays_readable() {
-    let mut lock = Lock::default();
-    lock.write(&[join("a"), join("b")], |context| context);
-    let stored: String = lock.record.encode().iter().map(|byte| format!("{byte:02x}")).collect();
-    assert_eq!(
-        stored,
-        "010201610001610001000f0000010001010101010101010001620001620001000f0000010001010100ddf93c5f"
-    );
+    let claims = format1::decode(&bytes(FORMAT_1), 9).unwrap();
+    let read: Vec<_> = claims.iter().map(|claim| (&*claim.request, claim.token())).collect();
+    let [a, b] = ["a", "b"].map(|id| Request::new(id, id, LEASE));
+    assert_eq!(read, [(&a, Some(9)), (&b, None)]);
 }
 
 #[test]
-fn a_claim_expires_a_lease_after_its_beat_was_first_seen() {
-    let at = |seconds| Instant(Duration::from_secs(seconds));
-    let (mut lock, mut sightings) = (Lock::default(), Sightings::default());
-    lock.apply(join("a")).unwrap();
-    sightings.see(&lock.record, at(100));
-    lock.apply(join("b")).unwrap();
-    sightings.see(&lock.record, at(105));
-    let expiries = |lock: &Lock, sightings: &Sightings| -> Vec<_> {
-        sightings.expiries(&lock.record, at(110), WallTime(u64::MAX)).flatten().collect()
-    };
-    assert_eq!(expiries(&lock, &sightings), [at(115), at(120)]);
-    lock.apply(Op::Renew { ticket: ticket("a"), token: 1, ready: true }).unwrap();
-    sightings.see(&lock.record, at(110));
-    assert_eq!(expiries(&lock, &sightings), [at(125), at(120)]);
+fn format_2_stays_as_it_is() {
+    let hex: String = stored(None).encode().iter().map(|byte| format!("{byte:02x}")).collect();
+    assert_eq!(&hex[..hex.len() - 8], "0201610001610001000f00000001000201070101000000");
+    assert_eq!(StoredClaim::decode(&bytes(&hex)), Ok(stored(None)));
 }
 
 #[test]
-fn joining_again_with_a_shorter_lease_keeps_the_old_promise() {
-    let mut lock = Lock::default();
-    lock.apply(join("a")).unwrap();
-    lock.apply(Op::Join { request: Arc::new(Request::new("a", "a", MIN_LEASE)), give_up: false })
-        .unwrap();
-    assert_eq!(lock.record.claims[0].request.lease, LEASE);
-}
-
-#[test]
-fn a_record_deleted_by_hand_is_put_back_or_else_both_sides_stop() {
-    let mut lock = Lock::default();
-    lock.write(&[join("a"), join("b")], |context| context);
-    let honour = Context { vanished: Some(&lock.record), ..context(5) };
-
-    let restored = decide(&Record::default(), &[join("c")], &honour).record;
-    assert_eq!(restored.claims.iter().map(Claim::id).collect::<Vec<_>>(), ["a", "b", "c"]);
-    assert_eq!((restored.claims[0].token(), restored.claims[0].check_live()), (Some(1), Ok(())));
-
-    let mut raced = Lock::default();
-    raced.apply(join("c")).unwrap();
-    let stopped = decide(&raced.record, [], &honour).record;
-    assert_eq!(stopped.holders().len(), 2);
-    assert!(
-        stopped.claims.iter().all(|claim| matches!(claim.check_live(), Err(Error::Revoked(_))))
-    );
-}
-
-#[test]
-fn a_full_queue_refuses_newcomers_and_renews_the_rest() {
-    let mut lock = Lock::default();
-    lock.apply(join("a")).unwrap();
-    let answers = lock.write(&[join("b"), join("a")], |context| Context { room: 0, ..context });
-    assert!(matches!(answers[..], [Err(Error::Full(_)), Ok(())]));
+fn an_impossible_lease_is_damage() {
+    let mut claim = stored(None);
+    claim.claim.request = Request::new("a", "a", Duration::MAX).into();
+    assert!(matches!(StoredClaim::decode(&claim.encode()), Err(Error::Corrupt(_))));
 }
 
 #[test]
@@ -274,34 +145,20 @@ fn fuzzed_keys_keep_name_and_tag_apart() {
 }
 
 #[test]
-fn a_fuzzed_record_is_refused_or_can_be_used_and_read_back() {
-    let mut lock = Lock::default();
-    let heartbeat =
-        HeartbeatRef { key: Key::heartbeat("n", "o", LEASE), id: "h".into(), lease: LEASE };
-    lock.write(&[join("a"), join("b"), Op::Adopt { ticket: ticket("b"), heartbeat }], |context| {
-        context
-    });
-    let held = lock.record.encode();
-    lock.apply(Op::Leave { ticket: ticket("a"), keep_for: Some(LEASE) }).unwrap();
-    let kept = lock.record.encode();
-    Arc::make_mut(&mut lock.record.claims[1].request)
-        .details
-        .insert("a".into(), "b".repeat(100_000).into());
-    fuzz::checksummed(&[held.clone(), held, kept.clone(), kept, lock.record.encode()], |bytes| {
-        let record = match Record::decode(bytes, 1) {
-            Ok(record) => record,
+fn a_fuzzed_claim_is_refused_or_can_be_shown_and_read_back() {
+    let endings = [None, Some(Ending::KeptUntil(WallTime(3))), Some(Ending::Revoked("why".into()))];
+    let mut samples = endings.map(|ending| stored(ending).encode()).to_vec();
+    samples.push(bytes(FORMAT_1));
+    fuzz::checksummed(&samples, |bytes| {
+        let new = StoredClaim::decode(bytes).map(|stored| vec![stored.claim]);
+        let claims = match new.or_else(|_| format1::decode(bytes, 1)) {
+            Ok(claims) => claims,
             Err(error) => return assert!(matches!(error, Error::Corrupt(_))),
         };
-        assert!(!record.claims.is_empty(), "it was read as free");
-        assert_eq!(Record::decode(&record.encode(), 2).as_ref(), Ok(&record));
-        let (mut sightings, now) = (Sightings::default(), Instant::default());
-        sightings.see(&record, now);
-        assert_eq!(sightings.expiries(&record, now, WallTime(0)).count(), record.claims.len());
-        decide(
-            &record,
-            &[join("c"), Op::Leave { ticket: ticket("a"), keep_for: Some(LEASE) }],
-            &context(2),
-        );
-        fuzz::assert_safe_to_show(record.queue("b", LEASE, WallTime(0)));
+        assert!(!claims.is_empty(), "it was read as free");
+        for stored in claims.iter().cloned().map(StoredClaim::from) {
+            assert_eq!(StoredClaim::decode(&stored.encode()), Ok(stored));
+        }
+        fuzz::assert_safe_to_show(Record { claims }.queue("b", LEASE, WallTime(0)));
     });
 }

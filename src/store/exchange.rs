@@ -203,6 +203,16 @@ pub enum Outcome {
     Read(Vec<Entry>),
 }
 
+impl Outcome {
+    /// The outcome of an append, from a later read that ends with the new entry's position.
+    pub fn appended(id: EntryId, mut read: Vec<Entry>) -> Self {
+        let is_unchanged = read
+            .pop()
+            .is_some_and(|last| (last.id.position, last.id.version) == (id.position, id.version));
+        Self::Written(id, is_unchanged.then_some(read))
+    }
+}
+
 /// Which changes to a key a process waits for.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Interest {

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use dlock::Error;
 use dlock::lock::Key;
-use dlock::store::{self, Backend, BackendKind, Config, Outcome, RecordStore, Step, Write};
+use dlock::store::{
+    self, Action, Backend, BackendKind, Config, Content, Entry, Lifetime, Notify, Outcome, Read,
+    Step, Store, Value,
+};
 use futures::TryStreamExt;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use zookeeper_client as zk;
 
 use crate::site::{LONG, NOW, PATIENCE, Site, hold, names, release, request};
 use crate::support::{Cluster, eventually};
@@ -21,12 +22,11 @@ pub async fn unreadable_data_stops_its_key_alone(site: Site) {
 
     let (mut flipped, mut newer) = (good.clone(), good[..good.len() - 4].to_vec());
     flipped[good.len() / 2] ^= 1;
-    newer[0] = 2;
+    newer[0] = 3;
     newer.extend(crc32fast::hash(&newer).to_le_bytes());
     let cut = good[..good.len() / 2].to_vec();
     for (data, cause) in [(flipped, "damaged"), (cut, "damaged"), (newer, "newer dlock")] {
         raw.write(&data).await;
-        // On ZooKeeper, the process that made a node may delete it unread.
         let newcomer = site.process().await;
         refused(cause, async || newcomer.release(&key, &holder.ticket, None).await).await;
         for backend in [&newcomer, &backend] {
@@ -67,10 +67,7 @@ async fn listed(backend: &Arc<dyn Backend>, site: &Site) -> Vec<(Key, bool)> {
 }
 
 /// The stored bytes of one key's only claim.
-enum Raw {
-    Record(Arc<dyn RecordStore>, Key),
-    Node(zk::Client, String),
-}
+struct Raw(Arc<dyn Store>, Key);
 
 impl Raw {
     async fn open(site: &Site, key: &Key) -> Self {
@@ -82,54 +79,38 @@ impl Raw {
             BackendKind::Postgres => store::postgres::open(&config),
             BackendKind::MySql => store::mysql::open(&config),
             BackendKind::Redis => store::redis::open(&config),
-            BackendKind::ZooKeeper => return Self::node(&site.url, key).await,
+            BackendKind::ZooKeeper => store::zookeeper::open(&config),
         };
         let store = store.unwrap();
         store.report_to(Arc::new(drop));
-        Self::Record(store, key.clone())
+        Self(store, key.clone())
     }
 
-    async fn node(url: &str, key: &Key) -> Self {
-        const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
-        let connect = async || zk::Client::connect(url.trim_start_matches("zk://")).await;
-        let client = eventually("a plain session", PATIENCE, connect).await;
-        let parent = format!("/{}", utf8_percent_encode(key.as_stored(), ESCAPED));
-        let path = format!("{parent}/{}", client.list_children(&parent).await.unwrap()[0]);
-        Self::Node(client, path)
+    async fn entry(&self) -> Entry {
+        match self.take(Action::Read(Read::ALL)).await {
+            Outcome::Read(mut entries) if entries.len() == 1 => entries.remove(0),
+            other => panic!("{other:?}"),
+        }
     }
 
     async fn read(&self) -> Vec<u8> {
-        match self {
-            Self::Record(store, key) => match exchange(store, Step::Read(key.clone())).await {
-                Ok(Outcome::Current(Some(stored))) => stored.value.into(),
-                other => panic!("{other:?}"),
-            },
-            Self::Node(client, path) => client.get_data(path).await.unwrap().0,
+        match self.entry().await.content {
+            Ok(Content::Claim(bytes)) => bytes.into(),
+            other => panic!("{other:?}"),
         }
     }
 
     async fn write(&self, data: &[u8]) {
-        let (store, key) = match self {
-            Self::Record(store, key) => (store, key),
-            Self::Node(client, path) => {
-                client.set_data(path, data, None).await.unwrap();
-                return;
-            }
-        };
-        let (value, holder) = (Some(data.to_vec().into()), None);
-        let mut write =
-            Write { key: key.clone(), expected: None, value, grants: false, notify: true, holder };
-        while let Outcome::Current(found) =
-            exchange(store, Step::Write(write.clone())).await.unwrap()
-        {
-            write.expected = found.map(|stored| stored.version);
-        }
+        let (bytes, request) = (data.to_vec().into(), request("holder", LONG));
+        let value = Value { bytes, request, lifetime: Lifetime::Unchanged };
+        while self.take(Action::Update(self.entry().await.id, value.clone())).await
+            == Outcome::Missed
+        {}
     }
-}
 
-async fn exchange(store: &Arc<dyn RecordStore>, step: Step) -> dlock::Result<Outcome> {
-    let steps = [step];
-    eventually("the store's answer", PATIENCE, async || store.exchange(0, &steps).await)
-        .await
-        .remove(0)
+    async fn take(&self, action: Action) -> Outcome {
+        let steps = [Step { key: self.1.clone(), action, notify: Notify::Always }];
+        let exchange = async || self.0.exchange(0, &steps).await;
+        eventually("the store's answer", PATIENCE, exchange).await.outcomes.remove(0).unwrap()
+    }
 }

@@ -112,7 +112,7 @@ impl Process {
 
     pub async fn write(&self, action: Action) -> (EntryId, Vec<Entry>) {
         match self.step(action).await {
-            Ok(Outcome::Written(id, ahead)) => (id, ahead),
+            Ok(Outcome::Written(id, ahead)) => (id, ahead.unwrap_or_default()),
             other => panic!("{other:?}"),
         }
     }

@@ -93,7 +93,10 @@ fn check(queue: &mut Vec<Entry>, positions: &mut Vec<u64>, action: &Action, outc
         Action::Update(_, value) | Action::MoveBack(_, value) => (value, None),
     };
     let Outcome::Written(id, ahead) = outcome else { panic!("not written: {outcome:?}") };
-    assert_eq!(ahead, range(queue, ahead_after.unwrap_or(Read::END), Read::END));
+    assert_eq!(
+        ahead.unwrap_or_default(),
+        range(queue, ahead_after.unwrap_or(Read::END), Read::END)
+    );
     assert!(old.is_none_or(|old| old.id.version < id.version));
     if let Action::Update(old, _) = action {
         assert_eq!(id.position, old.position);
@@ -147,7 +150,7 @@ async fn a_full_batch_of_uncontended_cycles_takes_four_commands() {
     let joins: Vec<_> = names.iter().map(|name| append(name)).collect();
     let joined = store.exchange(0, &joins).await.unwrap().outcomes;
     let leave = |(name, outcome): (&String, _)| match outcome {
-        Ok(Outcome::Written(id, ahead)) if ahead.is_empty() => remove(name, &id),
+        Ok(Outcome::Written(id, Some(ahead))) if ahead.is_empty() => remove(name, &id),
         other => panic!("not first: {other:?}"),
     };
     let removals: Vec<_> = names.iter().zip(joined).map(leave).collect();

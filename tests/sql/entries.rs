@@ -55,14 +55,14 @@ pub async fn each_step_of_a_batch_has_its_own_outcome(kind: Kind) {
         queue.extend(old[3..].iter().map(|id| entry(id, "old")));
         queue.push(entry(&moved, "moved"));
         assert_eq!(outcomes[7..9], [&queue[..2], &queue[2..4]].map(|e| Outcome::Read(e.into())));
-        assert_eq!(outcomes[9], Outcome::Written(added.clone(), Vec::new()));
+        assert_eq!(outcomes[9], Outcome::Written(added.clone(), Some(Vec::new())));
         assert_eq!(outcomes[10], Outcome::Read(vec![entry(&added, "new")]));
         assert_eq!(process.entries(&a).await, queue);
 
         let ahead_after = Some(old[5].position);
         let last =
             process.step(step(&a, Action::Append { value: value("last"), ahead_after })).await;
-        assert_eq!(last, Outcome::Written(written(&last), queue[4..].into()));
+        assert_eq!(last, Outcome::Written(written(&last), Some(queue[4..].into())));
     }
     let hex: String = HOLDER.bytes().map(|byte| format!("{byte:02x}")).collect();
     let holder = match is_postgres(kind) {
@@ -93,7 +93,7 @@ pub async fn racing_batches_never_deadlock_and_positions_show_in_order(kind: Kin
             let outcomes = process.exchange(&steps.collect::<Vec<_>>()).await;
             let of_each_key = outcomes.chunks(outcomes.len() / keys.len());
             for ((&k, last), outcomes) in keys.iter().zip(&mut mine).zip(of_each_key) {
-                let Some(Outcome::Written(id, ahead)) = outcomes.last() else { panic!() };
+                let Some(Outcome::Written(id, Some(ahead))) = outcomes.last() else { panic!() };
                 assert!(outcomes.iter().all(|outcome| matches!(outcome, Outcome::Written(..))));
                 let ahead: BTreeSet<_> = ahead.iter().map(|entry| entry.id.position).collect();
                 joins[k].borrow_mut().push((id.position, ahead));

@@ -22,7 +22,7 @@ pub async fn first_uses_may_race(kind: Kind) {
     };
     let results = join_all((0..PROCESSES).map(first_use)).await;
     let ahead = |(outcome, _): &(Outcome, _)| match outcome {
-        Outcome::Written(_, ahead) => ahead.len() as u64,
+        Outcome::Written(_, Some(ahead)) => ahead.len() as u64,
         other => panic!("{other:?}"),
     };
     // Each joined with one write, over the connection that it also made the tables with.

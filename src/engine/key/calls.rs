@@ -133,7 +133,13 @@ impl KeyState {
         Ok(claim)
     }
 
-    fn leave(&self, index: usize, keep_for: Option<Duration>, wall: WallTime, confirmed: bool) -> Next {
+    fn leave(
+        &self,
+        index: usize,
+        keep_for: Option<Duration>,
+        wall: WallTime,
+        confirmed: bool,
+    ) -> Next {
         let entry = self.at(index);
         match (entry.claim().ending(), keep_for) {
             // A repeated release must not undo the first.
@@ -189,9 +195,8 @@ impl KeyState {
                 Err(error) => return call.op.fail(error),
             },
         };
-        let is_left = |index: &usize| {
-            !matches!(self.at(*index).claim().ending(), Some(Ending::Revoked(_)))
-        };
+        let is_left =
+            |index: &usize| !matches!(self.at(*index).claim().ending(), Some(Ending::Revoked(_)));
         let left: Vec<_> =
             positions.iter().filter_map(|at| self.queue.index_of(*at)).filter(is_left).collect();
         for &index in &left {

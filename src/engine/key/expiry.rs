@@ -41,7 +41,8 @@ impl KeyState {
             let is_due = entry.expiry(moment.now, moment.wall).is_some_and(|at| at <= moment.now);
             if is_due && (watches_all || !is_head) {
                 self.expired.push(entry.position());
-            } else if watches_all || entry.lives_by_heartbeat() || entry.claim().ending().is_some() {
+            } else if watches_all || entry.lives_by_heartbeat() || entry.claim().ending().is_some()
+            {
                 self.watch_expiry(index, moment);
             }
         }

@@ -124,7 +124,8 @@ impl KeyState {
         let ready = late.iter().take_while(|index| is_ready(self.at(**index))).count();
         // Once all were rewritten, each owner knows to look behind it before it takes the lock.
         let may_start = ready == late.len() || self.order.rewrites >= TRIES_TOGETHER * late.len();
-        let moves = if may_start { ready.min(plan.positions_left).min(plan.writes_left) } else { 0 };
+        let moves =
+            if may_start { ready.min(plan.positions_left).min(plan.writes_left) } else { 0 };
         for &index in &late[..moves] {
             self.rewrite(index, true, plan);
         }

@@ -85,7 +85,8 @@ impl KeyState {
                 match (after, ahead) {
                     (Some(after), Some(ahead)) => {
                         let read = Read { after, up_to: position - 1, fresh: false, ..Read::ALL };
-                        if let Err(error) = self.take_read(&read, ahead, Some(position), sent, moment)
+                        if let Err(error) =
+                            self.take_read(&read, ahead, Some(position), sent, moment)
                         {
                             self.fail(&error, moment);
                         }
@@ -190,7 +191,9 @@ impl KeyState {
                 }
                 match self.queue.find(&ticket.id) {
                     // A repeated join has left a second entry, which never held.
-                    Some(_) if keep_for.is_none() => self.call(Op::Leave { ticket, keep_for, reply }),
+                    Some(_) if keep_for.is_none() => {
+                        self.call(Op::Leave { ticket, keep_for, reply })
+                    }
                     _ => drop(reply.send(Ok(()))),
                 }
             }

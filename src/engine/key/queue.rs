@@ -219,7 +219,13 @@ impl KnownQueue {
 
     /// Makes `entries` the only ones after one position and up to another.
     /// `now` must be after they were received.
-    pub fn merge(&mut self, after: Token, up_to: Token, entries: Vec<Entry>, now: Instant) -> Merged {
+    pub fn merge(
+        &mut self,
+        after: Token,
+        up_to: Token,
+        entries: Vec<Entry>,
+        now: Instant,
+    ) -> Merged {
         let (mut merged, mut index) = (Merged::default(), self.index_from(after + 1));
         let last_read = entries.last().map_or(0, |entry| entry.id.position);
         let mut moved = HashSet::new();
@@ -243,7 +249,8 @@ impl KnownQueue {
                         known.replace(id, stored, false, now);
                     } else {
                         moved.extend(stored.arrival.filter(|_| after > 0));
-                        merged.may_be_out_of_turn |= self.insert(TrackedClaim::new(id, stored, now));
+                        merged.may_be_out_of_turn |=
+                            self.insert(TrackedClaim::new(id, stored, now));
                     }
                 }
             }
@@ -277,7 +284,9 @@ impl KnownQueue {
         let (admitted, mut ids) = (self.admitted(), HashSet::new());
         let (mut claims, mut waiters) = (Vec::with_capacity(self.claims.len()), Vec::new());
         for (index, entry) in self.claims.iter().enumerate() {
-            if self.claims.len() > 1 && !ids.insert(entry.claim().id()) && !entry.claim().is_foreign()
+            if self.claims.len() > 1
+                && !ids.insert(entry.claim().id())
+                && !entry.claim().is_foreign()
             {
                 continue;
             }

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
 use super::*;
-use crate::lock::{Beat, Context, Key, Op, decide};
+use crate::lock::{Holding, Key, admitted};
 use crate::operator::pods::{Container, Mark, Presence};
 use crate::operator::spec::Election;
 
@@ -121,28 +121,47 @@ impl Story {
         plan(&facts, &mut self.memory)
     }
 
-    fn write(&mut self, op: Option<Op>) {
-        let (now, beat) = (self.wall(), Beat::default());
-        let context =
-            Context { now, beat, expired: &[], vanished: None, paused: false, room: 1 << 20 };
-        self.record = decide(&self.record, &op, &context).record;
-        let version = self.next();
-        self.record.number_grants(version);
-        if self.record.can_grant() {
-            self.write(None);
+    /// Changes the claims, and grants those that are then admitted.
+    fn write(&mut self, change: impl FnOnce(&mut Vec<Claim>)) {
+        change(&mut self.record.claims);
+        let (since, claims) = (self.wall(), &self.record.claims);
+        for index in 0..admitted(claims.iter().map(|claim| &*claim.request)) {
+            let holding = Holding { token: self.next(), since, ready: true, ending: None };
+            self.record.claims[index].holding.get_or_insert(holding.into());
         }
+    }
+
+    fn join(&mut self, request: Arc<Request>) {
+        let renewed_at = self.wall();
+        self.write(|claims| match claims.iter_mut().find(|c| c.id() == request.ticket.id) {
+            Some(claim) => {
+                let hold_for = claim.request.hold_for.max(request.hold_for);
+                Arc::make_mut(&mut claim.request).hold_for = hold_for;
+            }
+            None => {
+                let is_ahead =
+                    |c: &Claim| c.holding.is_some() || c.request.priority >= request.priority;
+                let index = claims.partition_point(is_ahead);
+                claims.insert(index, Claim { request, renewed_at, holding: None });
+            }
+        });
     }
 
     pub fn make(&mut self, call: Call) {
         match call {
-            Call::Join(request) => self.write(Some(Op::Join { request, give_up: false })),
+            Call::Join(request) => self.join(request),
             Call::Vet(_, token) => {
                 let outcome =
                     if token < self.epoch_start { Vetting::Failed } else { Vetting::Passed };
                 self.memory.note_vetting(token, outcome);
             }
-            Call::Release(ticket) => self.write(Some(Op::Leave { ticket, keep_for: None })),
-            Call::Adopt(ticket, heartbeat) => self.write(Some(Op::Adopt { ticket, heartbeat })),
+            Call::Release(ticket) => self.write(|claims| claims.retain(|c| c.id() != ticket.id)),
+            Call::Adopt(ticket, heartbeat) => self.write(|claims| {
+                for claim in claims.iter_mut().filter(|claim| claim.id() == ticket.id) {
+                    let request = Arc::make_mut(&mut claim.request);
+                    (request.lease, request.heartbeat) = (heartbeat.lease, Some(heartbeat.clone()));
+                }
+            }),
             Call::Revoke(_) | Call::Find(_) => panic!("unexpected {call:?}"),
             Call::Mark(seen, marking) => {
                 let lock = self.spec.name.clone();

@@ -48,7 +48,7 @@ impl<'a> KeySteps<'a> {
 
     async fn try_action(&mut self, action: &Action) -> Result<Outcome> {
         let written =
-            |id: Option<EntryId>| id.map_or(Outcome::Missed, |id| Outcome::Written(id, vec![]));
+            |id: Option<EntryId>| id.map_or(Outcome::Missed, |id| Outcome::Written(id, None));
         match action {
             Action::Append { value, ahead_after } => self.append(value, *ahead_after).await,
             Action::Update(id, value) => {
@@ -133,9 +133,7 @@ impl<'a> KeySteps<'a> {
             self.empty(&self.place.name, Some(version)).await
         };
         let (snapshot, is_kept) = futures::try_join!(self.snapshot(&read), keep_main)?;
-        let mut ahead = self.entries(snapshot, &read, !is_kept).await?;
-        ahead.retain(|entry| entry.id.position < id.position);
-        Ok(Outcome::Written(id, ahead))
+        Ok(Outcome::appended(id, self.entries(snapshot, &read, !is_kept).await?))
     }
 
     /// The main Lease in format 2, as it was lately.

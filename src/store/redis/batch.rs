@@ -169,7 +169,7 @@ fn outcome(action: &Action, before: Version, answer: Value) -> Option<Result<Out
         Action::Append { .. } | Action::MoveBack(..) => version,
     };
     let id = EntryId { position, version, ..EntryId::default() };
-    Some(entries(ahead).map(|ahead| Outcome::Written(id, ahead)))
+    Some(entries(ahead).map(|ahead| Outcome::Written(id, Some(ahead))))
 }
 
 fn entries(found: Vec<Value>) -> Result<Vec<Entry>> {

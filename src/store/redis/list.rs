@@ -65,7 +65,7 @@ pub fn list(shared: Arc<Shared>, prefix: &str) -> BoxStream<'static, Result<Queu
         }
         Ok::<_, Error>(stream::try_unfold((scan, connection), |(mut scan, mut connection)| async {
             let Some(page) = scan.next_page(&mut connection).await? else { return Ok(None) };
-            Ok(Some((read_queues(&mut connection, page).await?, (scan, connection))))
+            Ok::<_, Error>(Some((read_queues(&mut connection, page).await?, (scan, connection))))
         }))
     };
     let queues = |page: Vec<Queue>| stream::iter(page.into_iter().map(Ok));

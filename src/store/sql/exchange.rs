@@ -207,9 +207,9 @@ impl<'a> Batch<'a> {
         }
         let id = EntryId { position, version, ..EntryId::default() };
         match ahead_of(step) {
-            Some(range) => Progress::ToRead(Range { up_to: position - 1, ..range }, Some(id)),
+            Some(range) => Progress::ToRead(Range { up_to: position, ..range }, Some(id)),
             None if removes => Progress::Done(Ok(Outcome::Removed)),
-            None => Progress::Done(Ok(Outcome::Written(id, Vec::new()))),
+            None => Progress::Done(Ok(Outcome::Written(id, None))),
         }
     }
 
@@ -234,7 +234,7 @@ impl<'a> Batch<'a> {
                         .map(|(_, entry)| entry.clone())
                         .collect();
                     Progress::Done(Ok(match appended.take() {
-                        Some(id) => Outcome::Written(id, found),
+                        Some(id) => Outcome::appended(id, found),
                         None => Outcome::Read(found),
                     }))
                 }

@@ -58,10 +58,14 @@ impl Session {
         }
 
         // The appends of a key need only what is ahead of the last of them.
-        let mut reads = reads;
+        let (mut alone, mut reads) = (vec![false; reads.len()], reads);
         for (write, read) in writes.iter().zip(&read_of_step) {
             if let (Some(Ok(Outcome::Written(id, _))), Some(read)) = (&write.outcome, read) {
-                reads[*read].1.up_to = id.position - 1;
+                // A node that is alone has been so since it was made, and need not be read back.
+                let is_alone =
+                    matches!(&begun[*read], Some(Ok(seen)) if seen.lists_only(id.position));
+                reads[*read].1.up_to = id.position - u64::from(is_alone);
+                alone[*read] = is_alone;
             }
         }
         let finishing: Vec<_> = (reads.into_iter().zip(begun.into_iter().flatten()))
@@ -84,12 +88,15 @@ impl Session {
                 (Some(Ok(Outcome::Written(id, _))), Action::Append { ahead_after, .. }) => {
                     let name = Handle::of(&id).map_or("", |handle| handle.name);
                     let ahead = (self.check_sequence(queue, name))
-                        .and_then(|()| entries(ahead_after.unwrap_or(0), id.position));
+                        .and_then(|()| entries(ahead_after.unwrap_or(0), id.position + 1));
                     // Nobody would be left to remove the node of an append that is refused.
                     if ahead.as_ref().is_err_and(|error| !matches!(error, Error::Unreachable(_))) {
                         let _ = self.client.delete(&queue.path(name), None).await;
                     }
-                    ahead.map(|ahead| Outcome::Written(id, ahead))
+                    ahead.map(|ahead| match read.is_some_and(|read| alone[read]) {
+                        true => Outcome::Written(id, Some(ahead)),
+                        false => Outcome::appended(id, ahead),
+                    })
                 }
                 (Some(outcome), _) => outcome,
                 (None, _) => entries(0, Read::END + 1).map(Outcome::Read),

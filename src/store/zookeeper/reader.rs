@@ -171,6 +171,11 @@ impl Session {
 }
 
 impl Fetched {
+    /// Whether the only child was made at this position, and none has come or gone since.
+    pub fn lists_only(&self, position: Token) -> bool {
+        self.listed_up_to == position && self.listing.as_ref().is_some_and(|names| names.len() == 1)
+    }
+
     /// Drops the nodes that were gone before these were read, and follows those that were renamed.
     fn drop_gone(&self, index: &mut Index, wanted: &mut Wanted) {
         if let Some(parent) = &self.parent {

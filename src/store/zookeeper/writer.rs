@@ -237,7 +237,7 @@ impl Session {
         let version = self.origin.token(zxid.unwrap_or_default())?;
         let position = if let Action::Update(id, _) = write.action { id.position } else { version };
         index.insert(position, handle.name);
-        Ok(Outcome::Written(handle.id(position, version), Vec::new()))
+        Ok(Outcome::Written(handle.id(position, version), None))
     }
 
     /// Finishes for a client of format 1 that was sending waiters to the back. No place further

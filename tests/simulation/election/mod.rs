@@ -224,7 +224,10 @@ impl Cluster {
             machine
         };
         let locks = [(WEB, self.permits), (DEPLOY, 1)].into_iter();
-        locks.filter(|(key, _)| self.weather != Weather::Everything || *key == DEPLOY).map(start).collect()
+        locks
+            .filter(|(key, _)| self.weather != Weather::Everything || *key == DEPLOY)
+            .map(start)
+            .collect()
     }
 
     /// Records a broken promise of progress unless `event` comes in time.
