@@ -21,7 +21,7 @@ lint: ## Check formatting, and lint the Rust, shell and Python
 test: ## Run every test against real servers
 	scripts/tools test
 	scripts/mutations.py --check
-	scripts/with-services cargo test --locked --no-fail-fast
+	DLOCK_RELEASED=$$(scripts/build-released) scripts/with-services cargo test --locked --no-fail-fast
 
 .PHONY: mutations
 mutations: ## Remove safeguards in turn, in a copy, and expect the history checker to notice

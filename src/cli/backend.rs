@@ -56,7 +56,17 @@ impl BackendArgs {
 
     /// None if no backend is named.
     pub async fn connect(&self, kubeconfig: &Kubeconfig) -> Result<Option<Direct>> {
+        self.open(kubeconfig, true).await
+    }
+
+    /// Like `connect`, for a command that only reads, and so must not upgrade the storage.
+    pub async fn connect_to_read(&self, kubeconfig: &Kubeconfig) -> Result<Option<Direct>> {
+        self.open(kubeconfig, false).await
+    }
+
+    async fn open(&self, kubeconfig: &Kubeconfig, upgrades: bool) -> Result<Option<Direct>> {
         let Some(config) = self.config()? else { return Ok(None) };
+        let config = Config { upgrades, ..config };
         let default_namespace = namespace_variable()?;
         Ok(Some(if config.url.kind() == BackendKind::Kubernetes {
             let cluster = kubeconfig.load().await?;
@@ -83,7 +93,8 @@ pub fn namespace_variable() -> Result<Option<String>> {
     namespace.transpose().map_err(|fault| Error::Invalid(format!("DLOCK_NAMESPACE: {fault}")))
 }
 
-/// The Kubernetes backend of this cluster.
+/// The Kubernetes backend of this cluster, for reading.
 pub fn leases(cluster: kube::Config) -> Result<Arc<dyn Backend>> {
-    engine::connect_to_cluster(&Config::new("kubernetes".parse()?), cluster)
+    let config = Config { upgrades: false, ..Config::new("kubernetes".parse()?) };
+    engine::connect_to_cluster(&config, cluster)
 }

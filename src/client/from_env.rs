@@ -6,13 +6,20 @@ use super::{Remote, RemoteConfig};
 use crate::lock::{Error, Result};
 
 impl Client {
-    /// A client for the backend in `DLOCK_BACKEND`, or else for the operator in `DLOCK_SERVER`,
+    /// A client for the backend in `DLOCK_BACKEND`, in `DLOCK_NAMESPACE` if that is set. Without a
+    /// backend it is for the operator in `DLOCK_SERVER`,
     /// with `DLOCK_TOKEN_FILE` and `DLOCK_CA_FILE`. The webhook sets those three.
     ///
     /// Its keys are those of `dlock run` with the same variables.
     pub async fn from_env() -> Result<Self> {
         let mut client = match variable("DLOCK_BACKEND") {
-            Some(url) => Self::connect(&url).await?,
+            Some(url) => {
+                let client = Self::connect(&url).await?;
+                match variable("DLOCK_NAMESPACE") {
+                    Some(namespace) => client.in_namespace(&namespace.to_ascii_lowercase()),
+                    None => client,
+                }
+            }
             None => Self::remote_from_env()?,
         };
         if let Some(pod) = variable("DLOCK_POD_NAME") {

@@ -62,7 +62,7 @@ impl Args {
             if self.server.is_typed() {
                 return self.show_from_operator().await;
             }
-            let Some(direct) = self.backend.connect(&self.cluster.kubeconfig).await? else {
+            let Some(direct) = self.backend.connect_to_read(&self.cluster.kubeconfig).await? else {
                 return self.show_from_cluster().await;
             };
             let namespace = direct.namespace(self.cluster.namespace.as_deref());
