@@ -5,7 +5,7 @@ use std::cell::Cell;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
 use super::*;
-use crate::lock::{Beat, Context, Key, Op, decide};
+use crate::lock::{Holding, Key, admitted};
 use crate::operator::pods::{Container, Mark, Presence};
 use crate::operator::spec::Election;
 
@@ -17,6 +17,9 @@ pub struct Story {
     pub acquired_at: Option<WallTime>,
     pub owns_name: bool,
     pub record: Record,
+    pub is_read: bool,
+    pub backend_is_gone: bool,
+    pub closing: Option<Cause>,
     pub liveness: Liveness,
     pub pods: Pods,
     pub memory: Memory,
@@ -51,6 +54,9 @@ impl Story {
             acquired_at: None,
             owns_name: true,
             record: Record::default(),
+            is_read: true,
+            backend_is_gone: false,
+            closing: None,
             liveness: heartbeat("first"),
             pods: Pods::default(),
             memory: Memory::default(),
@@ -105,9 +111,10 @@ impl Story {
             spec: &self.spec,
             shown: &self.shown,
             acquired_at: self.acquired_at,
-            record: Some(&self.record),
+            record: self.is_read.then_some(&self.record),
+            backend_is_gone: self.backend_is_gone,
             liveness: self.liveness.clone(),
-            closing: None,
+            closing: self.closing,
             owns_name: self.owns_name,
             may_join: true,
             may_forget: true,
@@ -121,28 +128,47 @@ impl Story {
         plan(&facts, &mut self.memory)
     }
 
-    fn write(&mut self, op: Option<Op>) {
-        let (now, beat) = (self.wall(), Beat::default());
-        let context =
-            Context { now, beat, expired: &[], vanished: None, paused: false, room: 1 << 20 };
-        self.record = decide(&self.record, &op, &context).record;
-        let version = self.next();
-        self.record.number_grants(version);
-        if self.record.can_grant() {
-            self.write(None);
+    /// Changes the claims, and grants those that are then admitted.
+    fn write(&mut self, change: impl FnOnce(&mut Vec<Claim>)) {
+        change(&mut self.record.claims);
+        let (since, claims) = (self.wall(), &self.record.claims);
+        for index in 0..admitted(claims.iter().map(|claim| &*claim.request)) {
+            let holding = Holding { token: self.next(), since, ready: true, ending: None };
+            self.record.claims[index].holding.get_or_insert(holding.into());
         }
+    }
+
+    fn join(&mut self, request: Arc<Request>) {
+        let renewed_at = self.wall();
+        self.write(|claims| match claims.iter_mut().find(|c| c.id() == request.ticket.id) {
+            Some(claim) => {
+                let hold_for = claim.request.hold_for.max(request.hold_for);
+                Arc::make_mut(&mut claim.request).hold_for = hold_for;
+            }
+            None => {
+                let is_ahead =
+                    |c: &Claim| c.holding.is_some() || c.request.priority >= request.priority;
+                let index = claims.partition_point(is_ahead);
+                claims.insert(index, Claim { request, renewed_at, holding: None });
+            }
+        });
     }
 
     pub fn make(&mut self, call: Call) {
         match call {
-            Call::Join(request) => self.write(Some(Op::Join { request, give_up: false })),
+            Call::Join(request) => self.join(request),
             Call::Vet(_, token) => {
                 let outcome =
                     if token < self.epoch_start { Vetting::Failed } else { Vetting::Passed };
                 self.memory.note_vetting(token, outcome);
             }
-            Call::Release(ticket) => self.write(Some(Op::Leave { ticket, keep_for: None })),
-            Call::Adopt(ticket, heartbeat) => self.write(Some(Op::Adopt { ticket, heartbeat })),
+            Call::Release(ticket) => self.write(|claims| claims.retain(|c| c.id() != ticket.id)),
+            Call::Adopt(ticket, heartbeat) => self.write(|claims| {
+                for claim in claims.iter_mut().filter(|claim| claim.id() == ticket.id) {
+                    let request = Arc::make_mut(&mut claim.request);
+                    (request.lease, request.heartbeat) = (heartbeat.lease, Some(heartbeat.clone()));
+                }
+            }),
             Call::Revoke(_) | Call::Find(_) => panic!("unexpected {call:?}"),
             Call::Mark(seen, marking) => {
                 let lock = self.spec.name.clone();
