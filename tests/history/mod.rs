@@ -16,12 +16,24 @@ pub struct Attempt {
     pub asked: Duration,
     /// A time by which it was in the queue.
     pub queued: Option<Duration>,
+    /// It must be in the queue by this time, if it is calm.
+    pub must_join_by: Option<Duration>,
+    /// It must be ahead of every waiter with a lower priority by this time, if it is calm.
+    pub must_lead_by: Option<Duration>,
+    /// It gave up without the lock, and not before this time.
+    pub gave_up: Option<Duration>,
     /// It would wait for ever, and its process lived.
     pub must_succeed: bool,
     /// No fault touched it, so it has no excuse for losing its place or its lock.
     pub calm: bool,
+    /// Faults may have touched those ahead of it, so the lock may stand idle before its turn.
+    pub behind_faults: bool,
+    /// Another program made it, which has no place in the queue and no token.
+    pub foreign: bool,
     /// It was told that it had lost the lock.
     pub lost: bool,
+    /// It was told that it held the lock after its grant had ended.
+    pub came_back: bool,
     pub work: Option<Work>,
 }
 
@@ -40,6 +52,7 @@ pub enum Promise {
     Fairness,
     Ownership,
     Progress,
+    Stability,
 }
 
 #[derive(Debug)]
@@ -66,13 +79,27 @@ pub fn check(history: &[Attempt], longest_idle: Duration) -> Result<(), Violatio
     for grants in by_key.values_mut() {
         grants.sort_by_key(|(_, work)| (work.first_write, work.last_write, work.token));
         exclusion(grants)?;
+    }
+    let mut own = by_key.clone();
+    for grants in own.values_mut() {
+        grants.retain(|(attempt, _)| !attempt.foreign);
         fencing(grants)?;
-        fairness(grants)?;
-        prompt_handover(grants, longest_idle)?;
     }
     for attempt in history {
-        keep(Promise::Ownership, !(attempt.calm && attempt.lost), [attempt])?;
+        keep(Promise::Ownership, !attempt.came_back, [attempt])?;
+        keep(Promise::Stability, !(attempt.calm && attempt.lost), [attempt])?;
+    }
+    for attempt in history.iter().filter(|attempt| attempt.calm) {
+        let joined_by = |limit| attempt.queued.is_some_and(|queued| queued <= limit);
+        keep(Promise::Fairness, attempt.must_join_by.is_none_or(joined_by), [attempt])?;
+        order_of_arrival(attempt, &own[&*attempt.key])?;
+        order_of_priority(attempt, &own[&*attempt.key])?;
+    }
+    for attempt in history {
         keep(Promise::Progress, attempt.work.is_some() || !attempt.must_succeed, [attempt])?;
+    }
+    for grants in by_key.values() {
+        prompt_handover(grants, longest_idle)?;
     }
     Ok(())
 }
@@ -127,30 +154,56 @@ fn fencing(grants: &[Granted]) -> Result<(), Violation> {
     Ok(())
 }
 
-fn fairness(grants: &[Granted]) -> Result<(), Violation> {
-    let calm: Vec<_> = grants.iter().filter(|(attempt, _)| attempt.calm).collect();
-    for (first, first_work) in &calm {
-        for (later, later_work) in &calm {
-            let came_later = first.queued.is_some_and(|queued| queued < later.asked);
-            let overtook = match first.permits {
-                1 => {
-                    later_work.last_write < first_work.first_write
-                        && !(first.shared && later.shared)
-                }
-                _ => later_work.token < first_work.token,
-            };
-            let unfair = came_later && later.priority <= first.priority && overtook;
-            keep(Promise::Fairness, !unfair, [*first, *later])?;
-        }
+/// Nobody who asked after `waiter` had joined is served before it, except by a higher priority.
+/// That also binds those whom faults touched.
+fn order_of_arrival(waiter: &Attempt, grants: &[Granted]) -> Result<(), Violation> {
+    let Some(queued) = waiter.queued else { return Ok(()) };
+    let since = &grants[grants.partition_point(|(_, work)| work.first_write <= queued)..];
+    // The holders of a semaphore may start work in another order than they were granted.
+    let is_semaphore = waiter.permits > 1;
+    let suspects = if is_semaphore { since } else { while_waiting(waiter, since) };
+    for &(later, work) in suspects {
+        let overtook = match is_semaphore {
+            true => waiter.work.is_some_and(|own| work.token < own.token),
+            false => conflict(waiter, later),
+        };
+        let unfair = queued < later.asked && later.priority <= waiter.priority && overtook;
+        keep(Promise::Fairness, !unfair, [waiter, later])?;
     }
     Ok(())
+}
+
+/// Nobody with a lower priority who still had to wait is served before `waiter`.
+fn order_of_priority(waiter: &Attempt, grants: &[Granted]) -> Result<(), Violation> {
+    let Some(leads) = waiter.must_lead_by.filter(|_| waiter.permits == 1) else { return Ok(()) };
+    let mut at_work: Vec<&Attempt> = Vec::new();
+    for &(other, work) in while_waiting(waiter, grants) {
+        // Only a holder that it cannot hold beside shows that `other` was not granted earlier.
+        let had_to_wait = at_work.iter().any(|holder| conflict(holder, other));
+        let unfair = had_to_wait && other.priority < waiter.priority && conflict(waiter, other);
+        keep(Promise::Fairness, !unfair, [waiter, other])?;
+        at_work.extend((work.last_write > leads).then_some(other));
+    }
+    Ok(())
+}
+
+/// The grants whose work began before the end of the waiter's wait.
+fn while_waiting<'a>(waiter: &Attempt, grants: &'a [Granted<'a>]) -> &'a [Granted<'a>] {
+    let end = waiter.work.map(|work| work.first_write).or(waiter.gave_up).unwrap_or_default();
+    &grants[..grants.partition_point(|(_, work)| work.first_write < end)]
+}
+
+/// Whether they cannot hold a lock of one permit together.
+fn conflict(one: &Attempt, other: &Attempt) -> bool {
+    !(one.shared && other.shared)
 }
 
 fn prompt_handover(grants: &[Granted], longest_idle: Duration) -> Result<(), Violation> {
     let mut busy_until = Duration::ZERO;
     for &(attempt, work) in grants {
         let idle = work.first_write.saturating_sub(busy_until.max(attempt.asked));
-        keep(Promise::Progress, !attempt.calm || idle <= longest_idle, [attempt])?;
+        let is_owed = attempt.calm && !attempt.behind_faults;
+        keep(Promise::Progress, !is_owed || idle <= longest_idle, [attempt])?;
         busy_until = busy_until.max(work.last_write);
     }
     Ok(())

@@ -20,11 +20,43 @@ fn each_broken_promise_is_named() {
         (Attempt { shared: true, ..attempt(2, 6, 3, 6) }, Some(Promise::Exclusion)),
         (attempt(3, 5, 5, 6), Some(Promise::Fencing)),
         (attempt(0, 6, 5, 6), Some(Promise::Fairness)),
-        (Attempt { lost: true, ..attempt(3, 6, 5, 6) }, Some(Promise::Ownership)),
+        (Attempt { lost: true, ..attempt(3, 6, 5, 6) }, Some(Promise::Stability)),
+        (Attempt { lost: true, calm: false, ..attempt(3, 6, 5, 6) }, None),
+        (Attempt { came_back: true, ..attempt(3, 6, 5, 6) }, Some(Promise::Ownership)),
+        (Attempt { foreign: true, ..attempt(3, 0, 5, 6) }, None),
+        (Attempt { foreign: true, ..attempt(2, 0, 3, 6) }, Some(Promise::Exclusion)),
+        (Attempt { behind_faults: true, ..attempt(3, 6, 9, 10) }, None),
         (attempt(3, 6, 9, 10), Some(Promise::Progress)),
         (Attempt { must_succeed: true, ..Attempt::default() }, Some(Promise::Progress)),
     ] {
         let verdict = check(&[first.clone(), second], Duration::from_secs(3));
         assert_eq!(verdict.err().map(|violation| violation.promise), broken);
+    }
+}
+
+#[test]
+fn a_waiter_that_is_passed_over_is_noticed() {
+    let at = |seconds| Some(Duration::from_secs(seconds));
+    // The second asks while the first holds. A fault is no excuse for what it does to others.
+    let holders = [attempt(0, 5, 1, 6), Attempt { calm: false, ..attempt(3, 6, 7, 8) }];
+    let gives_up = |time| Attempt { gave_up: at(time), work: None, ..attempt(2, 0, 0, 0) };
+    let urgent = |time| Attempt { priority: 1, must_lead_by: at(time), ..attempt(4, 7, 9, 10) };
+    let joins = |queued| Attempt { queued, must_join_by: at(5), ..attempt(4, 7, 9, 10) };
+    for (waiter, is_passed_over) in [
+        (attempt(4, 7, 9, 10), false),
+        (attempt(2, 7, 9, 10), true),
+        (Attempt { calm: false, ..attempt(2, 7, 9, 10) }, false),
+        (Attempt { priority: -1, ..attempt(2, 7, 9, 10) }, false),
+        (gives_up(6), false),
+        (gives_up(9), true),
+        (urgent(5), true),
+        (urgent(6), false),
+        (joins(at(5)), false),
+        (joins(at(6)), true),
+        (joins(None), true),
+    ] {
+        let verdict = check(&[&holders[..], std::slice::from_ref(&waiter)].concat(), Duration::MAX);
+        let broken = verdict.err().map(|violation| violation.promise);
+        assert_eq!(broken, is_passed_over.then_some(Promise::Fairness), "{waiter:?}");
     }
 }

@@ -1,5 +1,6 @@
 //! Simulated machines: each has its own clocks, and can be frozen, cut off or killed.
 
+use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,7 +8,7 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use dlock::host::Host;
-use dlock::lock::{Instant, WallTime};
+use dlock::lock::{Instant, Request, WallTime};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use rand::rngs::SmallRng;
@@ -15,11 +16,16 @@ use rand::{RngExt, SeedableRng};
 
 use crate::network::{Outage, PATHS, Path};
 
+/// The detail in which a claim gives its attempt's number in the log.
+pub const ATTEMPT: &str = "attempt";
+
 /// True time and chance, which all machines share.
 pub struct World {
     start: tokio::time::Instant,
     chance: Mutex<SmallRng>,
     story: Mutex<Vec<String>>,
+    /// When the database first took each attempt's claim.
+    joins: Mutex<BTreeMap<usize, Duration>>,
     /// Whether faults still strike.
     pub stormy: Mutex<bool>,
     /// Where messages are lost, repeated and held up meanwhile.
@@ -34,6 +40,7 @@ impl World {
             start,
             chance,
             story: Mutex::default(),
+            joins: Mutex::default(),
             stormy: true.into(),
             lossy: PATHS.into(),
         })
@@ -47,6 +54,16 @@ impl World {
 
     pub fn story(&self) -> Vec<String> {
         self.story.lock().clone()
+    }
+
+    pub fn note_join(&self, request: &Request) {
+        if let Some(attempt) = request.detail(ATTEMPT) {
+            self.joins.lock().entry(attempt.parse().unwrap()).or_insert(self.now());
+        }
+    }
+
+    pub fn joined_at(&self, attempt: usize) -> Option<Duration> {
+        self.joins.lock().get(&attempt).copied()
     }
 
     pub fn is_stormy(&self) -> bool {
@@ -83,7 +100,17 @@ pub struct Machine {
     pub world: Arc<World>,
     boot: Duration,
     rate: f64,
+    pub place: Place,
     pub state: Arc<Mutex<State>>,
+}
+
+/// Where a machine stands.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Place {
+    /// The round trip to any server. Without one, each message takes a few milliseconds.
+    pub distance: Option<Duration>,
+    /// No message of its own is lost or held up, and no fault strikes it but death.
+    pub spared: bool,
 }
 
 #[derive(Default)]
@@ -97,6 +124,10 @@ pub struct State {
 
 impl Machine {
     pub fn new(world: &Arc<World>) -> Arc<Self> {
+        Self::at(world, Place::default())
+    }
+
+    pub fn at(world: &Arc<World>, place: Place) -> Arc<Self> {
         let state =
             State { wall_offset_ms: 1_800_000_000_000 + world.pick(0..200), ..State::default() };
         Arc::new(Self {
@@ -104,6 +135,7 @@ impl Machine {
             boot: Duration::from_secs(world.pick(100..100_000)),
             // Any two clocks are within the 2% that dlock allows for.
             rate: 0.991 + world.pick(0..19) as f64 / 1000.0,
+            place,
             state: Arc::new(state.into()),
         })
     }

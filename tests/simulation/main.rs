@@ -1,14 +1,17 @@
 //! The real engine, client and reconciler in virtual time, under seeded faults. A seed replays
 //! exactly.
 //!
-//! `DLOCK_SEEDS=FROM..TO` chooses the seeds.
+//! `DLOCK_SEEDS=FROM..TO` chooses the seeds. With `DLOCK_PROMISE=NAME`, only that promise counts.
 
 #[path = "../history/mod.rs"]
 mod history;
 
 mod checker;
 mod claims;
+mod crowd;
+mod distance;
 mod election;
+mod foreign;
 mod machine;
 mod network;
 mod store;
@@ -24,9 +27,14 @@ use parking_lot::Mutex;
 use tracing::subscriber::DefaultGuard;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::time::FormatTime;
+use workers::Log;
 
 /// One seed in this many runs the operator, which costs several times as much as programs alone.
 const ELECTION_EVERY: u64 = 8;
+/// The other costly workloads have every so many seeds too, each from its own first seed.
+const DISTANCE_EVERY: u64 = 64;
+const CROWD_EVERY: u64 = 32;
+const COMPATIBILITY_EVERY: u64 = 8;
 const FAILURES_SHOWN: usize = 10;
 
 #[derive(PartialEq)]
@@ -37,6 +45,14 @@ struct Run {
     grants: usize,
     faults: usize,
     longest_idle: Duration,
+}
+
+impl Run {
+    fn of(world: &World, log: &Log, faults: usize, longest_idle: Duration) -> Self {
+        let history = log.history();
+        let grants = history.iter().filter(|attempt| attempt.work.is_some()).count();
+        Self { history, story: world.story(), grants, faults, longest_idle }
+    }
 }
 
 fn is_election(seed: u64) -> bool {
@@ -51,7 +67,9 @@ fn run(seed: u64) -> Run {
         let _log = std::env::var("RUST_LOG").ok().map(|filter| log(&filter, &world));
         match is_election(seed) {
             true => election::run(world, seed % (ELECTION_EVERY * 4) == ELECTION_EVERY).await,
-            false => claims::run(world).await,
+            false if seed % DISTANCE_EVERY == 1 => distance::run(world).await,
+            false if seed % CROWD_EVERY == 2 => crowd::run(world).await,
+            false => claims::run(world, seed % COMPATIBILITY_EVERY == 3).await,
         }
     })
 }
@@ -83,6 +101,8 @@ struct Tally {
     seeds: usize,
     grants: usize,
     faults: usize,
+    /// Attempts that no fault touched.
+    calm: usize,
     failures: Vec<String>,
 }
 
@@ -91,7 +111,12 @@ impl Tally {
         self.seeds += 1;
         self.grants += run.grants;
         self.faults += run.faults;
-        self.failures.extend(verdict.err().map(|violation| {
+        self.calm += run.history.iter().filter(|attempt| attempt.calm).count();
+        let counts = |violation: &Violation| {
+            let only = std::env::var("DLOCK_PROMISE").ok();
+            only.is_none_or(|name| name == format!("{:?}", violation.promise))
+        };
+        self.failures.extend(verdict.err().filter(counts).map(|violation| {
             let story = run.story.join("\n  ");
             format!("DLOCK_SEEDS={seed}..{}: {violation}\nafter\n  {story}", seed + 1)
         }));
@@ -123,9 +148,9 @@ fn explore(seeds: impl Iterator<Item = u64> + Send) {
             scope.spawn(take_seeds);
         }
     });
-    let Tally { seeds, grants, faults, failures } = tally.into_inner();
+    let Tally { seeds, grants, faults, calm, failures } = tally.into_inner();
     assert!(failures.is_empty(), "of {seeds} seeds\n{}", failures.join("\n"));
-    println!("{seeds} seeds: {grants} grants, {faults} faults, no broken promise");
+    println!("{seeds} seeds: {grants} grants, {faults} faults, {calm} attempts that none touched");
     assert!(grants >= seeds);
 }
 

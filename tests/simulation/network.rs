@@ -1,5 +1,6 @@
 //! Messages that are delayed, lost, repeated and reordered.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +18,8 @@ pub enum Path {
 }
 
 pub const PATHS: &[Path] = &[Path::Database, Path::ApiServer];
+
+const USUAL_DELAY_MS: Range<u64> = 1..8;
 
 /// What is wrong with one path of one machine.
 #[derive(Clone, Copy, Default)]
@@ -41,15 +44,28 @@ pub fn cut_off(machine: &Machine, paths: &[Path], span: Duration) -> String {
     format!("is {how} {paths:?} for {span:?}")
 }
 
+/// The longest round trip of `machine` when nothing is wrong.
+pub fn round_trip(machine: &Machine) -> Duration {
+    machine.place.distance.unwrap_or(Duration::from_millis(USUAL_DELAY_MS.end * 2))
+}
+
+fn is_lossy(machine: &Machine, path: Path) -> bool {
+    machine.world.is_lossy(path) && !machine.place.spared
+}
+
 /// Carries one message to or from `machine`, and says whether it arrived.
 pub async fn carry(machine: &Machine, path: Path, outbound: bool) -> bool {
     let world = &machine.world;
-    let lossy = world.is_lossy(path);
+    let lossy = is_lossy(machine, path);
     let delay = match world.pick(0..100) {
         0 if lossy => return false,
         1 if lossy => world.pick(0..3000),
         2..6 if lossy => world.pick(0..400),
-        _ => world.pick(1..8),
+        _ => match machine.place.distance {
+            // Timers count whole milliseconds, so the odd one is spent on the way out.
+            Some(round_trip) => (round_trip.as_millis() as u64 + u64::from(outbound)) / 2,
+            None => world.pick(USUAL_DELAY_MS),
+        },
     };
     let outage = || machine.state.lock().outages[path as usize];
     let held = outage().held_until.saturating_sub(world.now()) * u32::from(outbound);
@@ -72,7 +88,7 @@ where
     }
     let (reply, mut answers) = mpsc::unbounded_channel();
     let (world, serve) = (&caller.world, Arc::new(serve));
-    let repeated = world.is_lossy(path) && world.percent(3);
+    let repeated = is_lossy(caller, path) && world.percent(3);
     for copy in 0..1 + u64::from(repeated) {
         let (caller, serve, reply) = (caller.clone(), serve.clone(), reply.clone());
         tokio::spawn(async move {

@@ -3,15 +3,23 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use dlock::Client;
-use dlock::client::{Progress, Tenure};
+use dlock::client::Tenure;
 use dlock::host::Host;
+use dlock::{Client, Guard};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
 use crate::history::{Attempt, Work};
-use crate::machine::Machine;
+use crate::machine::{ATTEMPT, Machine, Place, World};
+use crate::store::Database;
+use crate::{foreign, network};
+
+/// How many of its round trips a caller may need to get into the queue. Some may go by while its
+/// process finishes earlier exchanges.
+const ROUND_TRIPS_TO_JOIN: u32 = 3;
+/// What the server and a replica in between may add to that.
+const SERVING_TIME: Duration = Duration::from_millis(100);
 
 type Attempts = Vec<(Attempt, Arc<Machine>)>;
 
@@ -27,11 +35,13 @@ impl Log {
 
     /// Nothing is owed to a process that has died.
     pub fn history(&self) -> Vec<Attempt> {
-        let excused = |(attempt, machine): &(Attempt, Arc<Machine>)| Attempt {
+        let excused = |(index, (attempt, machine)): (usize, &(Attempt, Arc<Machine>))| Attempt {
+            queued: machine.world.joined_at(index),
             must_succeed: attempt.must_succeed && !machine.is_dead(),
+            must_join_by: attempt.must_join_by.filter(|_| !machine.is_dead()),
             ..attempt.clone()
         };
-        self.0.lock().iter().map(excused).collect()
+        self.0.lock().iter().enumerate().map(excused).collect()
     }
 }
 
@@ -70,69 +80,169 @@ pub struct Worker {
     pub log: Log,
 }
 
+/// How one attempt goes.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    pub key: &'static str,
+    pub permits: u32,
+    pub shared: bool,
+    pub priority: i32,
+    pub patience: Patience,
+    /// Whether it asks to be told when it is in the queue, which changes how it joins.
+    pub reports: bool,
+    /// How long it works.
+    pub length: Duration,
+    pub ending: Ending,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Patience {
+    Endless,
+    /// It only tries.
+    None,
+    GivesUp(Duration),
+    /// It drops the call half-way.
+    WalksAway(Duration),
+}
+
+#[derive(Clone, Copy)]
+pub enum Ending {
+    Release,
+    Drop,
+    KeepFor(Duration),
+}
+
+impl Turn {
+    /// An exclusive claim on a mutex, which waits for as long as it takes.
+    pub fn plain(key: &'static str, length: Duration) -> Self {
+        let (patience, ending) = (Patience::Endless, Ending::Release);
+        Self {
+            key,
+            permits: 1,
+            shared: false,
+            priority: 0,
+            patience,
+            reports: true,
+            length,
+            ending,
+        }
+    }
+}
+
 impl Worker {
+    /// A process with an engine of its own, and no locks to choose from.
+    pub fn direct(
+        world: &Arc<World>,
+        database: &Arc<Database>,
+        place: Place,
+        name: String,
+        lease: Duration,
+        log: &Log,
+    ) -> Self {
+        let machine = Machine::at(world, place);
+        let client = Client::on_host(database.engine(&machine, false), machine.host());
+        Self { name, machine, client, locks: Vec::new(), lease, log: log.clone() }
+    }
+
     pub async fn work_through_the_storm(self) {
         let world = &self.machine.world;
         while world.is_stormy() {
-            self.take_a_turn(false).await;
+            self.take(self.any_turn()).await;
             sleep(world.part_of(self.lease, 1..60)).await;
         }
     }
 
-    /// Takes one lock in some way, works, and lets go.
-    pub async fn take_a_turn(&self, calm: bool) {
+    /// One of its locks, in some way.
+    pub fn any_turn(&self) -> Turn {
         let world = &self.machine.world;
         let &(key, permits) = world.one_of(&self.locks);
-        let (shared, priority) = (permits == 1 && world.percent(20), i32::from(world.percent(20)));
-        let patient = calm || world.percent(70);
-        let attempt = Attempt {
-            key: key.into(),
-            worker: self.name.clone(),
-            permits: permits as usize,
-            asked: world.now(),
-            must_succeed: patient,
-            shared,
-            priority,
-            calm,
-            ..Attempt::default()
+        let (stormy, limit) = (world.is_stormy(), world.part_of(self.lease, 0..100));
+        Turn {
+            key,
+            permits,
+            shared: permits == 1 && key != foreign::KEY && world.percent(20),
+            priority: i32::from(world.percent(20)),
+            patience: match world.pick(0..10) {
+                0 if stormy => Patience::None,
+                1 if stormy => Patience::GivesUp(limit),
+                2 if stormy => Patience::WalksAway(limit),
+                _ => Patience::Endless,
+            },
+            reports: !stormy || world.percent(50),
+            length: world.part_of(self.lease, if world.percent(30) { 30..200 } else { 1..20 }),
+            ending: match world.pick(0..10) {
+                0..3 => Ending::Drop,
+                3 if stormy => Ending::KeepFor(limit),
+                _ => Ending::Release,
+            },
+        }
+    }
+
+    /// Takes the lock, works, and lets go. After the storm, no machine has an excuse.
+    pub async fn take(&self, turn: Turn) {
+        let entry = self.log.begin(self.attempt(&turn), &self.machine);
+        let Some(guard) = self.acquire(&turn, &entry).await else { return };
+        let _ = tokio::spawn(work(entry.clone(), guard.token(), guard.tenure(), turn.length)).await;
+        entry.update(|attempt| attempt.lost = !guard.is_held());
+        match turn.ending {
+            Ending::Release => drop(guard.release().await),
+            Ending::Drop => drop(guard),
+            Ending::KeepFor(span) => drop(guard.release_after(span).await),
+        }
+    }
+
+    fn attempt(&self, turn: &Turn) -> Attempt {
+        let (asked, stormy) = (self.machine.world.now(), self.machine.world.is_stormy());
+        let time_to_join = network::round_trip(&self.machine) * ROUND_TRIPS_TO_JOIN + SERVING_TIME;
+        let stays = match turn.patience {
+            Patience::Endless => true,
+            Patience::None => false,
+            Patience::GivesUp(limit) | Patience::WalksAway(limit) => limit > time_to_join * 2,
         };
-        let entry = self.log.begin(attempt, &self.machine);
-        let mut lock = self
-            .client
-            .lock(key)
-            .holder(&self.name)
-            .lease(self.lease)
-            .permits(permits)
-            .priority(priority);
-        if shared {
+        let must_join_by = stays.then_some(asked + time_to_join);
+        Attempt {
+            key: turn.key.into(),
+            worker: self.name.clone(),
+            permits: turn.permits as usize,
+            shared: turn.shared,
+            priority: turn.priority,
+            asked,
+            must_join_by,
+            must_lead_by: must_join_by.map(|joined| joined + self.lease / 2),
+            must_succeed: turn.patience == Patience::Endless,
+            calm: !stormy || self.machine.place.spared,
+            behind_faults: stormy,
+            ..Attempt::default()
+        }
+    }
+
+    async fn acquire(&self, turn: &Turn, entry: &Entry) -> Option<Guard> {
+        let mut lock = self.client.lock(turn.key).holder(&self.name).lease(self.lease);
+        lock = lock.permits(turn.permits).priority(turn.priority);
+        if turn.shared {
             lock = lock.shared();
         }
-        if calm || world.percent(50) {
-            let entry = entry.clone();
-            lock = lock.on_progress(move |progress| {
-                if let Progress::Waiting(_) = progress {
-                    entry.update(|attempt| {
-                        attempt.queued = attempt.queued.or(Some(entry.machine.world.now()))
-                    });
-                }
-            });
+        // A caller that only tries keeps no place in the queue.
+        if turn.patience != Patience::None {
+            lock = lock.detail(ATTEMPT, &entry.index.to_string());
         }
-        let (host, limit) = (self.machine.host(), world.part_of(self.lease, 0..100));
-        let acquired = match world.pick(0..3) {
-            _ if patient => lock.acquire().await.ok(),
-            0 => lock.try_acquire().await.ok(),
-            1 => lock.acquire_within(limit).await.ok(),
-            _ => host.before(host.now() + limit, lock.acquire()).await.and_then(Result::ok),
+        if turn.reports {
+            lock = lock.on_progress(|_| {});
+        }
+        let host = self.machine.host();
+        let (guard, limit) = match turn.patience {
+            Patience::Endless => return lock.acquire().await.ok(),
+            Patience::None => return lock.try_acquire().await.ok(),
+            Patience::GivesUp(limit) => (lock.acquire_within(limit).await.ok(), limit),
+            Patience::WalksAway(limit) => {
+                (host.before(host.now() + limit, lock.acquire()).await.and_then(Result::ok), limit)
+            }
         };
-        let Some(guard) = acquired else { return };
-        let length = world.part_of(self.lease, if world.percent(30) { 30..200 } else { 1..20 });
-        let _ = tokio::spawn(work(entry.clone(), guard.token(), guard.tenure(), length)).await;
-        entry.update(|attempt| attempt.lost = !guard.is_held());
-        match world.pick(0..10) {
-            0..3 => drop(guard),
-            3 if !calm => drop(guard.release_after(limit).await),
-            _ => drop(guard.release().await),
-        }
+        // Its clock may run a little fast.
+        entry.update(|attempt| {
+            attempt.gave_up = guard.is_none().then(|| attempt.asked + limit * 49 / 50);
+        });
+        guard
     }
 }
 

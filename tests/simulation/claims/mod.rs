@@ -1,5 +1,5 @@
 //! Programs that claim locks: a storm of faults, recovery, and then a calm in which fairness and
-//! speed are owed too.
+//! speed are owed to all. Workers that the storm spares are owed their locks and places throughout.
 
 mod relay;
 mod straggler;
@@ -10,18 +10,18 @@ use std::time::Duration;
 use dlock::Client;
 use dlock::host::Host;
 use dlock::lock::{Key, Ticket};
-use dlock::store::Feed;
+use dlock::store::Backend;
 use futures::FutureExt;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
 
 use self::relay::{Relay, Replica, Replicas};
-use crate::Run;
 use crate::history::Attempt;
-use crate::machine::{Machine, World};
-use crate::network::{self, PATHS, Path};
+use crate::machine::{Machine, Place, World};
+use crate::network::{self, PATHS};
 use crate::store::Database;
 use crate::workers::{Log, Worker};
+use crate::{Run, foreign};
 
 /// The locks, and their permits.
 const LOCKS: [(&str, u32); 3] = [("mutex", 1), ("mutex", 1), ("pool", 2)];
@@ -32,14 +32,22 @@ const STORM_LEASES: u32 = 4;
 /// A lock that nobody can get for this long after the storm is stuck.
 const RECOVERY: Duration = Duration::from_secs(50);
 
-pub async fn run(world: Arc<World>) -> Run {
-    Scenario::new(world).play().await
+/// With `compatibility`, the one lock is shared with a program that locks another way.
+pub async fn run(world: Arc<World>, compatibility: bool) -> Run {
+    Scenario::new(world, compatibility).play().await
 }
 
 struct Scenario {
     world: Arc<World>,
     lease: Duration,
     database: Arc<Database>,
+    foreign: Option<Arc<foreign::Table>>,
+    locks: &'static [(&'static str, u32)],
+    /// No fault strikes the first so many workers, nor the database if there are any.
+    spared_workers: usize,
+    spares_replicas: bool,
+    /// The workers' round trips, if they differ.
+    distances: &'static [u64],
     replicas: Replicas,
     workers: Vec<Worker>,
     log: Log,
@@ -47,21 +55,28 @@ struct Scenario {
 }
 
 impl Scenario {
-    fn new(world: Arc<World>) -> Self {
+    fn new(world: Arc<World>, compatibility: bool) -> Self {
         let lease = Duration::from_millis(*world.one_of(&[1000, 1500, 2000]));
-        let feed = match world.pick(0..8) {
-            0 => Feed::None,
-            1 | 2 => Feed::Complete,
-            _ => Feed::Hints,
+        let spared_workers = *world.one_of(&[0, 0, 0, 1, 2]);
+        let spares_replicas = spared_workers > 0 && world.percent(30);
+        let distances: &[u64] = match world.percent(30) {
+            false => &[],
+            true if lease < Duration::from_secs(2) => &[1, 40],
+            true => &[1, 40, 150],
         };
-        world.tell(&format!("a lease of {lease:?}, and feed {feed:?}"));
+        world.tell(&format!("{spared_workers} workers are spared; replicas: {spares_replicas}"));
         let busy = TaskTracker::new();
         busy.close();
         Self {
-            database: Database::new(&world, Path::Database, feed, lease),
+            database: Database::any(&world, lease),
+            foreign: compatibility.then(Arc::default),
+            locks: if compatibility { &[(foreign::KEY, 1)] } else { &LOCKS },
             replicas: Replicas::default(),
             workers: Vec::new(),
             log: Log::default(),
+            spared_workers,
+            spares_replicas,
+            distances,
             world,
             lease,
             busy,
@@ -71,6 +86,13 @@ impl Scenario {
     async fn play(mut self) -> Run {
         *self.replicas.lock() = vec![self.replica(), self.replica()];
         self.workers = (0..WORKERS).map(|index| self.worker(index)).collect();
+        if let Some(table) = &self.foreign {
+            self.busy.spawn(table.clone().compete(
+                self.world.clone(),
+                self.lease,
+                self.log.clone(),
+            ));
+        }
         let mut faults = 0;
         while self.world.now() < self.lease * STORM_LEASES {
             sleep(self.world.part_of(self.lease, 0..100)).await;
@@ -80,27 +102,45 @@ impl Scenario {
         }
         *self.world.stormy.lock() = false;
         let mut longest_idle = self.lease + Duration::from_millis(250);
+        // A far waiter sees a last renewal late, and needs round trips to remove the dead claim,
+        // to see that it holds and to take a foreign lock.
+        longest_idle += Duration::from_millis(self.distances.last().unwrap_or(&0) * 4);
+        if self.foreign.is_some() {
+            longest_idle += foreign::POLL;
+        }
         if self.settle().await && self.clear_away_the_storm().await && self.calm().await > 1 {
             // A holder and a waiter died together. Nobody announces a waiter's renewals, so
             // those behind it may have seen its last one only at their own next.
             longest_idle += self.lease / 3;
         }
-        let history = self.log.history();
+        let run = Run::of(&self.world, &self.log, faults, longest_idle);
         self.machines().iter().for_each(|(_, machine)| machine.kill());
-        let grants = history.iter().filter(|attempt| attempt.work.is_some()).count();
-        Run { history, story: self.world.story(), grants, faults, longest_idle }
+        run
+    }
+
+    fn backend(&self, machine: &Arc<Machine>, serves_cluster: bool) -> Arc<dyn Backend> {
+        let engine = self.database.engine(machine, serves_cluster);
+        match &self.foreign {
+            Some(table) => table.wrap(engine, machine),
+            None => engine,
+        }
     }
 
     fn replica(&self) -> Replica {
-        let machine = Machine::new(&self.world);
-        Replica { backend: self.database.engine(&machine, true), machine }
+        let machine =
+            Machine::at(&self.world, Place { spared: self.spares_replicas, distance: None });
+        Replica { backend: self.backend(&machine, true), machine }
     }
 
     /// Starts a worker that takes turns for as long as the storm lasts.
     fn worker(&self, index: usize) -> Worker {
-        let machine = Machine::new(&self.world);
-        let client = match self.world.percent(50) {
-            true => Client::on_host(self.database.engine(&machine, false), machine.host()),
+        let distance = (!self.distances.is_empty()).then(|| *self.world.one_of(self.distances));
+        let (distance, spared) = (distance.map(Duration::from_millis), index < self.spared_workers);
+        let machine = Machine::at(&self.world, Place { distance, spared });
+        let is_direct = spared && !self.spares_replicas || self.world.percent(50);
+        self.world.tell(&format!("worker {index} is {distance:?} away; direct: {is_direct}"));
+        let client = match is_direct {
+            true => Client::on_host(self.backend(&machine, false), machine.host()),
             false => {
                 let relay = Relay { caller: machine.clone(), replicas: self.replicas.clone() };
                 Client::on_host(Arc::new(relay), machine.host())
@@ -110,7 +150,7 @@ impl Scenario {
             name: format!("worker {index}"),
             machine,
             client,
-            locks: LOCKS.into(),
+            locks: self.locks.into(),
             lease: self.lease,
             log: self.log.clone(),
         };
@@ -147,6 +187,9 @@ impl Scenario {
         let (name, machine) = &machines[index];
         let span = world.part_of(self.lease, 10..250);
         match world.pick(0..10) {
+            // Neither a stranger nor the wall clock is an excuse for losing a lock.
+            0..5 if machine.place.spared => self.meddle(),
+            6.. if self.spared_workers > 0 => self.meddle(),
             0 | 1 => {
                 machine.freeze(span);
                 format!("{name} is frozen for {span:?}")
@@ -173,13 +216,14 @@ impl Scenario {
 
     /// An administrator revokes a holder, or a stranger who knows its id tries to release it.
     fn meddle(&self) -> String {
-        let key = Key::new(None, self.world.one_of(&LOCKS).0, None).unwrap();
+        let key = Key::new(None, self.world.one_of(self.locks).0, None).unwrap();
         let record = self.database.record(&key);
         let Some(victim) = record.holders().first().map(|claim| claim.request.clone()) else {
             return NOTHING.into();
         };
         let Replica { machine, backend } = self.world.one_of(&self.replicas.lock()).clone();
-        let revokes = self.world.percent(50);
+        let spared = &self.workers[..self.spared_workers];
+        let revokes = self.world.percent(50) && spared.iter().all(|w| w.name != victim.holder);
         let story = format!(
             "{} on {key} is {}",
             victim.holder,
@@ -197,8 +241,8 @@ impl Scenario {
 
     async fn settle(&mut self) -> bool {
         let settled = timeout(RECOVERY, self.busy.wait()).await.is_ok();
-        for key in self.database.keys().iter().filter(|_| !settled) {
-            self.world.tell(&format!("{key} is left as {:?}", self.database.record(key)));
+        if !settled {
+            self.database.tell_what_is_left();
         }
         settled
     }
@@ -207,7 +251,7 @@ impl Scenario {
     /// A straggler comes only now, since a failover could rightly bring its claim back.
     async fn clear_away_the_storm(&mut self) -> bool {
         sleep(Duration::from_secs(6)).await;
-        for (key, _) in LOCKS {
+        for &(key, _) in self.locks {
             self.start(&self.workers[0], |worker| async move {
                 let asked = worker.machine.world.now();
                 let attempt = Attempt {
@@ -231,7 +275,7 @@ impl Scenario {
     async fn calm(&mut self) -> usize {
         let turns = [&self.workers[..], &self.workers[..2]].concat();
         for worker in &turns {
-            self.start(worker, |worker| async move { worker.take_a_turn(true).await });
+            self.start(worker, |worker| async move { worker.take(worker.any_turn()).await });
             sleep(Duration::from_millis(self.world.pick(0..80))).await;
         }
         sleep(self.world.part_of(self.lease, 0..50)).await;

@@ -39,6 +39,7 @@ pub async fn straggle(backend: Arc<dyn Backend>, rival: Worker) {
     let guard = rival.client.lock(KEY).lease(rival.lease).acquire().await.unwrap();
     successor.write(guard.token());
     if backend.renew(&key, &request.ticket, token, true).await.is_ok() {
+        straggler.update(|attempt| attempt.came_back = true);
         straggler.write(token);
     }
     rival.machine.sleep_until(rival.machine.now() + Duration::from_millis(1)).await;

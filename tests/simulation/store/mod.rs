@@ -74,6 +74,17 @@ impl Database {
         })
     }
 
+    /// A database with any feed, whose longest lease is `lease`.
+    pub fn any(world: &Arc<World>, lease: Duration) -> Arc<Self> {
+        let feed = match world.pick(0..8) {
+            0 => Feed::None,
+            1 | 2 => Feed::Complete,
+            _ => Feed::Hints,
+        };
+        world.tell(&format!("a lease of {lease:?}"));
+        Self::new(world, Path::Database, feed, lease)
+    }
+
     /// The real engine on `machine`, connected to this.
     pub fn engine(
         self: &Arc<Self>,
@@ -94,9 +105,12 @@ impl Database {
         self.shape.feed != Feed::Complete
     }
 
-    /// The keys that have entries.
-    pub fn keys(&self) -> Vec<Key> {
-        self.state.lock().table.keys()
+    /// Notes every queue, for whoever reads a failure.
+    pub fn tell_what_is_left(&self) {
+        let keys = self.state.lock().table.keys();
+        for key in keys {
+            self.world.tell(&format!("{key} is left as {:?}", self.record(&key)));
+        }
     }
 
     pub fn record(&self, key: &Key) -> Record {
@@ -197,7 +211,10 @@ impl Database {
             {
                 return Outcome::Missed;
             }
-            Action::Append { value, .. } => (None, Some(table.put(key, None, value, now))),
+            Action::Append { value, .. } => {
+                self.world.note_join(&value.request);
+                (None, Some(table.put(key, None, value, now)))
+            }
             Action::Update(id, value) => {
                 (None, Some(table.put(key, Some(id.position), value, now)))
             }
