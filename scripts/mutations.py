@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
 """Shows that the history checker can fail: takes one safeguard at a time out of a copy of the
-source, and expects holders to overlap.
+source, and expects the checker to name the promise that rests on it.
 
   mutations.py [NAME...]   builds and runs each mutation, or those named
   mutations.py --check     only checks that each still applies
@@ -30,6 +30,8 @@ class Mutation:
     # The test binary that must catch it, and its filter.
     test: tuple[str, str] = ("simulation", "no_seed_of_programs")
     seeds: str = "0..1000"
+    # The promise that must break, as tests/history names it.
+    promise: str = "Exclusion"
 
     def applied(self) -> str:
         source = (ROOT / self.file).read_text()
@@ -43,9 +45,9 @@ class Mutation:
 MUTATIONS = [
     Mutation(
         "owner-check-on-release",
-        "src/lock/decide.rs",
-        "if let Some(index) = self.find(ticket)? {",
-        "if let Some(index) = self.record.claims.iter().position(|c| c.id() == ticket.id) {",
+        "src/engine/key/calls.rs",
+        "Op::Leave { ticket, keep_for, .. } => match self.find(ticket)? {",
+        "Op::Leave { ticket, keep_for, .. } => match self.queue.find(&ticket.id) {",
     ),
     Mutation(
         "pause-after-failover",
@@ -60,17 +62,35 @@ MUTATIONS = [
         "(Deadline::new(now, &grant), grant.lease, None)",
     ),
     Mutation(
-        "renew-never-creates",
-        "src/lock/decide.rs",
-        "Op::Renew { ticket, token, ready } => {",
-        """Op::Renew { ticket, token, ready } => {
-            if self.find(ticket)?.is_none() {
-                let request = Request::new(&ticket.id, "renewed", super::MIN_LEASE).into();
-                let Context { beat, now, .. } = *self.context;
-                let holding = Holding { token: Some(*token), since: now, ready: true, ending: None };
-                let claim = Claim { request, beat, renewed_at: now, holding: Some(holding.into()) };
-                self.record.claims.insert(0, claim);
-            }""",
+        "renewal-needs-a-grant",
+        "src/engine/key/calls.rs",
+        "(Next::Answer(Err(error)), op) => op.fail(error),",
+        """(Next::Answer(Err(Error::Lost(_))), Op::Renew { token, reply, .. }) => {
+                let lease = crate::lock::MIN_LEASE;
+                drop(reply.send(Ok(crate::lock::Grant { token, valid_for: lease, lease })));
+            }
+            (Next::Answer(Err(error)), op) => op.fail(error),""",
+    ),
+    Mutation(
+        "retry-after-a-miss",
+        "src/engine/key/outcomes.rs",
+        "(Ok(Outcome::Missed), op) => op.into_iter().for_each(|op| self.call(op)),",
+        "(Ok(Outcome::Missed), op) => op.into_iter().for_each(|op| op.fail(claim_is_gone())),",
+        promise="Stability",
+    ),
+    Mutation(
+        "order-by-priority",
+        "src/engine/key/queue.rs",
+        "priority: Reverse(self.request().priority)",
+        "priority: Reverse(0)",
+        promise="Fairness",
+    ),
+    Mutation(
+        "keep-order-of-arrival",
+        "src/engine/key/order.rs",
+        "arrival: Some(entry.rank().arrival),",
+        "arrival: None,",
+        promise="Fairness",
     ),
     Mutation(
         "wait-for-rival",
@@ -140,13 +160,15 @@ def is_caught(mutation: Mutation) -> bool:
         run = subprocess.run(
             command,
             cwd=COPY,
-            env=os.environ | {"DLOCK_SEEDS": mutation.seeds},
+            env=os.environ
+            | {"DLOCK_SEEDS": mutation.seeds, "DLOCK_PROMISE": mutation.promise},
             stdout=output,
             stderr=output,
             check=False,
         )
     # A crash or a failed assertion is not the checker's verdict.
-    verdict = re.search(r"(DLOCK_SEEDS=\S+ )?Exclusion was broken", log.read_text())
+    pattern = rf"(DLOCK_SEEDS=\S+ )?{mutation.promise} was broken"
+    verdict = re.search(pattern, log.read_text())
     caught = verdict if run.returncode != 0 else None
     outcome = f"caught by {test}: {caught[0]}" if caught else f"NOT CAUGHT by {test}"
     print(
