@@ -1,18 +1,23 @@
-//! A loopback TCP proxy that breaks the network on demand.
+//! A loopback TCP proxy that slows or breaks the network on demand.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::thread;
+use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use url::Url;
 
 use super::free_port;
+
+/// How many reads from one side may be on their way to the other.
+const CHUNKS_IN_FLIGHT: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -35,11 +40,13 @@ struct Shared {
     /// Also the number of the next connection.
     connections: AtomicU64,
     bytes: [AtomicU64; 2],
+    round_trips: AtomicU64,
 }
 
 #[derive(Clone, Copy)]
 struct Rules {
     target: SocketAddr,
+    distance: Duration,
     refusing: bool,
     blocked: [bool; 2],
     /// Connections with a lower number are closed.
@@ -54,6 +61,7 @@ impl Proxy {
         let shared = Arc::new(Shared {
             rules: watch::Sender::new(Rules {
                 target,
+                distance: Duration::ZERO,
                 refusing: false,
                 blocked: [false; 2],
                 closed_below: 0,
@@ -61,6 +69,7 @@ impl Proxy {
             }),
             connections: AtomicU64::new(0),
             bytes: Default::default(),
+            round_trips: AtomicU64::new(0),
         });
         let stop = CancellationToken::new();
         let serving = stop.clone().run_until_cancelled_owned(shared.clone().serve(listener));
@@ -87,6 +96,11 @@ impl Proxy {
 
     pub fn port(&self) -> u16 {
         self.address.port()
+    }
+
+    /// Adds this much to each round trip, and to the making of a connection. `heal` leaves it.
+    pub fn set_distance(&self, round_trip: Duration) {
+        self.change(|rules| rules.distance = round_trip);
     }
 
     /// Closes the open connections. New ones work.
@@ -143,6 +157,12 @@ impl Proxy {
         self.shared.bytes[direction as usize].load(SeqCst)
     }
 
+    /// How many round trips have been made one after the other, on any connections. Requests that
+    /// were on their way together count once.
+    pub fn round_trips(&self) -> u64 {
+        self.shared.round_trips.load(SeqCst)
+    }
+
     /// How many connections have been accepted.
     pub fn connections(&self) -> u64 {
         self.shared.connections.load(SeqCst)
@@ -175,35 +195,69 @@ impl Shared {
 
     async fn relay(&self, number: u64, mut client: TcpStream) -> std::io::Result<()> {
         let rules = self.until_open(number, Direction::ToServer).await;
+        if !rules.distance.is_zero() {
+            sleep(rules.distance).await;
+        }
         let mut server = TcpStream::connect(rules.target).await?;
         client.set_nodelay(true)?;
         server.set_nodelay(true)?;
         let (from_client, to_client) = client.split();
         let (from_server, to_server) = server.split();
+        let asked_in = AtomicU64::new(0);
         tokio::join!(
-            self.pump(number, Direction::ToServer, from_client, to_server),
-            self.pump(number, Direction::ToClient, from_server, to_client),
+            self.pump(number, Direction::ToServer, &asked_in, from_client, to_server),
+            self.pump(number, Direction::ToClient, &asked_in, from_server, to_client),
         );
         Ok(())
     }
 
+    /// `asked_in` is the number of the round trip in which this connection's server was last asked.
     async fn pump(
         &self,
         number: u64,
         direction: Direction,
+        asked_in: &AtomicU64,
         mut from: ReadHalf<'_>,
         mut to: WriteHalf<'_>,
     ) {
-        let mut buffer = vec![0; 16 * 1024];
-        loop {
-            let length = from.read(&mut buffer).await.unwrap_or(0);
-            // A fault hides the end of the stream too.
-            self.until_open(number, direction).await;
-            self.bytes[direction as usize].fetch_add(length as u64, SeqCst);
-            if length == 0 || to.write_all(&buffer[..length]).await.is_err() {
-                let _ = to.shutdown().await;
-                return;
+        let (sender, mut in_flight) = mpsc::channel(CHUNKS_IN_FLIGHT);
+        let read = async {
+            let mut buffer = vec![0; 16 * 1024];
+            loop {
+                let length = from.read(&mut buffer).await.unwrap_or(0);
+                let due = Instant::now() + self.rules.borrow().distance / 2;
+                let round_trip = match direction {
+                    Direction::ToServer => self.round_trips.load(SeqCst) + 1,
+                    Direction::ToClient => asked_in.load(SeqCst),
+                };
+                let _ = sender.send((due, round_trip, buffer[..length].to_vec())).await;
+                if length == 0 {
+                    return std::future::pending().await;
+                }
             }
+        };
+        let write = async {
+            while let Some((due, round_trip, bytes)) = in_flight.recv().await {
+                // A timer would round the wait up to a millisecond.
+                if due > Instant::now() {
+                    sleep_until(due).await;
+                }
+                // A fault hides the end of the stream too.
+                self.until_open(number, direction).await;
+                self.bytes[direction as usize].fetch_add(bytes.len() as u64, SeqCst);
+                match direction {
+                    Direction::ToServer => asked_in.fetch_max(round_trip, SeqCst),
+                    Direction::ToClient => self.round_trips.fetch_max(round_trip, SeqCst),
+                };
+                if bytes.is_empty() || to.write_all(&bytes).await.is_err() {
+                    let _ = to.shutdown().await;
+                    return;
+                }
+            }
+        };
+        tokio::select! {
+            () = read => {}
+            () = write => {}
         }
     }
 
