@@ -26,15 +26,20 @@ impl Cues {
 
     /// Has the libraries take their tagged keys without a rest.
     pub fn set_hurry(&self, hurry: bool) {
-        match (hurry, self.must_hurry()) {
-            (true, false) => fs::write(self.0.join("hurry"), "").expect("write a cue"),
-            (false, true) => fs::remove_file(self.0.join("hurry")).expect("remove a cue"),
-            _ => {}
-        }
+        self.set("hurry", hurry);
     }
 
     pub fn must_hurry(&self) -> bool {
         self.0.join("hurry").exists()
+    }
+
+    /// Has the libraries crowd one key.
+    pub fn set_crowd(&self, crowd: bool) {
+        self.set("crowd", crowd);
+    }
+
+    pub fn must_crowd(&self) -> bool {
+        self.0.join("crowd").exists()
     }
 
     /// Moves the tagged mutex to a new key, of which a lagging replica knows nothing.
@@ -45,6 +50,15 @@ impl Cues {
 
     pub fn tag(&self) -> u32 {
         fs::read_to_string(self.0.join("tag")).expect("read a cue").parse().expect("a number")
+    }
+
+    fn set(&self, cue: &str, on: bool) {
+        let file = self.0.join(cue);
+        match (on, file.exists()) {
+            (true, false) => fs::write(file, "").expect("write a cue"),
+            (false, true) => fs::remove_file(file).expect("remove a cue"),
+            _ => {}
+        }
     }
 
     fn long_job(&self, worker: &str) -> PathBuf {

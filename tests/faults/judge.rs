@@ -10,6 +10,8 @@ use crate::journal::Grant;
 /// Marks on pods and `Acquired` on objects are advice: an operator that is down or cut off cannot
 /// take them back. So they must exclude each other outright, but beside a later grant to a program
 /// they count only as a resource that checks fencing tokens would count them.
+///
+/// A grant that is calm must also have kept its place in the queue, and its lock.
 pub fn judge(grants: &[Grant]) -> Result<(), Violation> {
     let advice = grants.iter().filter(|grant| grant.is_advice()).map(Grant::attempt);
     check(&advice.collect_vec(), Duration::MAX)?;

@@ -8,6 +8,9 @@ use itertools::Itertools;
 use crate::history::Attempt;
 use crate::journal::now;
 
+/// The library that is furthest from the backend.
+pub const FAR_LIBRARY: &str = "library-far";
+
 /// Of every lock, and also each backend's `maxLeaseDuration`.
 pub const LEASE: Duration = Duration::from_secs(2);
 
@@ -18,6 +21,8 @@ pub const SEMAPHORE: &str = "semaphore";
 pub const LEADER: &str = "leader";
 pub const ELECTED: &str = "elected";
 pub const ELECTED_PAIR: &str = "elected-pair";
+/// The libraries' lock, on which they queue more claims than the engine reads whole.
+pub const CROWDED: &str = "crowded";
 /// These are taken in every way but election.
 pub const COMMON: [&str; 3] = [MUTEX, READ_WRITE, SEMAPHORE];
 
@@ -82,12 +87,16 @@ pub struct Claim {
     pub shared: bool,
     /// A time before the grant.
     pub asked: Duration,
+    pub priority: i32,
+    /// A time by which it was in the queue, if it was told so.
+    pub queued: Option<Duration>,
 }
 
 impl Claim {
     pub fn new(worker: &str, way: Way, lock: &str) -> Self {
         let shared = lock == READ_WRITE && rand::random_bool(0.8);
-        Self { worker: worker.into(), way, lock: lock.into(), tag: None, shared, asked: now() }
+        let (worker, lock) = (worker.into(), lock.into());
+        Self { worker, way, lock, tag: None, shared, asked: now(), priority: 0, queued: None }
     }
 
     pub fn key(&self) -> String {
@@ -101,12 +110,14 @@ impl Claim {
             shared: self.shared,
             permits: permits(&self.lock) as usize,
             asked: self.asked,
+            priority: self.priority,
+            queued: self.queued,
             ..Attempt::default()
         }
     }
 
     pub fn parse(text: &str) -> Option<Self> {
-        let (worker, way, key, mode, asked) = text.split(' ').collect_tuple()?;
+        let (worker, way, key, mode, asked, priority, queued) = text.split(' ').collect_tuple()?;
         let (lock, tag) = key.split_once('#').unwrap_or((key, ""));
         Some(Self {
             worker: worker.into(),
@@ -115,6 +126,8 @@ impl Claim {
             tag: tag.parse().ok(),
             shared: mode == "shared",
             asked: Duration::from_micros(asked.parse().ok()?),
+            priority: priority.parse().ok()?,
+            queued: queued.parse().ok().map(Duration::from_micros),
         })
     }
 }
@@ -123,6 +136,7 @@ impl fmt::Display for Claim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mode = if self.shared { "shared" } else { "exclusive" };
         let (way, asked) = (self.way as usize, self.asked.as_micros());
-        write!(f, "{} {way} {} {mode} {asked}", self.worker, self.key())
+        let queued = self.queued.map_or("-".into(), |time| time.as_micros().to_string());
+        write!(f, "{} {way} {} {mode} {asked} {} {queued}", self.worker, self.key(), self.priority)
     }
 }

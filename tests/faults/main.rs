@@ -9,6 +9,7 @@ mod backends;
 mod bell;
 mod cues;
 mod harm;
+mod health;
 mod holders;
 mod journal;
 mod judge;

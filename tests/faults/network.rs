@@ -1,6 +1,7 @@
 //! One client's paths to the servers that it uses.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use crate::plan::Harm;
 use crate::support::{Direction, Proxy};
@@ -13,6 +14,10 @@ pub struct Network {
 impl Network {
     pub fn to(servers: &[SocketAddr]) -> Self {
         Self { paths: servers.iter().copied().map(Proxy::start).collect() }
+    }
+
+    pub fn set_distance(&self, round_trip: Duration) {
+        self.paths.iter().for_each(|path| path.set_distance(round_trip));
     }
 
     pub fn addresses(&self) -> Vec<SocketAddr> {

@@ -2,17 +2,22 @@
 
 use std::ops::Range;
 use std::path::Path;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{env, thread};
 
+use dlock::client::Progress;
 use dlock::{Client, Guard};
 use futures::future::join_all;
 use nix::sys::signal::{SigSet, Signal};
 use tokio::time::sleep;
 
 use crate::cues::Cues;
+use crate::health;
 use crate::journal::{Journal, now};
-use crate::locks::{Claim, ELECTED, LEASE, MUTEX, READ_WRITE, ROTA, SEMAPHORE, Way, permits};
+use crate::locks::{
+    CROWDED, Claim, ELECTED, FAR_LIBRARY, LEASE, MUTEX, READ_WRITE, ROTA, SEMAPHORE, Way, permits,
+};
 
 pub const COMMAND: &str = "--as-command";
 pub const LIBRARY: &str = "--as-library";
@@ -21,6 +26,10 @@ const BETWEEN_WRITES: Duration = Duration::from_millis(40);
 const BEAT: Duration = Duration::from_millis(100);
 /// Enough to keep a queue on each tagged key.
 const TASKS: [(&str, usize); 3] = [(MUTEX, 1), (SEMAPHORE, 3), (READ_WRITE, 5)];
+/// Two near libraries with this many claims each make a queue that the engine reads in ranges.
+const CROWD: usize = 11;
+/// The far library's job in a crowd, which takes renewals.
+pub const FAR_JOB: Duration = LEASE.saturating_add(Duration::from_millis(500));
 
 pub fn some_ms(range: Range<u64>) -> Duration {
     Duration::from_millis(rand::random_range(range))
@@ -55,13 +64,21 @@ pub async fn library(worker: &str, namespace: &str) {
     };
     // A claim through the API costs several times more, and cannot be for a lock that elects pods.
     let is_direct = way == Way::Library;
+    // The far one would slow every queue down to its own pace.
+    let has_extras = is_direct && worker != FAR_LIBRARY;
     let rota = ROTA.into_iter().chain(is_direct.then_some(ELECTED)).collect();
     let untagged = library.contend(rota, false, false);
     let tasks = TASKS.into_iter().flat_map(|(lock, count)| {
-        (0..if is_direct { count } else { 1 }).map(move |index| (lock, index > 0))
+        (0..if has_extras { count } else { 1 }).map(move |index| (lock, index > 0))
     });
     let tagged = tasks.map(|(lock, is_extra)| library.contend(vec![lock], true, is_extra));
-    tokio::join!(untagged, join_all(tagged));
+    let crowd = (0..if has_extras { CROWD } else { is_direct.into() }).map(|_| library.crowd());
+    let probe = async {
+        if is_direct {
+            health::probe(worker, namespace, &library.journal).await;
+        }
+    };
+    tokio::join!(untagged, join_all(tagged), join_all(crowd), probe);
 }
 
 struct Library<'a> {
@@ -81,13 +98,10 @@ impl Library<'_> {
             }
             let tag = tagged.then(|| if lock == MUTEX { self.cues.tag() } else { 0 });
             let claim = Claim { tag, ..Claim::new(self.worker, self.way, lock) };
-            match self.acquire(&claim).await {
-                Ok(guard) => self.work(&claim, guard).await,
-                Err(dlock::Error::NotAcquired(_) | dlock::Error::Unreachable(_)) => {}
-                Err(error) => panic!("{claim}: {error:?}"),
-            }
+            self.take(claim).await;
+            let hurries = self.way == Way::Library && self.worker != FAR_LIBRARY;
             let longest_rest = match (tagged, lock) {
-                (true, _) if self.way == Way::Library && self.cues.must_hurry() => continue,
+                (true, _) if hurries && self.cues.must_hurry() => continue,
                 // Here a victim needs a successor.
                 (true, MUTEX) => 2000,
                 (true, _) => 4000,
@@ -97,7 +111,25 @@ impl Library<'_> {
         }
     }
 
-    async fn acquire(&self, claim: &Claim) -> dlock::Result<Guard> {
+    async fn crowd(&self) {
+        loop {
+            match self.cues.must_crowd() {
+                true => self.take(Claim::new(self.worker, self.way, CROWDED)).await,
+                false => sleep(BEAT * 5).await,
+            }
+        }
+    }
+
+    async fn take(&self, mut claim: Claim) {
+        match self.acquire(&mut claim).await {
+            Ok(guard) => self.work(&claim, guard).await,
+            Err(dlock::Error::NotAcquired(_) | dlock::Error::Unreachable(_)) => {}
+            Err(error) => panic!("{claim}: {error:?}"),
+        }
+    }
+
+    /// It notes in `claim` which priority it chose, and when it was in the queue.
+    async fn acquire(&self, claim: &mut Claim) -> dlock::Result<Guard> {
         let mut lock = self.client.lock(&claim.lock).holder(self.worker);
         lock = lock.lease(LEASE).permits(permits(&claim.lock));
         if let Some(tag) = claim.tag {
@@ -107,16 +139,32 @@ impl Library<'_> {
             lock = lock.shared();
         }
         match rand::random_range(0..40) {
-            0 => lock.try_acquire().await,
-            1 => lock.acquire_within(some_ms(1..100)).await,
-            2 => lock.priority(1).acquire().await,
-            _ => lock.acquire().await,
+            0 => return lock.try_acquire().await,
+            1 => return lock.acquire_within(some_ms(1..100)).await,
+            2 => claim.priority = 1,
+            _ => {}
         }
+        let queued = Arc::new(OnceLock::new());
+        // A claim that reports nothing joins in another way, which needs its faults too.
+        if rand::random_bool(0.75) {
+            let queued = queued.clone();
+            lock = lock.on_progress(move |progress| {
+                if let Progress::Waiting(_) = progress {
+                    queued.get_or_init(now);
+                }
+            });
+        }
+        let guard = lock.priority(claim.priority).acquire().await;
+        claim.queued = queued.get().copied();
+        guard
     }
 
     /// Dropping the guard releases it.
     async fn work(&self, claim: &Claim, guard: Guard) {
-        let end = BEAT.mul_f64((now().div_duration_f64(BEAT) + 0.2).ceil());
+        let end = match (self.worker, &*claim.lock) {
+            (FAR_LIBRARY, CROWDED) => now() + FAR_JOB,
+            _ => BEAT.mul_f64((now().div_duration_f64(BEAT) + 0.2).ceil()),
+        };
         let lasts = || {
             claim.lock == MUTEX
                 && self.cues.has_long_job(self.worker)
@@ -126,7 +174,7 @@ impl Library<'_> {
             // Read before the check: the library cannot stop a write once the check has passed.
             let time = now();
             if !guard.is_held() {
-                return;
+                return self.journal.note_loss(claim, guard.token(), now());
             }
             self.journal.write(claim, guard.token(), time);
             if time >= end && !lasts() {

@@ -62,9 +62,11 @@ impl Settings {
     }
 }
 
-/// A machine that is short of processor time keeps no short lease, and so makes no progress.
+/// A machine that is short of processor time keeps no short lease, and so makes no progress. One
+/// backend's run needs up to a core, and up to two while its servers start or without optimisation.
 fn what_fits() -> usize {
-    thread::available_parallelism().map_or(1, NonZero::get) + 1
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    if cfg!(debug_assertions) { (cores / 2).max(1) } else { cores }
 }
 
 fn variable(name: &str) -> Option<String> {

@@ -14,7 +14,7 @@ use serde_json::json;
 use crate::backends::{self, Servers};
 use crate::bell::Bell;
 use crate::holders::Holder;
-use crate::locks::{COMMON, ELECTED, ELECTED_PAIR, LEADER, LEASE, Way, lease_text};
+use crate::locks::{COMMON, ELECTED, ELECTED_PAIR, FAR_LIBRARY, LEADER, LEASE, Way, lease_text};
 use crate::network::Network;
 use crate::plan::{Harm, Target};
 use crate::support::{Clock, Cluster, Operator, Process, Replica, Store, eventually};
@@ -22,16 +22,17 @@ use crate::tenants;
 
 const PATIENCE: Duration = Duration::from_secs(90);
 const BACKEND: &str = "under-test";
-/// Each holder's way, and whether it talks to the backend itself.
-const HOLDERS: [(&str, Way, bool); 8] = [
-    ("library-1", Way::Library, true),
-    ("library-2", Way::Library, true),
-    ("api-1", Way::ClaimApi, false),
-    ("api-2", Way::ClaimApi, false),
-    ("run-backend", Way::RunOnBackend, true),
-    ("run-server", Way::RunThroughOperator, false),
-    ("sidecar-1", Way::Sidecar, true),
-    ("sidecar-2", Way::Sidecar, false),
+/// Each holder's way, whether it talks to the backend itself, and its round trip in milliseconds.
+const HOLDERS: [(&str, Way, bool, u64); 9] = [
+    ("library-1", Way::Library, true, 0),
+    ("library-2", Way::Library, true, 0),
+    ("api-1", Way::ClaimApi, false, 0),
+    ("api-2", Way::ClaimApi, false, 40),
+    ("run-backend", Way::RunOnBackend, true, 0),
+    ("run-server", Way::RunThroughOperator, false, 0),
+    ("sidecar-1", Way::Sidecar, true, 40),
+    ("sidecar-2", Way::Sidecar, false, 0),
+    (FAR_LIBRARY, Way::Library, true, 150),
 ];
 
 /// What faults may take apart, each part on its own.
@@ -107,8 +108,9 @@ pub async fn build(store: Store, directory: &Path) -> (Machines, Users) {
     fs::write(directory.join("ca.crt"), operator.ca().await).expect("write the CA");
     let replicas = operators.replicas.iter().map(Replica::address).collect_vec();
     let mut holders = Vec::new();
-    for (name, way, is_direct) in HOLDERS {
+    for (name, way, is_direct, distance) in HOLDERS {
         let network = Network::to(if is_direct { &addresses } else { &replicas });
+        network.set_distance(Duration::from_millis(distance));
         let mut paths = network.addresses();
         paths
             .rotate_left(holders.len() % 2 * usize::from(store != Store::Kubernetes || !is_direct));

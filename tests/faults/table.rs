@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::locks::{Way, permits};
+use crate::locks::{CROWDED, FAR_LIBRARY, Way, permits};
 use crate::settings::name;
 use crate::support::Store;
 use crate::trial::{INTERRUPTED, Record};
@@ -26,6 +26,13 @@ pub fn print(records: &[(Store, Record)]) {
     row("  of all, of a semaphore", &|record| {
         record.grants.iter().filter(|grant| permits(&grant.claim.lock) > 1).count()
     });
+    row("  of all, in a crowd", &|record| {
+        record.grants.iter().filter(|grant| grant.claim.lock == CROWDED).count()
+    });
+    row("  of all, 150 ms away", &|record| {
+        record.grants.iter().filter(|grant| grant.claim.worker == FAR_LIBRARY).count()
+    });
+    row("  of all, untouched by faults", &|record| record.grants.iter().filter(|g| g.calm).count());
 
     row("faults", &|record| record.episodes.len());
     let episodes = records.iter().flat_map(|(_, record)| &record.episodes);

@@ -1,5 +1,6 @@
 //! Those who take locks through Kubernetes objects. They bear with an API server that is down.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use dlock::api::DistributedLock;
@@ -11,7 +12,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::journal::now;
 use crate::locks::{Claim, ELECTED, ELECTED_PAIR, LEASE, ROTA, Way, lease_text, permits};
-use crate::marks::{ASKED, WATCHED, Witness};
+use crate::marks::{ASKED, Mark, WATCHED, Witness};
 use crate::programs::some_ms;
 use crate::site::Users;
 use crate::support::pods::{self, Report};
@@ -22,8 +23,6 @@ pub const PIPELINES: [&str; 2] = ["pipeline-1", "pipeline-2"];
 const CANDIDATES: usize = 3;
 const RETRY: Duration = Duration::from_millis(300);
 const ANSWER_TIME: Duration = Duration::from_secs(5);
-/// An object that is lost before it is seen to hold never will.
-const LONGEST_WAIT: Duration = Duration::from_secs(8);
 
 /// The fields that every lock's spec has.
 pub fn spec(lock: &str, backend: Option<&str>) -> Value {
@@ -50,12 +49,24 @@ pub async fn pipeline(name: &str, users: &Users, witness: &Witness) {
         insist(async || objects.create(&Default::default(), &object).await).await;
 
         let mut marks = witness.marks.subscribe();
-        let acquired = marks.wait_for(|marks| marks.keys().any(|mark| mark.0 == name));
-        drop(timeout(LONGEST_WAIT, acquired).await);
+        let holds = |marks: &BTreeMap<Mark, Claim>| marks.keys().any(|mark| mark.0 == name);
+        // It keeps its place however long the queue takes, or a slow machine might never serve it.
+        while timeout(LEASE, marks.wait_for(holds)).await.is_err() {
+            let object = timeout(ANSWER_TIME, objects.get(&name)).await;
+            if object.is_ok_and(|object| object.is_ok_and(|object| is_lost(&object))) {
+                break;
+            }
+        }
         sleep(some_ms(50..300)).await;
         insist(async || objects.delete(&name, &Default::default()).await).await;
         bell.rest().await;
     }
+}
+
+/// An object that is lost before it is seen to hold never will.
+fn is_lost(object: &DistributedLock) -> bool {
+    let mut conditions = object.status.iter().flat_map(|status| &status.conditions);
+    conditions.any(|condition| condition.type_ == "Acquired" && condition.reason == "Lost")
 }
 
 /// Plays the kubelets of the candidates, and ends each elected pod's term in one way or another.

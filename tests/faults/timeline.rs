@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use crate::journal::Grant;
-use crate::locks::{COMMON, ELECTED, ELECTED_PAIR, LEADER, READ_WRITE, Way, permits};
+use crate::locks::{COMMON, CROWDED, ELECTED, ELECTED_PAIR, LEADER, READ_WRITE, Way, permits};
 use crate::plan::{Harm, Target};
 use crate::trial::Record;
 
@@ -53,7 +53,7 @@ impl Canvas {
         }
         self.y += ROW;
         self.heading("Holders")?;
-        let untagged = COMMON.into_iter().chain([LEADER, ELECTED, ELECTED_PAIR]);
+        let untagged = COMMON.into_iter().chain([CROWDED, LEADER, ELECTED, ELECTED_PAIR]);
         for (lock, tagged) in untagged.map(|l| (l, false)).chain(COMMON.map(|l| (l, true))) {
             self.holders(lock, tagged, record)?;
         }
@@ -110,7 +110,7 @@ impl Canvas {
         self.row(&if tagged { format!("{lock}, tagged") } else { lock.into() })?;
         let lanes = if lock == READ_WRITE { 4 } else { permits(lock) as usize };
         let (mut busy_until, height) = (vec![Duration::ZERO; lanes], (ROW - 4.0) / lanes as f64);
-        for Grant { claim, work } in &record.grants {
+        for Grant { claim, work, .. } in &record.grants {
             if (&*claim.lock, claim.tag.is_some()) != (lock, tagged)
                 || !self.shows(work.first_write, work.last_write)
             {

@@ -18,14 +18,14 @@ use crate::history::{self, Attempt, Violation};
 use crate::holders::{Holder, keep_output};
 use crate::journal::{Grant, Journal, Ledger, now};
 use crate::judge::judge;
-use crate::locks::{LEADER, LEASE, MUTEX, Way};
+use crate::locks::{CROWDED, FAR_LIBRARY, LEADER, LEASE, MUTEX, Way};
 use crate::marks::Witness;
 use crate::plan::{Fault, Harm, Plan, Target};
 use crate::settings::Settings;
 use crate::site::{self, Machines, Users};
 use crate::support::Store;
 use crate::wishes::{Wish, wishes};
-use crate::{harm, tenants};
+use crate::{harm, health, tenants};
 
 const POLL: Duration = Duration::from_millis(100);
 /// It allows for a busy machine, and for the 30 s pause of a Redis that restarts.
@@ -34,6 +34,8 @@ const SIGN_OF_OVERLOAD: Duration = Duration::from_secs(10);
 /// For a victim to get its lock, and for another to take it over.
 const LONGEST_SET_UP: Duration = Duration::from_secs(6);
 const ROUNDS_BETWEEN_VERDICTS: u32 = 10;
+/// In so many rounds there is one whose faults strike a crowd.
+const ROUNDS_BETWEEN_CROWDS: u32 = 3;
 
 pub const INTERRUPTED: &str = "interrupted";
 
@@ -104,7 +106,7 @@ pub async fn run(
         keep_output(directory, &format!("operator-{index}"), replica);
     }
     users.holders.iter().for_each(|holder| keep_output(directory, &holder.name, &holder.process()));
-    let grants = trial.ledger.borrow_mut().grants().to_vec();
+    let grants = trial.ledger.borrow_mut().grants_to_judge().to_vec();
     let surprise = users.holders.iter().find_map(|holder| holder.surprise.get().cloned());
     let failure = judge(&grants).err().map(Failure::from).or(surprise).or(failure);
     Record { grants, failure, ..trial.record.take() }
@@ -143,16 +145,21 @@ impl Trial<'_> {
             machines.impossible_faults(),
         );
         self.recovery().await?;
+        self.crowd().await?;
         let fault_count = || self.record.borrow().episodes.len();
         for round in 1.. {
             let faults = plan.round();
             self.hurry_if_below(settings.grants_due(fault_count() + faults.len()));
+            self.cues.set_crowd(round % ROUNDS_BETWEEN_CROWDS == 2);
+            self.ledger.borrow_mut().health.begin_faults(self.touched_by(&faults));
             for episode in self.round(machines, round, &faults).await {
                 self.note(format_args!("{episode:.3?}"));
                 plan.note_done(&episode.fault);
                 self.record.borrow_mut().episodes.push(episode);
             }
+            self.cues.set_crowd(false);
             let recovery = self.recovery().await?;
+            self.ledger.borrow_mut().health.end_faults();
             self.record.borrow_mut().recoveries.push(recovery);
             for replica in &machines.operators.replicas {
                 replica.wait_ready().await;
@@ -166,8 +173,10 @@ impl Trial<'_> {
                 return Ok(());
             }
             if round % ROUNDS_BETWEEN_VERDICTS == 0 {
+                sleep(health::AFTERMATH).await;
+                self.crowd().await?;
                 let mut ledger = self.ledger.borrow_mut();
-                judge(ledger.grants())?;
+                judge(ledger.grants_to_judge())?;
                 println!(
                     "{:?}: {} faults, {} grants",
                     self.store,
@@ -180,6 +189,35 @@ impl Trial<'_> {
             }
         }
         Err(Failure { message: "some faults never found a victim".into(), time: now() })
+    }
+
+    /// With no fault, the far library waits for its turn in a crowd, and holds while the crowd waits.
+    async fn crowd(&self) -> Result<(), Violation> {
+        let asked = now();
+        self.cues.set_hurry(false);
+        self.cues.set_crowd(true);
+        let was_served = |grants: &[Grant]| {
+            // Its first claim may have come before the crowd. The second has waited behind it.
+            let turns = recent(grants, asked).filter(|grant| grant.claim.lock == CROWDED);
+            turns.filter(|grant| grant.claim.worker == FAR_LIBRARY).count() >= 2
+        };
+        let served = self.within(LONGEST_RECOVERY, was_served).await;
+        self.cues.set_crowd(false);
+        self.note(format_args!("a crowd took {:.1?}", now() - asked));
+        let (key, worker) = (CROWDED.into(), FAR_LIBRARY.into());
+        let turn = Attempt { key, worker, asked, must_succeed: !served, ..Attempt::default() };
+        history::check(&[turn], Duration::MAX)
+    }
+
+    /// The libraries that these faults touch.
+    fn touched_by(&self, faults: &[Fault]) -> Vec<String> {
+        let strikes = |target| faults.iter().find(|fault| fault.target == target);
+        let api_server = strikes(Target::ApiServer).filter(|_| self.store == Store::Kubernetes);
+        let victim = strikes(Target::Library).and_then(|fault| self.victim(fault));
+        match strikes(Target::Backend).or(api_server) {
+            Some(_) => self.users.holders.iter().map(|holder| holder.name.clone()).collect(),
+            None => victim.iter().map(|victim| victim.name.clone()).collect(),
+        }
     }
 
     /// A fault whose victim does not get its lock in time is left out.
@@ -248,7 +286,7 @@ impl Trial<'_> {
             _ => (MUTEX, None),
         };
         let (cued, mut held) = (now(), None);
-        let is_it = |Grant { claim, work }: &&Grant| {
+        let is_it = |Grant { claim, work, .. }: &&Grant| {
             work.last_write > cued + POLL
                 && (&*claim.worker, &*claim.lock, claim.tag) == (&victim.name, lock, tag)
         };
