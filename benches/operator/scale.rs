@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use dlock::lock::Key;
-use dlock::store::kubernetes::{Scope, Store as Leases, Watch};
+use dlock::store::kubernetes::{Leases, Scope, Watch};
 use dlock::store::{Backend, Config};
 use futures::TryStreamExt;
 use futures::future::join_all;
@@ -91,13 +91,14 @@ pub async fn elected(report: &mut Report) {
         [&"-N", &namespace.name(), &"--kubeconfig", &audited.cluster.kubeconfig()];
     crate::status::time(report, &format!("{LOCKS} locks"), &flags).await;
 
-    let scope = Scope { default_namespace: namespace.name().into(), watch: Watch::AsUsed };
+    let scope =
+        Scope { default_namespace: namespace.name().into(), watch: Watch::AsUsed, upgrades: true };
     let leases = std::sync::Arc::new(Leases::new(audited.cluster.config(), scope).unwrap());
     let backend = dlock::engine::Engine::start(leases, <dyn dlock::host::Host>::system(), false);
     let any =
         backend.inspect(&Key::new(Some(namespace.name()), "lock-0", None).unwrap()).await.unwrap();
     let heartbeat = any.claims[0].request.heartbeat.clone().unwrap().key;
-    let beat = async || backend.inspect(&heartbeat).await.unwrap().claims[0].beat;
+    let beat = async || backend.inspect(&heartbeat).await.unwrap().claims[0].renewed_at;
     let peak = |replica: &Replica| megabytes(replica.pid(), "VmHWM");
     let first_peak = peak(&first);
     first.kill();
