@@ -205,12 +205,14 @@ impl KnownQueue {
         index - nearest_first.end..index - nearest_first.start
     }
 
-    /// Adds an entry, and says whether it outranks the one ahead of it.
+    /// Adds an entry, and says whether it is out of order with one of its neighbours. A process
+    /// may learn of the entries ahead of its own only after it has added that.
     pub fn insert(&mut self, claim: TrackedClaim) -> bool {
         let index = self.index_from(claim.position());
         let outranks = index > 0 && claim.rank() < self.claims[index - 1].rank();
+        let is_outranked = self.claims.get(index).is_some_and(|next| next.rank() < claim.rank());
         self.claims.insert(index, claim);
-        outranks
+        outranks || is_outranked
     }
 
     pub fn remove(&mut self, position: Token) -> Option<TrackedClaim> {
