@@ -111,8 +111,10 @@ impl Process {
     }
 
     pub async fn write(&self, action: Action) -> (EntryId, Vec<Entry>) {
+        let is_append = matches!(action, Action::Append { .. });
         match self.step(action).await {
-            Ok(Outcome::Written(id, ahead)) => (id, ahead),
+            Ok(Outcome::Written(id, Some(ahead))) if is_append => (id, ahead),
+            Ok(Outcome::Written(id, None)) if !is_append => (id, Vec::new()),
             other => panic!("{other:?}"),
         }
     }
