@@ -17,7 +17,11 @@ pub struct Story {
     pub acquired_at: Option<WallTime>,
     pub owns_name: bool,
     pub record: Record,
+    /// Whether the reconciler has read the record.
+    pub is_read: bool,
     pub liveness: Liveness,
+    pub backend_is_gone: bool,
+    pub closing: Option<Cause>,
     pub pods: Pods,
     pub memory: Memory,
     pub now: Instant,
@@ -51,7 +55,10 @@ impl Story {
             acquired_at: None,
             owns_name: true,
             record: Record::default(),
+            is_read: true,
             liveness: heartbeat("first"),
+            backend_is_gone: false,
+            closing: None,
             pods: Pods::default(),
             memory: Memory::default(),
             now: Instant(Duration::from_secs(1000)),
@@ -105,9 +112,10 @@ impl Story {
             spec: &self.spec,
             shown: &self.shown,
             acquired_at: self.acquired_at,
-            record: Some(&self.record),
+            record: self.is_read.then_some(&self.record),
             liveness: self.liveness.clone(),
-            closing: None,
+            backend_is_gone: self.backend_is_gone,
+            closing: self.closing,
             owns_name: self.owns_name,
             may_join: true,
             may_forget: true,
@@ -172,7 +180,11 @@ impl Story {
                         condition: true,
                         ..Mark::default()
                     },
-                    Marking::Clear { claim, .. } => Mark { ended_claim: claim, ..Mark::default() },
+                    Marking::Clear { claim, cause } => Mark {
+                        ended_claim: claim,
+                        was_lost: Cause::OUTAGES.contains(&cause),
+                        ..Mark::default()
+                    },
                 };
                 if matches!(self.pods.find(&seen.id), Presence::Here(now) if now.version == seen.version)
                 {
