@@ -39,7 +39,13 @@ pub(super) fn plan(facts: &Facts, election: &Election, memory: &mut Memory, plan
     }
     sort_out_duplicates(facts, &mut places);
     let holds = |id: &PodRef| places.iter().any(|place| place.id == *id && place.seat.holds());
-    strays.clear(facts, holds, plan);
+    // While permits are added, a pod's first claim goes a moment before its second is granted.
+    let keeps_marks = |id: &PodRef| {
+        places.iter().filter(|place| place.id == *id && place.fate == Fate::Stays).any(|place| {
+            place.seat.claim.request.priority == i32::MAX && place.seat.awaits_grant(facts)
+        })
+    };
+    strays.clear(facts, holds, keeps_marks, plan);
     let has_candidates = successors::choose(facts, election, &mut places, joining, strays, plan);
 
     let held = places.iter().filter(|place| place.seat.holds()).count();

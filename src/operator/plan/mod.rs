@@ -29,7 +29,9 @@ use super::cause::Cause;
 use super::pods::{Marking, Pod, PodRef, Pods};
 use super::spec::{Spec, Way};
 use crate::catalog::Cluster;
-use crate::lock::{Claim, HeartbeatRef, Instant, Record, Request, Ticket, Token, WallTime, detail};
+use crate::lock::{
+    Claim, HeartbeatRef, Instant, Record, Request, Ticket, Token, WallTime, admitted, detail,
+};
 
 /// The detail that holds `<namespace>/<name>` of the lock that a claim was made for.
 pub const LOCK_DETAIL: &str = "lock";
@@ -322,6 +324,15 @@ impl Seat {
 
     fn is_safe(&self, facts: &Facts) -> bool {
         facts.heartbeat().is_some_and(|ours| self.claim.request.heartbeat.as_ref() == Some(ours))
+    }
+
+    /// Whether nobody is in its way any more, and only the write of its grant is still to come.
+    fn awaits_grant(&self, facts: &Facts) -> bool {
+        let claims = facts.record.map_or(&[][..], |record| &record.claims);
+        let count = || admitted(claims.iter().map(|claim| &*claim.request));
+        !self.holds()
+            && self.is_safe(facts)
+            && claims[..count()].iter().any(|claim| claim.id() == self.claim.id())
     }
 
     fn holds(&self) -> bool {

@@ -4,7 +4,7 @@ use compact_str::CompactString;
 
 use super::{Call, Drain, Facts, Plan, Seat};
 use crate::operator::cause::Cause;
-use crate::operator::pods::{Marking, PodRef, Presence};
+use crate::operator::pods::{Marking, Pod, PodRef, Presence};
 use crate::operator::spec::Spec;
 
 /// Each takes up a permit until it is unmarked and has had time to stop.
@@ -51,9 +51,16 @@ impl Strays {
     }
 
     /// Unmarks the pods that hold no claim, and forgets those that have had time to stop.
-    pub fn clear(&mut self, facts: &Facts, holds: impl Fn(&PodRef) -> bool, plan: &mut Plan) {
+    pub fn clear(
+        &mut self,
+        facts: &Facts,
+        holds: impl Fn(&PodRef) -> bool,
+        keeps_marks: impl Fn(&PodRef) -> bool,
+        plan: &mut Plan,
+    ) {
         let name = &facts.spec.name;
-        for pod in facts.unmark_others(Cause::Lost, |pod| holds(&pod.id), plan) {
+        let is_entitled = |pod: &Pod| holds(&pod.id) || keeps_marks(&pod.id);
+        for pod in facts.unmark_others(Cause::Lost, is_entitled, plan) {
             self.remember(&pod.id, pod.mark(name).is_some_and(|mark| mark.condition));
         }
         if !std::mem::replace(&mut self.has_looked_back, true) {

@@ -43,7 +43,9 @@ pub(super) fn choose(
     let is_named = |pod: &Pod| Some(&*pod.id.name) == named;
     // A healthy pod whose claim was lost stays put, as any other healthy holder does.
     let was_holder = |pod: &Pod| strays.was_holder(&pod.id) || was_unmarked_by_outage(facts, pod);
-    wanted.sort_by_key(|pod| (!is_named(pod), !was_holder(pod)));
+    // A successor is chosen for good once its predecessor's claim has gone.
+    let is_next = |pod: &Pod| places.iter().any(|p| p.id == pod.id && p.seat.awaits_grant(facts));
+    wanted.sort_by_key(|pod| (!is_named(pod), !was_holder(pod), !is_next(pod)));
     if let Some((index, _)) = handover
         && wanted.first().is_some_and(|pod| named.is_none() || is_named(pod))
         && places[index].fate == Fate::Stays

@@ -418,3 +418,26 @@ fn a_pod_that_was_replaced_after_a_lapse_is_preferred_no_longer() {
     story.crash("b");
     assert_eq!(story.after(NOW), ["c"]);
 }
+
+#[test]
+fn a_successor_stays_chosen_while_its_grant_is_being_written() {
+    let mut story = Story::election(&["a", "b"]);
+    let token = story.record.claims[0].token().unwrap();
+    let Way::Elected(election) = &mut story.spec.way else { unreachable!() };
+    election.handover = Some(Handover { token, to: None });
+    story.settle();
+    story.now = story.now + LEASE;
+    story.record.claims.remove(0);
+    assert_eq!(story.plan().calls, []);
+}
+
+#[test]
+fn a_pod_stays_marked_while_the_grant_with_more_permits_is_being_written() {
+    let mut story = Story::election(&["a"]);
+    story.spec.permits = 2;
+    let join = story.plan().calls.remove(0);
+    story.make(join);
+    assert!(matches!(story.plan().calls[..], [Call::Release(_)]));
+    story.record.claims.remove(0);
+    assert_eq!(story.plan().calls, []);
+}

@@ -172,8 +172,7 @@ impl Entry {
             let least = match work.began_alive {
                 true => now,
                 // After an outage of the API server, the heartbeat may come back last of all.
-                false if self.is_shown_holding(work) => work.began + doubt,
-                false => work.began + LEAST_DOUBT,
+                false => work.began + benefit_of_doubt(self.granted_lease(work)).max(LEAST_DOUBT),
             };
             return until(start_ends.max(least), Liveness::Pending);
         }
@@ -188,11 +187,12 @@ impl Entry {
         }
     }
 
-    /// Whether the backend answers, and still has a grant of this lock.
-    fn is_shown_holding(&self, work: &Work) -> bool {
-        let mut holders = work.record.iter().flat_map(|record| record.holders());
-        work.unreadable.is_none()
-            && holders.any(|claim| claim.request.detail(detail::LOCK_UID) == Some(&self.spec.uid))
+    /// The shortest lease among this lock's grants; zero unless the backend answers, and has one.
+    fn granted_lease(&self, work: &Work) -> Duration {
+        let record = work.record.iter().filter(|_| work.unreadable.is_none());
+        let holders = record.flat_map(|record| record.holders()).map(|claim| &claim.request);
+        let own = holders.filter(|held| held.detail(detail::LOCK_UID) == Some(&self.spec.uid));
+        own.map(|held| held.lease.min(self.spec.lease)).min().unwrap_or_default()
     }
 
     /// Why `Ready` is false.
