@@ -138,7 +138,12 @@ impl Contest {
     async fn expect_refusal(&self) {
         let late = self.start(Released, "late");
         assert_eq!(late.wait(PATIENCE).await.code(), Some(UNUSABLE));
-        assert!(late.stderr().contains("newer"), "{}", late.stderr());
+        let cause = match self.storage.store {
+            Store::Kubernetes | Store::ZooKeeper => "newer",
+            Store::Postgres | Store::MySql => "this release uses version 1: upgrade dlock",
+            Store::Redis => "has format 2, and this release reads format 1",
+        };
+        assert!(late.stderr().contains(cause), "{}", late.stderr());
     }
 
     async fn expect_success(&self, process: &Process, holder: &str) {

@@ -179,7 +179,11 @@ impl Story {
                         condition: true,
                         ..Mark::default()
                     },
-                    Marking::Clear { claim, .. } => Mark { ended_claim: claim, ..Mark::default() },
+                    Marking::Clear { claim, cause } => Mark {
+                        ended_claim: claim,
+                        was_lost: Cause::OUTAGES.contains(&cause),
+                        ..Mark::default()
+                    },
                 };
                 if matches!(self.pods.find(&seen.id), Presence::Here(now) if now.version == seen.version)
                 {
