@@ -105,6 +105,10 @@ impl Core {
                 }
                 let mut queue = record.queue(&request.ticket.id, lease, self.host.wall());
                 queue.paused_for = paused_for;
+                // Without its heartbeat's last renewal, a claim that lives by one always looks dead.
+                if !gives_up && record.holders().iter().any(|c| c.request.heartbeat.is_some()) {
+                    queue.worth_watching = None;
+                }
                 if gives_up { Standing::Busy(queue) } else { Standing::Waiting(queue) }
             }
         })

@@ -20,7 +20,7 @@ fn seeded() -> Config {
     }
 }
 
-/// A holder "a" whose grant this very write made, and a waiter "b", as the first release wrote them.
+/// A holder "a" with the token 1, and a waiter "b", as the first release wrote them.
 const FORMAT_1: &str =
     "010201610001610001000f0000010001010101010101010001620001620001000f0000010001010100ddf93c5f";
 
@@ -112,7 +112,13 @@ fn format_1_stays_readable() {
     let claims = format1::decode(&bytes(FORMAT_1), 9).unwrap();
     let read: Vec<_> = claims.iter().map(|claim| (&*claim.request, claim.token())).collect();
     let [a, b] = ["a", "b"].map(|id| Request::new(id, id, LEASE));
-    assert_eq!(read, [(&a, Some(9)), (&b, None)]);
+    assert_eq!(read, [(&a, Some(1)), (&b, None)]);
+
+    // The write that made a grant stored no token, since its own version was the token.
+    let mut granting =
+        bytes(&FORMAT_1[..FORMAT_1.len() - 8].replace("0101010101010101", "01010101000101"));
+    granting.extend(crc32fast::hash(&granting).to_le_bytes());
+    assert_eq!(format1::decode(&granting, 9).unwrap()[0].token(), Some(9));
 }
 
 #[test]

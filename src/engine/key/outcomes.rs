@@ -261,7 +261,7 @@ impl KeyState {
             && self.queue.complete_up_to >= self.queue.last_position()
             && self.damage.is_none();
         // A grant that is about to be written is shown with the release that led to it.
-        if !self.followers.is_empty() && is_whole && self.grants_to_write(moment).is_empty() {
+        if !self.followers.is_empty() && is_whole && !self.expects_to_grant(moment) {
             self.publish(Ok(self.record()));
         }
     }

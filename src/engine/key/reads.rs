@@ -140,8 +140,15 @@ impl KeyState {
         self.reads.wants_head |= moment.core.shape.reads_head;
     }
 
-    /// An entry is leaving. If this process's first waiter may hold then, it reads from the front.
+    /// An entry is leaving. If this process may then have a claim to grant, it reads from the front.
     pub(super) fn want_read_after_removal(&mut self, position: Token) {
+        if !self.followers.is_empty()
+            && let Some(next) = self.queue.claims.get(self.queue.admitted())
+            && next.lives_by_heartbeat()
+            && position < next.position()
+        {
+            self.reads.want(0, next.position());
+        }
         if let Some((&first, _)) = self.waiters.first_key_value()
             && self.blockers.as_ref().is_some_and(|blockers| blockers.contains(&position))
         {

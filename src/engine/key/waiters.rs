@@ -199,6 +199,14 @@ impl KeyState {
             && heartbeat.is_some_and(|heartbeat| moment.core.keeps(heartbeat))
     }
 
+    /// Whether this process will write a grant in the next exchange, or after the next read.
+    pub(super) fn expects_to_grant(&self, moment: &Moment) -> bool {
+        let is_unconfirmed =
+            |index| self.writes_grant_of(index, moment) && !self.at(index).admitted;
+        self.epoch().paused_for.is_none() && (0..self.queue.admitted()).any(is_unconfirmed)
+            || !self.grants_to_write(moment).is_empty()
+    }
+
     pub(super) fn grants_to_write(&self, moment: &Moment) -> Vec<usize> {
         if self.followers.is_empty() || self.epoch().paused_for.is_some() {
             return Vec::new();
