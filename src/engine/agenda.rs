@@ -115,9 +115,14 @@ impl Agenda {
         self.urgent.len() + self.due.len()
     }
 
-    pub fn pop_due(&mut self) -> Option<Place> {
+    pub fn has_urgent(&self) -> bool {
+        !self.urgent.is_empty()
+    }
+
+    pub fn pop_due(&mut self, only_urgent: bool) -> Option<Place> {
         loop {
-            let place = self.urgent.pop_front().or_else(|| self.due.pop_front())?;
+            let place =
+                self.urgent.pop_front().or_else(|| self.due.pop_front_if(|_| !only_urgent))?;
             if self.entries.get_mut(place).is_some_and(|entry| std::mem::take(&mut entry.is_due)) {
                 return Some(place);
             }

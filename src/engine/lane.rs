@@ -84,8 +84,12 @@ impl Lane {
 
     fn prepare_batch(&mut self, moment: &Moment) {
         self.agenda.ring_timers(moment.now);
+        // A batch is as slow as its slowest step, so on a slow store renewals get every other one.
+        let is_slow = self.patience > SHORTEST_TRY;
+        let only_renewals = is_slow && !self.batch.only_renewals && self.agenda.has_urgent();
+        self.batch.only_renewals = only_renewals;
         while self.batch.steps.len() < self.core.shape.max_batch
-            && let Some(place) = self.agenda.pop_due()
+            && let Some(place) = self.agenda.pop_due(only_renewals)
         {
             let before = self.batch.steps.len();
             self.agenda.state(place).prepare(&mut self.batch, moment);

@@ -51,6 +51,8 @@ pub struct Batch {
     pub steps: Vec<Step>,
     /// What each step is for.
     pub purposes: Vec<Purpose>,
+    /// Other writes wait for the next batch.
+    pub only_renewals: bool,
 }
 
 pub enum Purpose {
@@ -164,7 +166,11 @@ impl KeyState {
             return;
         }
         let (shape, first) = (&moment.core.shape, batch.steps.len());
-        let writes_left = shape.max_batch - first;
+        let mut writes_left = shape.max_batch - first;
+        if batch.only_renewals {
+            writes_left =
+                self.calls.iter().filter(|call| call.op.is_renewal()).take(writes_left).count();
+        }
         let mut plan = Plan { batch, moment, writes_left, positions_left: shape.max_positions };
         let joins = self.plan_calls(&mut plan);
         if self.damage.is_none() {
