@@ -141,6 +141,24 @@ async fn a_node_that_keeps_moving_is_never_missed_or_reported_as_removed() {
 }
 
 #[tokio::test]
+async fn a_read_of_a_whole_key_shows_an_entry_that_keeps_going_to_the_back() {
+    let (config, key) = (config(&new_root()), key("lock"));
+    let (mover, reader) = (Process::new(&config), Process::new(&config));
+    let mut id = mover.write(&key, append()).await;
+    let moving = async {
+        for _ in 0..200 {
+            id = mover.write(&key, Action::MoveBack(id, value(Lifetime::Unchanged))).await;
+        }
+    };
+    let reading = async {
+        for _ in 0..100 {
+            assert_eq!(reader.read(&key, Read::ALL).await.len(), 1);
+        }
+    };
+    tokio::join!(moving, reading);
+}
+
+#[tokio::test]
 async fn beside_curator_a_lifetime_decides_the_session_and_the_sequence() {
     let (url, key) = (new_root(), key("lock"));
     let config = Config { compatibility: Some(Compatibility::Curator), ..config(&url) };

@@ -40,16 +40,17 @@ impl Session {
             let key = curator.then(|| queue.key.clone());
             node::seal(&Data { position, key, claim: value.bytes.clone() })
         };
-        let at_the_back = |value, ephemeral| {
+        let at_the_back = |name: String, value, ephemeral| {
             let mode = match ephemeral {
                 true => CreateMode::EphemeralSequential,
                 false => CreateMode::PersistentSequential,
             };
-            Op::Create(queue.path(&name::first(self.host.random())), data(None, value), mode)
+            Op::Create(queue.path(&name), data(None, value), mode)
         };
         let Some(old) = old else {
             let Action::Append { value, .. } = action else { return Ok(Vec::new()) };
-            return Ok(vec![at_the_back(value, self.reserve_room(queue, value.lifetime)?)]);
+            let ephemeral = self.reserve_room(queue, value.lifetime)?;
+            return Ok(vec![at_the_back(name::first(self.host.random()), value, ephemeral)]);
         };
         let (path, version) = (queue.path(old.name), Some(old.version));
         let mut ops = match action {
@@ -62,7 +63,8 @@ impl Session {
                     lifetime => lifetime,
                 };
                 let ephemeral = self.reserve_room(queue, lifetime)?;
-                vec![Op::Delete(path, version), at_the_back(value, ephemeral)]
+                let name = name::sent_back(old.name, self.host.random());
+                vec![Op::Delete(path, version), at_the_back(name, value, ephemeral)]
             }
             Action::Update(id, value) => {
                 let data = data(Some(id.position), value);

@@ -86,11 +86,21 @@ fn is_valid_name(name: &str) -> bool {
 pub mod name {
     const PREFIX: &str = "_dl_";
     /// No name is longer.
-    pub const LONGEST: &str = "_dl_ffffffffffffffff-ffffffff-lock--2147483648";
+    pub const LONGEST: &str = "_dl_ffffffffffffffff.ffffffffffff-ffffffff-lock--2147483648";
 
     /// The server adds the sequence.
     pub fn first(random: u64) -> String {
         format!("{PREFIX}{random:x}-0-lock-")
+    }
+
+    /// For the node that replaces `name` at the back. It has a new stem, which starts like the old.
+    pub fn sent_back(name: &str, random: u64) -> String {
+        format!("{}.{:x}-0-lock-", first_stem(stem(name)), random >> 16)
+    }
+
+    /// The stem with which the claim joined.
+    pub fn first_stem(stem: &str) -> &str {
+        stem.split_once('.').filter(|_| is_ours(stem)).map_or(stem, |(first, _)| first)
     }
 
     pub fn moved(name: &str, random: u64) -> String {

@@ -97,25 +97,29 @@ pub struct Node {
     pub is_old: bool,
     /// Whether such a writer took it out of the queue. It then has no position of its own.
     pub stands_aside: bool,
+    /// Whether such a writer sent it to the back, and wrote the parent as it did so.
+    pub was_moved: bool,
 }
 
 impl Node {
     /// A damaged node is an error for its whole key, since nobody can tell its position.
     pub fn decode(name: &str, data: &[u8], stat: &Stat, origin: Origin) -> Option<Self> {
         let written = origin.token(stat.mzxid).ok()?;
-        let (data, format, stands_aside) = match unseal(FORMAT, data) {
-            Some(data) => (data, FORMAT, false),
+        let (mut stands_aside, mut was_moved) = (false, false);
+        let (data, format) = match unseal(FORMAT, data) {
+            Some(data) => (data, FORMAT),
             None => {
                 let old: OldData = unseal(OLD_FORMAT, data)?;
-                let stands_aside = matches!(old.place, OldPlace::Aside);
-                (old.convert(written)?, OLD_FORMAT, stands_aside)
+                stands_aside = matches!(old.place, OldPlace::Aside);
+                was_moved = matches!(old.place, OldPlace::ThisWrite) && old.arrival.is_some();
+                (old.convert(written)?, OLD_FORMAT)
             }
         };
         let position = Some(data.position.unwrap_or(written)).filter(|at| *at < Read::END)?;
         let handle = Handle { name, version: stat.version, session: stat.ephemeral_owner, format };
         let content = Ok(Content::Claim(data.claim));
         let entry = Entry { id: handle.id(position, written), content };
-        Some(Self { entry, key: data.key, is_old: format == OLD_FORMAT, stands_aside })
+        Some(Self { entry, key: data.key, is_old: format == OLD_FORMAT, stands_aside, was_moved })
     }
 
     /// The node of a Curator or kazoo lock, whose data is the client's address or identifier.
@@ -130,7 +134,13 @@ impl Node {
         let content = Ok(Content::Foreign { holder: format!("{program} ({who})"), since });
         let handle = Handle { name, version: stat.version, session: 0, format: FORMAT };
         let id = handle.id(origin.token(stat.czxid)?, origin.token(stat.mzxid)?);
-        Ok(Self { entry: Entry { id, content }, key: None, is_old: false, stands_aside: false })
+        Ok(Self {
+            entry: Entry { id, content },
+            key: None,
+            is_old: false,
+            stands_aside: false,
+            was_moved: false,
+        })
     }
 }
 

@@ -3,7 +3,7 @@
 //! A node that is missing may only have been renamed. It counts as gone once a listing, or the
 //! parent's note of the front, says so. The nodes behind it are read after that.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use futures::future::{OptionFuture, join_all};
 use zookeeper_client::Stat;
@@ -24,7 +24,8 @@ type Wanted = Vec<(Token, String)>;
 pub struct Fetched {
     /// The children's names, by their stems.
     listing: Option<HashMap<String, String>>,
-    /// The listing has every node up to this position. It is 0 if there is no parent.
+    /// The listing has every node up to this position, which is 0 if there is no parent. It may
+    /// have later ones: the server stops noting new children once the sequence has wrapped.
     listed_up_to: Token,
     /// No node is below this position.
     front: Token,
@@ -66,12 +67,18 @@ impl Session {
         let mut unseen: Vec<_> = listed.filter(|name| index.position(name).is_none()).collect();
         unseen.sort_by_key(|name| name::sequence(name));
         wanted.extend(unseen.into_iter().map(|name| (Token::MAX, name.clone())));
-        let last =
-            if fetched.listing.is_some() { read.up_to.min(listed_up_to) } else { read.up_to };
+        let is_listed = fetched.listing.is_some();
         drop(index);
 
         async move {
-            let found = self.read_in_order(queue, wanted, fetched).await?;
+            // A claim that goes to the back during the read must show at one of its two places.
+            let Some(found) = self.read_in_order(queue, wanted, fetched).await? else {
+                return self.read_again(queue, read).await;
+            };
+            let moved_since = |node: &Node| node.was_moved && node.entry.id.position > listed_up_to;
+            if is_listed && found.iter().any(|(_, node)| moved_since(node)) {
+                return self.read_again(queue, read).await;
+            }
             if found.iter().any(|(_, node)| node.stands_aside) {
                 self.put_back(queue, found.iter().map(|(_, node)| node).collect()).await?;
                 return self.read_again(queue, read).await;
@@ -81,7 +88,8 @@ impl Session {
                 found.iter().for_each(|(name, node)| index.insert(node.entry.id.position, name));
                 index.complete_up_to = index.complete_up_to.max(listed_up_to);
             }
-            let in_range = |node: &Node| (read.after + 1..=last).contains(&node.entry.id.position);
+            let range = read.after + 1..=read.up_to;
+            let in_range = |node: &Node| range.contains(&node.entry.id.position);
             Ok(found.into_iter().map(|(_, node)| node).filter(in_range).collect())
         }
     }
@@ -94,13 +102,14 @@ impl Session {
         Box::pin(self.read(queue, read))
     }
 
+    /// None if a node that was listed at first has been sent to the back since.
     async fn read_in_order(
         &self,
         queue: &Queue,
         mut wanted: Wanted,
         mut fetched: Fetched,
-    ) -> Result<Vec<(String, Node)>> {
-        let mut found = Vec::new();
+    ) -> Result<Option<Vec<(String, Node)>>> {
+        let (mut found, is_listed) = (Vec::new(), fetched.listing.is_some());
         loop {
             fetched.drop_gone(&mut queue.index.lock(), &mut wanted);
             let mut taken = 0;
@@ -113,7 +122,7 @@ impl Session {
             wanted.drain(..taken);
             if wanted.is_empty() {
                 if found.is_sorted_by_key(|(_, node)| node.entry.id.position) {
-                    return Ok(found);
+                    return Ok(Some(found));
                 }
                 // The names gave the wrong order, so these were not read from front to back.
                 wanted.extend(found.drain(..).map(|(name, node)| (node.entry.id.position, name)));
@@ -124,6 +133,11 @@ impl Session {
             // One listing costs less than asking for many nodes that have gone.
             let asked = if is_long && fetched.listing.is_none() { &[] } else { &wanted[..] };
             fetched = self.fetch(queue, asked, is_missing || is_long).await?;
+            if is_listed && fetched.shows_move_of(&wanted) {
+                return Ok(None);
+            }
+            // Only a listing tells whether a node that left the front went to the back.
+            fetched.front = if is_listed { 0 } else { fetched.front };
         }
     }
 
@@ -171,6 +185,14 @@ impl Session {
 }
 
 impl Fetched {
+    fn shows_move_of(&self, wanted: &Wanted) -> bool {
+        let Some(listing) = &self.listing else { return false };
+        let stems = wanted.iter().map(|(_, name)| name::stem(name));
+        let gone: HashSet<_> =
+            stems.filter(|stem| !listing.contains_key(*stem)).map(name::first_stem).collect();
+        listing.keys().any(|stem| gone.contains(name::first_stem(stem)))
+    }
+
     /// Whether the only child was made at this position, and none has come or gone since.
     pub fn lists_only(&self, position: Token) -> bool {
         self.listed_up_to == position && self.listing.as_ref().is_some_and(|names| names.len() == 1)
