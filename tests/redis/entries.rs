@@ -93,10 +93,7 @@ fn check(queue: &mut Vec<Entry>, positions: &mut Vec<u64>, action: &Action, outc
         Action::Update(_, value) | Action::MoveBack(_, value) => (value, None),
     };
     let Outcome::Written(id, ahead) = outcome else { panic!("not written: {outcome:?}") };
-    assert_eq!(
-        ahead.unwrap_or_default(),
-        range(queue, ahead_after.unwrap_or(Read::END), Read::END)
-    );
+    assert_eq!(ahead, ahead_after.map(|after| range(queue, after, Read::END)));
     assert!(old.is_none_or(|old| old.id.version < id.version));
     if let Action::Update(old, _) = action {
         assert_eq!(id.position, old.position);
