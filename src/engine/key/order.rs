@@ -78,19 +78,23 @@ impl KeyState {
             entry.has_grant() || index < admitted && !entry.is_surely_waiting()
         };
         let first = claims.iter().enumerate().rposition(keeps_place).map_or(0, |last| last + 1);
-        let ranks: Vec<_> = claims.range(first..).map(TrackedClaim::rank).collect();
-        let outdated = self.queue.index_from(self.epoch().start).saturating_sub(first);
+        // A reader that has yet to go to the back must not hold just because one behind it may.
+        let early = (0..first.min(admitted)).filter(|&index| claims[index].is_surely_waiting());
+        let waiting: Vec<_> = early.chain(first..claims.len()).collect();
+        let ranks: Vec<_> = waiting.iter().map(|&index| claims[index].rank()).collect();
+        let first_current = self.queue.index_from(self.epoch().start);
+        let outdated = waiting.partition_point(|&index| index < first_current);
         let late = lock::out_of_turn(&ranks, outdated);
         // One process restores the order: that of the first waiter that is wronged, or that of a
         // waiter that would be granted out of turn.
         let wronged = (1..ranks.len()).find(|&index| ranks[index] < ranks[index - 1]);
         let wronged = if outdated > 0 { Some(0) } else { wronged };
-        let yielding = late.iter().copied().filter(|index| first + index < admitted);
+        let yielding = late.iter().copied().filter(|&index| waiting[index] < admitted);
         let is_ours = wronged.into_iter().chain(yielding).any(|index| {
-            let entry = &claims[first + index];
+            let entry = &claims[waiting[index]];
             entry.written_here || self.waiters.contains_key(&entry.position())
         });
-        let late: Vec<_> = late.iter().map(|index| claims[first + index].position()).collect();
+        let late: Vec<_> = late.iter().map(|&index| claims[waiting[index]].position()).collect();
         let order = &mut self.order;
         if late.is_empty() {
             *order = Order::default();
