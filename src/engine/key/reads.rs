@@ -255,6 +255,8 @@ impl KeyState {
                     self.reads.want(self.queue.complete_up_to, Read::END);
                 } else {
                     self.queue.remove(position);
+                    // It may only have gone to the back, so no call may conclude that it is lost.
+                    self.calls.iter_mut().for_each(|call| call.confirmed = false);
                     self.reads.note_progress(1, moment.now);
                 }
             }
