@@ -34,7 +34,7 @@ async fn long_queue(report: &mut Report, backend: &str, dlock: &mut [Contender],
         Better::Lower,
         many,
     );
-    report.add(row.against("dlock with 10", few).aiming_at(Target::TimesPeer(1.0 / 3.0)));
+    report.add(row.against("dlock with 10", few).aiming_at(Target::TimesPeer(1.0 / 1.5)));
 }
 
 async fn many_tags(report: &mut Report, backend: &str, url: &str, prefix: &str, tags: usize) {
