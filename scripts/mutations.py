@@ -93,6 +93,13 @@ MUTATIONS = [
         promise="Fairness",
     ),
     Mutation(
+        "skip-needs-a-success",
+        "src/agent/once.rs",
+        ".filter(|holder| holder.kept_until.is_some())",
+        "",
+        promise="RunOnce",
+    ),
+    Mutation(
         "wait-for-rival",
         "src/operator/reconciler/rivals.rs",
         "work.memory.may_outlast(record)",

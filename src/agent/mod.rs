@@ -1,5 +1,6 @@
 //! `dlock run` and `dlock sidecar`: holding a lock on behalf of another program.
 
+pub mod once;
 pub mod probes;
 pub mod reentry;
 pub mod run;
@@ -9,7 +10,6 @@ pub mod tree;
 
 pub mod footprint;
 mod narrator;
-mod once;
 mod procfs;
 mod signals;
 

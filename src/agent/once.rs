@@ -9,12 +9,11 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::narrator::Narrator;
 use super::run::acquire;
-use super::target::{Route, Target};
+use super::target::Route;
 use crate::client::{Guard, Lock, Progress};
-use crate::host::{self, Host};
-use crate::lock::{Error, Holder, Instant, Queue, Token, WallTime};
+use crate::host::Host;
+use crate::lock::{Error, Holder, Instant, Key, Queue, Token, WallTime};
 
 /// How often a waiter looks for a finished holder.
 const POLL: Duration = Duration::from_secs(1);
@@ -30,24 +29,24 @@ pub enum Turn {
 
 /// Waits until the lock is granted, or another run is seen to have succeeded.
 pub async fn await_turn(
+    host: &Arc<dyn Host>,
     lock: Lock,
     wait: Option<Duration>,
     window: Duration,
-    narrator: &Narrator,
+    report: impl Fn(Progress) + Send + Sync + 'static,
 ) -> anyhow::Result<Turn> {
-    let host = <dyn Host>::system();
     let observer = Arc::new(Mutex::new(Observer::new(window, host.wall())));
     let changed = Arc::new(Notify::new());
     let lock = lock.poll_every(POLL).on_progress({
-        let (observer, changed, narrator) = (observer.clone(), changed.clone(), narrator.clone());
+        let (observer, changed, host) = (observer.clone(), changed.clone(), host.clone());
         move |progress| {
             let mut observer = observer.lock();
             match progress {
                 Progress::Waiting(queue) | Progress::Extended(queue, _) => observer.see(queue),
-                Progress::Retrying(error) => observer.fail(error),
+                Progress::Retrying(error) => observer.fail(error, host.now()),
             }
             if observer.conclusion.is_none() {
-                narrator.report(progress);
+                report(progress);
             }
             changed.notify_one();
         }
@@ -86,20 +85,30 @@ pub async fn await_turn(
     }
 }
 
-/// How long after its grant a successful run leaves the lock taken.
-pub async fn keep_for(target: &Target, window: Duration, granted: Instant) -> Duration {
-    let with_notice = || host::now() - granted + NOTICE;
-    if window >= with_notice() {
-        return window;
-    }
+/// Releases the lock after a run that succeeded, and leaves it taken for others to see that.
+pub async fn record_success(
+    host: &dyn Host,
+    route: &Route,
+    guard: Guard,
+    window: Duration,
+    granted: Instant,
+) -> Result<(), Error> {
+    let with_notice = || host.now() - granted + NOTICE;
     // In doubt it gives the notice, which only delays the next run.
-    match tokio::time::timeout(POLL, has_waiters(target)).await {
-        Ok(Ok(false)) => window,
-        _ => with_notice(),
+    let needs_notice = window < with_notice() && {
+        let answer = host.before(host.now() + POLL, has_waiters(route, guard.key())).await;
+        !matches!(answer, Some(Ok(false)))
+    };
+    let stop_by = guard.tenure().borrow().deadline.stop_by;
+    guard.release_after(if needs_notice { with_notice() } else { window }).await?;
+    // Releasing a claim that has expired succeeds too, and records nothing.
+    match host.now() < stop_by {
+        true => Ok(()),
+        false => Err(Error::Lost("its lease ended before the backend answered".into())),
     }
 }
 
-async fn has_waiters(Target { route, key, .. }: &Target) -> Result<bool, Error> {
+async fn has_waiters(route: &Route, key: &Key) -> Result<bool, Error> {
     Ok(match route {
         Route::Backend(backend) => !backend.inspect(key).await?.waiters().is_empty(),
         Route::Operator(remote) => {
@@ -150,8 +159,8 @@ impl Observer {
         }
     }
 
-    fn fail(&mut self, error: &Error) {
-        let since = self.outage.take().map_or_else(host::now, |(since, _)| since);
+    fn fail(&mut self, error: &Error, now: Instant) {
+        let since = self.outage.take().map_or(now, |(since, _)| since);
         // The other errors that are retried come from a backend that answers.
         self.outage = matches!(error, Error::Unreachable(_)).then(|| (since, error.clone()));
     }

@@ -122,7 +122,11 @@ impl Session {
             lock = lock.not_ready();
         }
         let turn = match at_least {
-            Some(window) => once::await_turn(lock, wait, window, &narrator).await?,
+            Some(window) => {
+                let (host, narrator) = (<dyn Host>::system(), narrator.clone());
+                once::await_turn(&host, lock, wait, window, move |news| narrator.report(news))
+                    .await?
+            }
             None => Turn::Run(acquire(narrator.follow(lock), wait).await?),
         };
         if let Turn::Run(guard) = &turn {
@@ -199,7 +203,8 @@ impl Session {
         let releasing = async {
             match window {
                 Some(window) => {
-                    guard.release_after(once::keep_for(&self.target, window, granted).await).await
+                    let (host, route) = (<dyn Host>::system(), &self.target.route);
+                    once::record_success(&*host, route, guard, window, granted).await
                 }
                 None => guard.release().await,
             }

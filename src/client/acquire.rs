@@ -214,7 +214,7 @@ impl Lock {
             failures += 1;
             let has_passed = |time: Option<Instant>| time.is_some_and(|time| host.now() >= time);
             let has_tried_enough = failures >= FEWEST_TRIES && has_passed(end);
-            // The server may have been extwait_end the wait, which only another try can show.
+            // The server may have been extending the wait, which only another try can show.
             let must_ask = gives_up && wait_end == WaitEnd::ByCaller;
             if has_passed(last_answer_by) || (has_tried_enough && !must_ask) {
                 return Err(Error::Unreachable(error.to_string()));

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use crate::holders::{Holder, keep_output};
 use crate::locks::LEASE;
-use crate::plan::{Fault, Harm};
+use crate::plan::{Fault, Harm, Target};
 use crate::site::{Backend, Operators};
 use crate::support::{Clock, Cluster, Store, eventually};
 
@@ -20,6 +20,16 @@ impl Fault {
     /// The dice, as several independent coins.
     pub fn coin(&self, which: u32) -> bool {
         self.dice >> which & 1 == 1
+    }
+
+    /// Whether writes that the backend had confirmed may be gone afterwards.
+    pub fn loses_writes_of(&self, store: Store) -> bool {
+        self.target == Target::Backend
+            && match store {
+                Store::Redis => matches!(self.harm, Harm::FailOver | Harm::Kill),
+                Store::Postgres | Store::MySql => self.harm == Harm::FailOver,
+                _ => false,
+            }
     }
 
     pub fn loses_held_bytes(&self) -> bool {

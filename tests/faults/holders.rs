@@ -23,7 +23,7 @@ use crate::support::{Process, env, free_port};
 use crate::trial::Failure;
 
 const POLL: Duration = Duration::from_millis(150);
-const LOCK_LOST: i32 = 76;
+pub const LOCK_LOST: i32 = 76;
 
 pub struct Holder {
     pub name: String,
@@ -96,7 +96,7 @@ impl Holder {
         command
     }
 
-    fn dlock(&self, subcommand: &str, lock: &str) -> Command {
+    pub fn dlock(&self, subcommand: &str, lock: &str) -> Command {
         let mut command = self.program(&env::dlock_binary());
         command.args([subcommand, "-N", &self.namespace, "--holder", &self.name]);
         if self.is_direct {
@@ -154,6 +154,6 @@ pub fn keep_output(directory: &Path, name: &str, process: &Process) {
     write!(file.expect("open a log"), "{heading}\n{}", process.stderr()).expect("write a log");
 }
 
-fn this_executable() -> PathBuf {
+pub fn this_executable() -> PathBuf {
     std::env::current_exe().expect("this executable's path")
 }

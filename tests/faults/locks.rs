@@ -23,6 +23,8 @@ pub const ELECTED: &str = "elected";
 pub const ELECTED_PAIR: &str = "elected-pair";
 /// The libraries' lock, on which they queue more claims than the engine reads whole.
 pub const CROWDED: &str = "crowded";
+/// The lock of the job that must succeed once in each round.
+pub const NIGHTLY: &str = "nightly";
 /// These are taken in every way but election.
 pub const COMMON: [&str; 3] = [MUTEX, READ_WRITE, SEMAPHORE];
 

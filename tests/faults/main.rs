@@ -16,6 +16,7 @@ mod judge;
 mod locks;
 mod marks;
 mod network;
+mod nightly;
 mod plan;
 mod programs;
 mod settings;
@@ -45,6 +46,7 @@ fn main() -> ExitCode {
     let arguments = std::env::args().skip(1).collect_vec();
     match &arguments[..] {
         [role, claim] if role == programs::COMMAND => programs::command(claim),
+        [role, ending] if role == nightly::JOB => nightly::job(ending),
         [role, worker, namespace] if role == programs::LIBRARY => {
             programs::library(worker, namespace);
         }

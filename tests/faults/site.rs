@@ -14,7 +14,9 @@ use serde_json::json;
 use crate::backends::{self, Servers};
 use crate::bell::Bell;
 use crate::holders::Holder;
-use crate::locks::{COMMON, ELECTED, ELECTED_PAIR, FAR_LIBRARY, LEADER, LEASE, Way, lease_text};
+use crate::locks::{
+    COMMON, ELECTED, ELECTED_PAIR, FAR_LIBRARY, LEADER, LEASE, NIGHTLY, Way, lease_text,
+};
 use crate::network::Network;
 use crate::plan::{Harm, Target};
 use crate::support::{Clock, Cluster, Operator, Process, Replica, Store, eventually};
@@ -161,7 +163,7 @@ async fn create_locks(operator: &Operator, backend: Option<&str>) {
         }
         operator.apply_lock(lock, spec).await;
     };
-    join_all(COMMON.into_iter().chain([LEADER, ELECTED, ELECTED_PAIR]).map(create)).await;
+    join_all(COMMON.into_iter().chain([LEADER, NIGHTLY, ELECTED, ELECTED_PAIR]).map(create)).await;
 }
 
 async fn start_operators(

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use crate::history::Outcome;
 use crate::locks::{CROWDED, FAR_LIBRARY, Way, permits};
 use crate::settings::name;
 use crate::support::Store;
@@ -33,6 +34,13 @@ pub fn print(records: &[(Store, Record)]) {
         record.grants.iter().filter(|grant| grant.claim.worker == FAR_LIBRARY).count()
     });
     row("  of all, untouched by faults", &|record| record.grants.iter().filter(|g| g.calm).count());
+
+    row("calls with --at-least", &|record| record.nightly_calls.len());
+    let outcomes = |record: &Record, counts: fn(Outcome) -> bool| {
+        record.nightly_calls.iter().flat_map(|call| call.once).filter(|o| counts(o.outcome)).count()
+    };
+    row("  succeeded", &|r| outcomes(r, |o| matches!(o, Outcome::Succeeded | Outcome::Recorded)));
+    row("  skipped", &|record| outcomes(record, |o| matches!(o, Outcome::Skipped(_))));
 
     row("faults", &|record| record.episodes.len());
     let episodes = records.iter().flat_map(|(_, record)| &record.episodes);

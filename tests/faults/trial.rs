@@ -25,7 +25,7 @@ use crate::settings::Settings;
 use crate::site::{self, Machines, Users};
 use crate::support::Store;
 use crate::wishes::{Wish, wishes};
-use crate::{harm, health, tenants};
+use crate::{harm, health, nightly, tenants};
 
 const POLL: Duration = Duration::from_millis(100);
 /// It allows for a busy machine, and for the 30 s pause of a Redis that restarts.
@@ -53,6 +53,8 @@ pub struct Record {
     pub episodes: Vec<Episode>,
     /// For each round, how long after its faults the last worker got a lock.
     pub recoveries: Vec<Duration>,
+    /// Every call of `dlock run --at-least`.
+    pub nightly_calls: Vec<Attempt>,
     pub failure: Option<Failure>,
 }
 
@@ -152,15 +154,21 @@ impl Trial<'_> {
             self.hurry_if_below(settings.grants_due(fault_count() + faults.len()));
             self.cues.set_crowd(round % ROUNDS_BETWEEN_CROWDS == 2);
             self.ledger.borrow_mut().health.begin_faults(self.touched_by(&faults));
-            for episode in self.round(machines, round, &faults).await {
-                self.note(format_args!("{episode:.3?}"));
-                plan.note_done(&episode.fault);
-                self.record.borrow_mut().episodes.push(episode);
-            }
-            self.cues.set_crowd(false);
-            let recovery = self.recovery().await?;
-            self.ledger.borrow_mut().health.end_faults();
-            self.record.borrow_mut().recoveries.push(recovery);
+            let struck = async {
+                for episode in self.round(machines, round, &faults).await {
+                    self.note(format_args!("{episode:.3?}"));
+                    plan.note_done(&episode.fault);
+                    self.record.borrow_mut().episodes.push(episode);
+                }
+                self.cues.set_crowd(false);
+                let recovery = self.recovery().await;
+                self.ledger.borrow_mut().health.end_faults();
+                recovery
+            };
+            let calling = nightly::call_together(&self.users.holders, round, self.directory);
+            let (recovery, calls) = tokio::join!(struck, calling);
+            self.record.borrow_mut().recoveries.push(recovery?);
+            self.judge_nightly(round, calls, &faults).await?;
             for replica in &machines.operators.replicas {
                 replica.wait_ready().await;
             }
@@ -207,6 +215,21 @@ impl Trial<'_> {
         let (key, worker) = (CROWDED.into(), FAR_LIBRARY.into());
         let turn = Attempt { key, worker, asked, must_succeed: !served, ..Attempt::default() };
         history::check(&[turn], Duration::MAX)
+    }
+
+    /// Ends the round's window with a healthy caller, after which it must have one success.
+    async fn judge_nightly(
+        &self,
+        round: u32,
+        mut calls: Vec<Attempt>,
+        faults: &[Fault],
+    ) -> Result<(), Violation> {
+        if faults.iter().any(|fault| fault.loses_writes_of(self.store)) {
+            nightly::forget_successes(&mut calls);
+        }
+        calls.push(nightly::call_late(&self.users.holders, round, self.directory).await);
+        self.record.borrow_mut().nightly_calls.extend(calls.clone());
+        history::check(&calls, Duration::MAX)
     }
 
     /// The libraries that these faults touch.

@@ -1,9 +1,13 @@
 //! Judges a run by what holders really did, on one clock, and not by what dlock said.
 #![allow(dead_code, reason = "each kind of run records only some of this")]
 
+mod once;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
+
+pub use self::once::{Once, Outcome};
 
 /// One attempt to take a lock, and the work done under it. Times count from the start of the run.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -35,6 +39,8 @@ pub struct Attempt {
     /// It was told that it held the lock after its grant had ended.
     pub came_back: bool,
     pub work: Option<Work>,
+    /// It was a call of `dlock run --at-least`.
+    pub once: Option<Once>,
 }
 
 /// The span of one holder's writes to the shared log.
@@ -53,6 +59,7 @@ pub enum Promise {
     Ownership,
     Progress,
     Stability,
+    RunOnce,
 }
 
 #[derive(Debug)]
@@ -96,8 +103,10 @@ pub fn check(history: &[Attempt], longest_idle: Duration) -> Result<(), Violatio
         order_of_priority(attempt, &own[&*attempt.key])?;
     }
     for attempt in history {
-        keep(Promise::Progress, attempt.work.is_some() || !attempt.must_succeed, [attempt])?;
+        let was_served = attempt.work.is_some() || once::skipped_at(attempt).is_some();
+        keep(Promise::Progress, was_served || !attempt.must_succeed, [attempt])?;
     }
+    once::check(history)?;
     for grants in by_key.values() {
         prompt_handover(grants, longest_idle)?;
     }

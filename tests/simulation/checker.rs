@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::history::{Attempt, Promise, Work, check};
+use crate::history::{Attempt, Once, Outcome, Promise, Work, check};
 
 fn attempt(asked: u64, token: u64, first_write: u64, last_write: u64) -> Attempt {
     let [asked, first_write, last_write] =
@@ -58,5 +58,39 @@ fn a_waiter_that_is_passed_over_is_noticed() {
         let verdict = check(&[&holders[..], std::slice::from_ref(&waiter)].concat(), Duration::MAX);
         let broken = verdict.err().map(|violation| violation.promise);
         assert_eq!(broken, is_passed_over.then_some(Promise::Fairness), "{waiter:?}");
+    }
+}
+
+#[test]
+fn a_job_that_is_repeated_or_skipped_without_a_success_is_noticed() {
+    use Outcome::*;
+    let call = |outcome, attempt| {
+        let (window, tolerance) = (Duration::from_secs(10), Duration::ZERO);
+        Attempt { once: Some(Once { window, tolerance, outcome }), ..attempt }
+    };
+    let short = |outcome| call(outcome, attempt(1, 5, 2, 4));
+    let long = |outcome| call(outcome, attempt(1, 5, 2, 20));
+    let skips = |asked, at| {
+        let idle = Attempt { work: None, must_succeed: true, ..attempt(asked, 0, 0, 0) };
+        call(Skipped(Duration::from_secs(at)), idle)
+    };
+    let runs = |asked, at| call(Recorded, attempt(asked, 6, at, at + 1));
+    for (first, second, is_wrong) in [
+        (short(Recorded), skips(3, 5), false),
+        (short(Succeeded), skips(11, 11), false),
+        (long(Recorded), skips(15, 21), false),
+        (short(Recorded), skips(3, 3), true),
+        (short(Recorded), skips(13, 13), true),
+        (short(NoSuccess), skips(3, 5), true),
+        (short(NoSuccess), runs(3, 5), false),
+        (short(Succeeded), runs(3, 5), false),
+        (short(Recorded), runs(12, 12), false),
+        (short(Recorded), runs(8, 8), true),
+        (long(Recorded), runs(15, 25), true),
+        (long(Recorded), Attempt { calm: false, ..runs(15, 25) }, false),
+    ] {
+        let history = [first, second];
+        let broken = check(&history, Duration::MAX).err().map(|violation| violation.promise);
+        assert_eq!(broken, is_wrong.then_some(Promise::RunOnce), "{history:#?}");
     }
 }

@@ -14,6 +14,7 @@ mod election;
 mod foreign;
 mod machine;
 mod network;
+mod once;
 mod store;
 mod workers;
 
@@ -34,6 +35,7 @@ const ELECTION_EVERY: u64 = 8;
 /// The other costly workloads have every so many seeds too, each from its own first seed.
 const DISTANCE_EVERY: u64 = 64;
 const CROWD_EVERY: u64 = 32;
+const ONCE_EVERY: u64 = 16;
 const COMPATIBILITY_EVERY: u64 = 8;
 const FAILURES_SHOWN: usize = 10;
 
@@ -69,6 +71,7 @@ fn run(seed: u64) -> Run {
             true => election::run(world, seed % (ELECTION_EVERY * 4) == ELECTION_EVERY).await,
             false if seed % DISTANCE_EVERY == 1 => distance::run(world).await,
             false if seed % CROWD_EVERY == 2 => crowd::run(world).await,
+            false if seed % ONCE_EVERY == 6 => once::run(world).await,
             false => claims::run(world, seed % COMPATIBILITY_EVERY == 3).await,
         }
     })

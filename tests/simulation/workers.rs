@@ -49,7 +49,7 @@ impl Log {
 #[derive(Clone)]
 pub struct Entry {
     log: Log,
-    index: usize,
+    pub index: usize,
     machine: Arc<Machine>,
 }
 
@@ -248,7 +248,7 @@ impl Worker {
 
 /// The worst command: it ignores every warning and outlives a frozen or killed `dlock`,
 /// until the watchdog's timer ends it.
-async fn work(entry: Entry, token: u64, mut tenure: watch::Receiver<Tenure>, length: Duration) {
+pub async fn work(entry: Entry, token: u64, mut tenure: watch::Receiver<Tenure>, length: Duration) {
     const TIMER_SLACK: Duration = Duration::from_millis(2);
     let machine = entry.machine.clone();
     let done_at = machine.now() + length;

@@ -65,8 +65,10 @@ async fn deploy(cluster: &Cluster, name: &str, key: &str) {
     let mut history = cluster.history.lock();
     // Whatever the weather, an object takes the lock once, and only a revocation or lost data
     // takes it away.
-    if spells.len() > 1 || was_lost && spells.iter().any(|spell| cause(spell).is_none()) {
-        history.push(Attempt { calm: true, lost: true, ..attempt.clone() });
+    let came_back = spells.len() > 1;
+    let lost = was_lost && spells.iter().any(|spell| cause(spell).is_none());
+    if came_back || lost {
+        history.push(Attempt { calm: true, came_back, lost, ..attempt.clone() });
     }
     for spell in &spells {
         let until = |end: Option<Duration>| {

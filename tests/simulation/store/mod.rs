@@ -40,6 +40,7 @@ struct State {
     stalled_until: Duration,
     epoch_start: Token,
     paused: bool,
+    failovers: usize,
     connections: Vec<Weak<Connection>>,
 }
 
@@ -105,6 +106,10 @@ impl Database {
         self.shape.feed != Feed::Complete
     }
 
+    pub fn failovers(&self) -> usize {
+        self.state.lock().failovers
+    }
+
     /// Notes every queue, for whoever reads a failure.
     pub fn tell_what_is_left(&self) {
         let keys = self.state.lock().table.keys();
@@ -128,6 +133,7 @@ impl Database {
         let mut state = self.state.lock();
         state.table.lose_writes_since(self.world.now().saturating_sub(lag));
         (state.epoch_start, state.paused) = (state.table.version(), true);
+        state.failovers += 1;
         self.announce_new_epoch(&state);
         format!("a replica of the database that is {lag:?} behind is promoted")
     }
