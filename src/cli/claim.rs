@@ -1,16 +1,14 @@
 //! The flags that describe a claim, for `dlock run` and `dlock sidecar`.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
-
-use clap::ValueHint::FilePath;
 
 use super::backend::{BackendArgs, namespace_variable};
 use super::cluster::{self, Kubeconfig};
 use super::duration;
+use super::server::ServerArgs;
 use crate::agent::target::{Route, Target};
-use crate::client::{Client, DEFAULT_LEASE, Remote, RemoteConfig};
+use crate::client::{Client, DEFAULT_LEASE};
 use crate::lock::{Error, Key, Mode, Request, Result, detail};
 
 #[derive(clap::Args)]
@@ -42,20 +40,7 @@ pub struct ClaimArgs {
     kubeconfig: Kubeconfig,
 
     #[command(flatten, next_help_heading = "Through the operator")]
-    operator: OperatorArgs,
-}
-
-#[derive(clap::Args)]
-struct OperatorArgs {
-    /// The operator's URL
-    #[arg(long, value_name = "URL", env = "DLOCK_SERVER")]
-    server: Option<String>,
-    /// A ServiceAccount token with the audience "dlock"
-    #[arg(long, value_name = "FILE", env = "DLOCK_TOKEN_FILE", value_hint = FilePath)]
-    token_file: Option<String>,
-    /// The certificates to trust [default: the system's]
-    #[arg(long, value_name = "FILE", env = "DLOCK_CA_FILE", value_hint = FilePath)]
-    ca_file: Option<String>,
+    operator: ServerArgs,
 }
 
 impl ClaimArgs {
@@ -118,12 +103,10 @@ impl ClaimArgs {
 
     /// The route, what tells it from others, and the namespace.
     async fn route(&self) -> Result<(Route, String, Option<String>)> {
-        let server = unless_blank(&self.operator.server);
         // A flag outranks a variable. Two variables mean the backend, as in the library.
-        let is_typed =
-            |name, value: Option<&str>| value.is_some() && value != variable(name).as_deref();
-        let is_server_typed = is_typed("DLOCK_SERVER", server);
-        if is_server_typed && is_typed("DLOCK_BACKEND", self.backend.url()) {
+        let is_server_typed = self.operator.is_typed();
+        let backend = self.backend.url();
+        if is_server_typed && backend.is_some() && backend != variable("DLOCK_BACKEND").as_deref() {
             return Err(Error::Invalid("give --backend or --server, not both".into()));
         }
         let direct =
@@ -138,7 +121,7 @@ impl ClaimArgs {
         }
         self.backend.refuse_compat()?;
         let invalid = |fault: &str| Error::Invalid(fault.into());
-        let server = server.ok_or_else(|| {
+        let server = self.operator.url().ok_or_else(|| {
             invalid("say where the lock is: --backend kubernetes, --backend URL, or --server URL for the operator")
         })?;
         if self.lease.is_some() || self.permits.is_some() {
@@ -146,19 +129,11 @@ impl ClaimArgs {
                 "--lease and --permits need --backend: through the operator, the DistributedLock decides",
             ));
         }
-        let token_file = unless_blank(&self.operator.token_file)
-            .map(PathBuf::from)
-            .ok_or_else(|| invalid("--server needs --token-file"))?;
-        let ca_file = unless_blank(&self.operator.ca_file).map(PathBuf::from);
-        let remote = Remote::new(RemoteConfig { server: server.to_owned(), token_file, ca_file })?;
+        let remote = self.operator.remote(server)?;
         let namespace = self.namespace.clone().or(namespace_variable()?);
         let namespace = namespace.map_or_else(|| remote.namespace(), Ok)?;
         Ok((Route::Operator(Arc::new(remote)), server.to_owned(), Some(namespace)))
     }
-}
-
-fn unless_blank(value: &Option<String>) -> Option<&str> {
-    value.as_deref().map(str::trim).filter(|value| !value.is_empty())
 }
 
 /// An environment variable, unless it is blank.

@@ -48,7 +48,7 @@ impl Kubeconfig {
 
 #[derive(clap::Args)]
 pub struct ClusterArgs {
-    /// The lock's namespace [default: the kubeconfig's; none with a backend's URL]
+    /// The lock's namespace [default: the kubeconfig's; with a backend's URL, DLOCK_NAMESPACE or else none]
     #[arg(short = 'n', short_alias = 'N', long, value_parser = namespace)]
     pub namespace: Option<String>,
     #[command(flatten)]

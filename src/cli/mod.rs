@@ -16,6 +16,7 @@ mod operator;
 mod probe;
 mod revoke;
 mod run;
+mod server;
 mod sidecar;
 mod status;
 

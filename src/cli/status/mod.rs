@@ -15,11 +15,11 @@ use std::time::{Duration, Instant};
 use anstream::{AutoStream, ColorChoice};
 use anyhow::Context;
 
-use self::operator::ServerArgs;
 use self::report::Report;
 use super::backend::BackendArgs;
 use super::claim::variable;
 use super::cluster::ClusterArgs;
+use super::server::ServerArgs;
 use super::{exit, in_time, print};
 use crate::lock::{Error, steers};
 
@@ -82,7 +82,7 @@ impl Args {
             );
         }
         self.backend.refuse_compat()?;
-        let operator = self.server.source(self.cluster.namespace.as_deref())?;
+        let operator = operator::Source::new(&self.server, self.cluster.namespace.as_deref())?;
         let operator = operator.ok_or_else(|| invalid("the operator's URL is empty"))?;
         self.show(async || operator.gather(self.lock.as_deref()).await).await
     }
@@ -93,7 +93,8 @@ impl Args {
         let source = self.cluster.config().await.map_err(anyhow::Error::from);
         let source = source.and_then(|config| resources::Source::new(config, self.all_namespaces));
         let may_ask = !self.all_namespaces && !self.cluster.kubeconfig.is_typed();
-        let operator = match self.server.source(self.cluster.namespace.as_deref()) {
+        let operator = match operator::Source::new(&self.server, self.cluster.namespace.as_deref())
+        {
             Err(error) if may_ask && source.is_err() => return Err(error.into()),
             operator => operator.ok().flatten().filter(|_| may_ask),
         };

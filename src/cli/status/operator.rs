@@ -1,52 +1,12 @@
 //! A report from the operator's claim API, which needs neither a kubeconfig nor a backend's URL.
 
-use clap::ValueHint::FilePath;
-
 use super::report::{self, Report};
 use crate::api::overview::Overview;
 use crate::cli::claim::variable;
 use crate::cli::cluster::object_name;
-use crate::client::{Remote, RemoteConfig};
+use crate::cli::server::ServerArgs;
+use crate::client::Remote;
 use crate::lock::{Error, Key, Result};
-
-#[derive(clap::Args)]
-pub struct ServerArgs {
-    /// Ask the operator at this URL
-    #[arg(long, value_name = "URL", env = "DLOCK_SERVER")]
-    server: Option<String>,
-    /// A ServiceAccount token with the audience "dlock"
-    #[arg(long, value_name = "FILE", env = "DLOCK_TOKEN_FILE", value_hint = FilePath)]
-    token_file: Option<String>,
-    /// The certificates to trust [default: the system's]
-    #[arg(long, value_name = "FILE", env = "DLOCK_CA_FILE", value_hint = FilePath)]
-    ca_file: Option<String>,
-}
-
-impl ServerArgs {
-    /// Whether the URL comes from the flag, and not from the variable.
-    pub fn is_typed(&self) -> bool {
-        let server = unless_blank(&self.server);
-        server.is_some() && server != variable("DLOCK_SERVER").as_deref()
-    }
-
-    /// None if no operator is named. It reads the files, and does not connect.
-    pub fn source(&self, namespace: Option<&str>) -> Result<Option<Source>> {
-        let Some(server) = unless_blank(&self.server) else { return Ok(None) };
-        let token_file = unless_blank(&self.token_file)
-            .ok_or_else(|| Error::Invalid("--server needs --token-file".into()))?;
-        let remote = Remote::new(RemoteConfig {
-            server: server.to_owned(),
-            token_file: token_file.into(),
-            ca_file: unless_blank(&self.ca_file).map(Into::into),
-        })?;
-        let namespace = namespace.map_or_else(|| remote.namespace(), |typed| Ok(typed.into()))?;
-        Ok(Some(Source { remote, namespace }))
-    }
-}
-
-fn unless_blank(value: &Option<String>) -> Option<&str> {
-    value.as_deref().map(str::trim).filter(|value| !value.is_empty())
-}
 
 pub struct Source {
     remote: Remote,
@@ -54,6 +14,14 @@ pub struct Source {
 }
 
 impl Source {
+    /// None if no operator is named. It does not connect.
+    pub fn new(server: &ServerArgs, namespace: Option<&str>) -> Result<Option<Self>> {
+        let Some(url) = server.url() else { return Ok(None) };
+        let remote = server.remote(url)?;
+        let namespace = namespace.map_or_else(|| remote.namespace(), |typed| Ok(typed.into()))?;
+        Ok(Some(Self { remote, namespace }))
+    }
+
     /// With no name, it shows the pod's own lock.
     pub async fn gather(&self, typed: Option<&str>) -> anyhow::Result<Report> {
         let own = variable("DLOCK_LOCK");
