@@ -148,7 +148,10 @@ impl Observer {
         let finished_before =
             self.finished_before.get_or_insert_with(|| finished().map(|h| h.token).collect());
         let counts = |holder: &&Holder| {
-            self.began < holder.since + self.window || !finished_before.contains(&holder.token)
+            let ended_since = holder.kept_until.is_some_and(|until| self.began + NOTICE <= until);
+            self.began < holder.since + self.window
+                || ended_since
+                || !finished_before.contains(&holder.token)
         };
         // Later on, such a holder may be what is left of a dlock that died.
         let is_foreign = is_first && queue.holders.iter().any(|holder| holder.token == 0);

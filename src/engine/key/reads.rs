@@ -1,14 +1,14 @@
 //! Which parts of a key to read, and what follows from a read.
 //!
-//! A short queue is always read whole. In a long one a waiter reads only the few entries just ahead
-//! of it, and reads from the front only when one of those has gone. So neither a renewal nor a
-//! handover costs more as the queue grows.
+//! A short queue is always read whole. In a long one a waiter reads only the head and the few entries
+//! just ahead of it, and reads all that are ahead only when one in its way has gone. So neither a
+//! renewal nor a handover costs more as the queue grows.
 
 use std::time::Duration;
 
 use super::{KeyState, Moment, Plan, Purpose, SHORT_QUEUE};
 use crate::engine::call::Waiter;
-use crate::lock::{Instant, Result, Token};
+use crate::lock::{Instant, MAX_CLAIMS, Result, Token};
 use crate::store::{Action, Change, Entry, EntryId, Feed, Interest, Notify, Read, Step};
 
 /// How many entries a waiter in a long queue reads just ahead of itself, and at the front.
@@ -24,11 +24,13 @@ pub struct Reads {
     pub fresh: bool,
     /// The next reads include the first few entries.
     wants_head: bool,
+    /// How many entries to pass over where the store cannot read a head by itself. It grows while
+    /// the first entries that this process knows turn out to be gone.
+    head_span: usize,
     /// Every entry of the next read is watched for its expiry.
     pub is_sweep: bool,
-    /// When any part was last read, when the front was, and when the whole key was.
+    /// When any part was last read, and when the whole key was.
     pub any_at: Instant,
-    pub front_at: Instant,
     pub whole_at: Option<Instant>,
     /// When entries were last seen to leave, and how long each took.
     pub progress_at: Instant,
@@ -137,7 +139,12 @@ impl KeyState {
             .then(|| (after(in_the_way.start), self.at(in_the_way.end - 1).position()));
         self.reads.want(nearest, self.at(index).position());
         farther.into_iter().for_each(|(after, up_to)| self.reads.want(after, up_to));
-        self.reads.wants_head |= moment.core.shape.reads_head;
+        // The head tells a waiter who holds, which is how `--at-least` learns of a success.
+        if moment.core.shape.reads_head {
+            self.reads.wants_head = true;
+        } else {
+            self.reads.want(0, self.at(self.reads.head_span.min(index)).position());
+        }
     }
 
     /// An entry is leaving. If this process may then have a claim to grant, it reads from the front.
@@ -195,6 +202,8 @@ impl KeyState {
         if after > 0 {
             merged.gone.iter().for_each(|position| self.want_read_after_removal(*position));
         } else if self.damage.is_none() {
+            let span = (self.reads.head_span * 2 + 1).min(MAX_CLAIMS);
+            self.reads.head_span = if count == 0 { span } else { 0 };
             self.take_front(up_to, sent, moment);
         }
         self.watch_expiries(after, up_to, read.limit.is_some(), moment);
@@ -229,7 +238,6 @@ impl KeyState {
             entry.admitted = index < admitted;
             entry.front_read_at = Some(sent);
         }
-        self.reads.front_at = moment.now;
     }
 
     /// Takes a store's word that the key has changed. That only ever leads to a read.

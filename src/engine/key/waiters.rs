@@ -114,7 +114,8 @@ impl KeyState {
         }
         let mut record = self.record();
         // A waiter far back in a long queue may not have seen the front for a long time.
-        if moment.now > self.reads.front_at + entry.request().lease / 2 {
+        let is_recent = |read_at| moment.now <= read_at + entry.request().lease / 2;
+        if !self.at(0).front_read_at.is_some_and(is_recent) {
             Arc::make_mut(&mut record).claims.retain(|claim| claim.holding.is_none());
         }
         let (lease, paused_for) = (waiter.lease, self.epoch().paused_for);
