@@ -99,14 +99,17 @@ impl Core {
         Ok(match verdict {
             Verdict::Held(grant) => Standing::Held(grant),
             Verdict::NotHeld { mut record, lease, paused_for } => {
-                if gives_up {
+                // Without its heartbeat's last renewal, a claim that lives by one always looks dead.
+                let mut heartbeats = record.holders().iter().flat_map(|c| &c.request.heartbeat);
+                let has_heartbeat = heartbeats.clone().next().is_some();
+                let may_be_dead = request.heartbeat.is_none() && heartbeats.any(|h| !self.keeps(h));
+                if gives_up || may_be_dead {
                     record =
                         monitor::with_last_renewals(self, record, &mut Default::default()).await?;
                 }
                 let mut queue = record.queue(&request.ticket.id, lease, self.host.wall());
                 queue.paused_for = paused_for;
-                // Without its heartbeat's last renewal, a claim that lives by one always looks dead.
-                if !gives_up && record.holders().iter().any(|c| c.request.heartbeat.is_some()) {
+                if has_heartbeat && !gives_up && !may_be_dead {
                     queue.worth_watching = None;
                 }
                 if gives_up { Standing::Busy(queue) } else { Standing::Waiting(queue) }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::{Claim, Ending, Grant, Mode, Token, WallTime, detail, printable};
+use super::{Claim, Ending, Grant, Mode, Token, WallTime, admitted, detail, printable};
 
 /// A store's number for one write to an entry.
 pub type Version = u64;
@@ -53,6 +53,9 @@ impl Record {
         let ahead = waiters.iter().position(|claim| claim.id() == id).unwrap_or(waiters.len());
         let in_the_way = &self.claims[..self.holder_count() + ahead];
         let any_dead = self.holders().iter().any(|claim| claim.looks_dead(now));
+        let live = self.holders().iter().filter(|claim| !claim.looks_dead(now));
+        let with_own = live.chain(waiters.get(ahead)).map(|claim| &*claim.request);
+        let fits_beside_live = admitted(with_own.clone()) == with_own.count();
         let leases = in_the_way.iter().filter(|claim| !claim.is_foreign());
         let longest_lease = || leases.map(|claim| claim.request.lease).max();
         Queue {
@@ -60,7 +63,7 @@ impl Record {
             holders: self.holders().iter().map(Holder::from).collect(),
             lease,
             paused_for: None,
-            worth_watching: any_dead.then(longest_lease).flatten(),
+            worth_watching: (any_dead && fits_beside_live).then(longest_lease).flatten(),
         }
     }
 }
@@ -87,7 +90,8 @@ pub struct Queue {
     pub lease: Duration,
     /// How much longer new grants are paused, after the backend may have lost writes.
     pub paused_for: Option<Duration>,
-    /// A holder looks dead by the wall clock, and watching it for this long would prove it.
+    /// Only holders that look dead by the wall clock are in the way, and watching them for this
+    /// long would prove it.
     pub worth_watching: Option<Duration>,
 }
 

@@ -33,7 +33,7 @@ fn assert_shows(shown: &str, parts: &[&str]) {
     }
 }
 
-async fn wait_for(operator: &Operator, lock: &str, path: &str, value: &str) {
+pub async fn wait_for(operator: &Operator, lock: &str, path: &str, value: &str) {
     let path = format!("-o=jsonpath={{.status.{path}}}");
     eventually(&format!("{lock} to have {value}"), PATIENCE, async || {
         let found = operator.namespace().kubectl(&["get", "dlock", lock, &path], "").await.unwrap();
@@ -86,6 +86,22 @@ async fn a_backend_is_searched_for_the_name_in_other_namespaces() {
     let shared = Scene::on(&env::postgres_url());
     let _holder = shared.holder(&["--holder", "web-1"], HOLD).await;
     assert_shows(&table(&shared, &["-n", "shop", &shared.lock]).await, &["held web-1"]);
+}
+
+#[tokio::test]
+async fn no_spelling_of_a_held_lock_is_called_free() {
+    let (mut scene, operator, _replica) = installed(Store::Kubernetes).await;
+    let namespace = operator.namespace().name();
+    let _holder = scene.holder(&["--holder", "web-0"], HOLD).await;
+    scene.variables = vec![("DLOCK_NAMESPACE", namespace.into())];
+    assert_shows(&table(&scene, &[&scene.lock]).await, &["held web-0"]);
+
+    let (direct, key) = (Scene::on("kubernetes"), format!("{namespace}/{}", scene.lock));
+    for arguments in [&[&*key][..], &["-n", namespace, &key]] {
+        assert_shows(&table(&direct, arguments).await, &["held web-0"]);
+    }
+    let refusal = printed(&direct, &["status", "-n", namespace, "dlock/other"], 2).await;
+    assert_shows(&refusal, &["whose key may differ"]);
 }
 
 #[tokio::test]

@@ -3,9 +3,12 @@
 use std::time::Duration;
 
 use dlock::{Client, Error};
+use serde_json::json;
+use sqlx::Connection;
 
 use crate::scene::{HOLD, PATIENCE, Scene, code};
-use crate::support::{Kind, Proxy, Server, env, free_port};
+use crate::status::wait_for;
+use crate::support::{Cluster, Kind, Operator, Proxy, Server, env, free_port, pods, unique};
 
 const LEASE: Duration = Duration::from_secs(6);
 
@@ -29,6 +32,53 @@ async fn a_short_wait_gets_past_a_dead_holder_and_says_so() {
         check(&["-q", "-n"]),
         check(&["-w", "1s", "--at-least", "1h"])
     );
+}
+
+#[tokio::test]
+async fn a_short_wait_gets_past_an_elected_pod_whose_operator_is_dead() {
+    let operator = Operator::install(&Cluster::shared().await).await;
+    let (scene, namespace) = (Scene::on("kubernetes"), operator.namespace());
+    let spec = json!({"leaseDuration": "6s", "podSelector": {"matchLabels": {"app": "web"}}});
+    operator.apply_lock(&scene.lock, spec).await;
+    let replica = operator.start().await;
+    pods::start(namespace, "web-0", &[("app", "web")]).await;
+    wait_for(&operator, &scene.lock, "holders[0].name", "web-0").await;
+    replica.kill();
+    tokio::time::sleep(LEASE + Duration::from_millis(100)).await;
+    let run = scene.run(&["-N", namespace.name(), "-w", "1s"], "echo ran");
+    assert_eq!((code(&run).await, run.stdout()), (0, "ran\n".into()));
+}
+
+#[tokio::test]
+async fn a_short_wait_is_not_extended_beside_a_holder_that_lives() {
+    let scene = Scene::new();
+    let dead = scene.holder(&["-s", "--lease", "6s"], HOLD).await;
+    // Its renewals are too far apart for it to remove the dead one meanwhile.
+    let _live = scene.run(&["-s", "--lease", "30s"], &format!("echo >live; {HOLD}"));
+    scene.await_file("live").await;
+    dead.kill();
+    tokio::time::sleep(LEASE + Duration::from_millis(100)).await;
+    let run = scene.run(&["-n"], "true");
+    assert_eq!(code(&run).await, 75);
+    assert!(!run.stderr().contains("longer for"), "{}", run.stderr());
+}
+
+#[tokio::test]
+async fn a_waiter_outlasts_a_database_that_allows_no_connections() {
+    let (server, name) = (env::postgres_url(), unique("closed").replace('-', "_"));
+    let mut admin = sqlx::PgConnection::connect(&server).await.unwrap();
+    let mut run = async |script: String| {
+        sqlx::raw_sql(sqlx::AssertSqlSafe(script)).execute(&mut admin).await.unwrap();
+    };
+    run(format!("CREATE DATABASE {name} ALLOW_CONNECTIONS false")).await;
+    let mut url = url::Url::parse(&server).unwrap();
+    url.set_path(&name);
+    let scene = Scene::on(url.as_str());
+    let waiter = scene.run(&[], "echo ran");
+    waiter.wait_for_output("trying again", PATIENCE).await;
+    run(format!("ALTER DATABASE {name} ALLOW_CONNECTIONS true")).await;
+    assert_eq!((code(&waiter).await, waiter.stdout()), (0, "ran\n".into()));
+    run(format!("DROP DATABASE {name} WITH (FORCE)")).await;
 }
 
 #[tokio::test]
