@@ -94,3 +94,18 @@ async fn a_damaged_record_is_refused_and_left_as_it_is() {
     let versions: Vec<_> = site.all_leases().await.iter().map(Lease::resource_version).collect();
     assert_eq!(versions, [old.resource_version()]);
 }
+
+#[tokio::test]
+async fn a_claim_that_raced_with_the_earlier_release_gets_a_position_above_its_tokens() {
+    let site = Site::new().await;
+    let process = site.process();
+    process.write(append("gone")).await;
+    process.write(append("new")).await;
+    drop(process);
+    // That leaves the second claim as if it had lost the race for the main Lease.
+    site.leases().delete(&site.main_name(), &Default::default()).await.unwrap();
+    let old = create_in_format_1(&site, RECORD).await;
+    let entries = site.process().read(Read::ALL).await;
+    assert_eq!(holders(&entries), [&QUEUE[..], &["new"]].concat());
+    assert!(entries[3].id.position > old.resource_version().unwrap().parse().unwrap());
+}

@@ -11,7 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::ResourceExt;
 use serde_json::{Value as Json, json};
 
-use crate::lock::{Error, Key, Result, Token, Version, printable};
+use crate::lock::{Error, Key, Result, StoredClaim, Token, Version, printable};
 use crate::store::{Content, Entry, EntryId, Read, Value};
 
 /// Marks dlock's Leases, and gives their format's version.
@@ -219,6 +219,12 @@ impl Stored {
             Contents::Entry(position, _) => Some(position),
             _ => None,
         }
+    }
+
+    /// What to write to keep its claim as it is. None unless it has a readable one.
+    pub fn value(&self) -> Option<Value> {
+        let Contents::Entry(_, Ok(bytes)) = &self.contents else { return None };
+        Some(Value::new(&StoredClaim::decode(bytes).ok()?))
     }
 
     pub fn entry(&self) -> Option<Entry> {

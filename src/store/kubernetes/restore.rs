@@ -7,9 +7,9 @@ use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 use super::Shared;
-use super::format::{Contents, Draft, Place, Stored};
+use super::format::{Draft, Place, Stored};
 use super::watch::Watcher;
-use crate::lock::{Error, Key, Result, StoredClaim, Token, Version};
+use crate::lock::{Error, Key, Result, Token, Version};
 use crate::store::Value;
 
 /// Reads of the key may wait for this long.
@@ -28,9 +28,8 @@ pub struct Deleted {
 impl Deleted {
     /// None unless the Lease had a readable claim, since deleting a damaged one is how to mend it.
     pub fn new(place: &Place, last: &Stored) -> Option<Self> {
-        let Contents::Entry(position, Ok(bytes)) = &last.contents else { return None };
-        let (key, value) = (last.key.clone()?, Value::new(&StoredClaim::decode(bytes).ok()?));
-        Some(Self { key, place: place.clone(), last: last.clone(), position: *position, value })
+        let (key, position, value) = (last.key.clone()?, last.position()?, last.value()?);
+        Some(Self { key, place: place.clone(), last: last.clone(), position, value })
     }
 
     /// It runs beside the watch, so that one tenant's deletions hold up nobody else's reports.

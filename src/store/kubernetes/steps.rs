@@ -133,7 +133,16 @@ impl<'a> KeySteps<'a> {
             self.empty(&self.place.name, Some(version)).await
         };
         let (snapshot, is_kept) = futures::try_join!(self.snapshot(&read), keep_main)?;
-        Ok(Outcome::appended(id, self.entries(snapshot, &read, !is_kept).await?))
+        let was_unguarded = snapshot.main.is_none();
+        let entries = self.entries(snapshot, &read, !is_kept).await?;
+        // With no main Lease, an earlier release may have come and gone with a higher token.
+        if was_unguarded
+            && let Some(moved) = self.put_at_back(&id.handle, Some(id.version), value).await?
+        {
+            let read = Read { up_to: moved.position, ..read };
+            return Ok(Outcome::appended(moved, self.snapshot(&read).await?.entries));
+        }
+        Ok(Outcome::appended(id, entries))
     }
 
     /// The main Lease in format 2, as it was lately.

@@ -13,7 +13,7 @@ use super::Shared;
 use super::format::{Contents, Draft, Place, Stored};
 use super::requests::Age;
 use crate::lock::{Key, Result, Token, Version};
-use crate::store::{Content, Entry, EntryId, Value, needs_upgrade};
+use crate::store::{Content, Entry, EntryId, Read, Value, needs_upgrade};
 
 const AT_ONCE: usize = 8;
 
@@ -57,7 +57,7 @@ pub async fn run(shared: &Arc<Shared>, key: &Key, place: &Place) -> Result<Optio
                 if !is_frozen {
                     let draft = Draft::Frozen(*written);
                     shared.write((key, place), &main.name, Some(main.version), &draft).await?;
-                } else if write_entries(shared, (key, place), &main, &plan).await? {
+                } else if write_entries(shared, (key, place), (&main, *written), &plan).await? {
                     shared.empty((key, place), &main.name, Some(main.version)).await?;
                 }
             }
@@ -76,7 +76,7 @@ pub async fn run(shared: &Arc<Shared>, key: &Key, place: &Place) -> Result<Optio
 async fn write_entries(
     shared: &Arc<Shared>,
     (key, place): (&Key, &Place),
-    frozen: &Stored,
+    (frozen, written): (&Stored, Version),
     plan: &[Planned],
 ) -> Result<bool> {
     let options = ListParams::default().labels(&place.selector());
@@ -98,6 +98,17 @@ async fn write_entries(
         let at_back = Draft::AtBack(value, shared.requests.latest_version());
         let draft = position.map_or(at_back, |position| Draft::At(value, position));
         if shared.write((key, place), name, Some(empty.version), &draft).await?.is_none() {
+            return Ok(false);
+        }
+    }
+    // An entry that was appended in a race with an earlier release has not been shown to anybody.
+    // That release may have given out higher tokens since, so the entry needs a new position.
+    let is_planned = |lease: &Stored| plan.iter().any(|planned| planned.name == lease.name);
+    let early = leases.snapshot(place, &Read { up_to: written, ..Read::ALL })?.entries;
+    for lease in early.iter().filter_map(|entry| leases.get(&entry.id.handle)) {
+        let Some(value) = lease.value().filter(|_| !is_planned(lease)) else { continue };
+        let draft = Draft::AtBack(&value, shared.requests.latest_version());
+        if shared.write((key, place), &lease.name, Some(lease.version), &draft).await?.is_none() {
             return Ok(false);
         }
     }
