@@ -93,3 +93,23 @@ pub async fn a_full_server_is_waited_for_with_back_off(kind: Kind) {
     waiter.write(append("a", "waiting")).await;
     database.remove().await;
 }
+
+pub async fn those_who_were_turned_away_leave_a_broken_connection_to_its_owner(kind: Kind) {
+    let database = Database::create(kind).await;
+    Process::new(&database.url).health().await;
+    database.grant_rows().await;
+    let limit = if is_postgres(kind) { "CONNECTION LIMIT" } else { "WITH MAX_USER_CONNECTIONS" };
+    database.sql(&format!("ALTER USER {} {limit} 1", database.name)).await;
+    let [holder, waiter] = [(); 2].map(|()| Process::new(&database.user_url()));
+    let held = holder.write(append("a", "held")).await;
+    let steps = [read("a")];
+    waiter.store.exchange(0, &steps).await.unwrap_err();
+
+    holder.store.flush().await;
+    for _ in 0..20 {
+        waiter.store.exchange(0, &steps).await.unwrap_err();
+        sleep(Duration::from_millis(100)).await;
+    }
+    holder.write(update("a", &held, "renewed")).await;
+    database.remove().await;
+}

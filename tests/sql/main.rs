@@ -65,7 +65,8 @@ macro_rules! on_private_servers {
             logins:
                 tls_checks_both_certificates;
             connections:
-                a_full_server_is_waited_for_with_back_off;
+                a_full_server_is_waited_for_with_back_off,
+                those_who_were_turned_away_leave_a_broken_connection_to_its_owner;
         }
     };
 }

@@ -27,6 +27,17 @@ struct State {
     /// How many attempts in a row were abandoned as too old.
     abandoned: u32,
     back_off: Option<BackOff>,
+    /// The process has had a connection, and so may have a claim to renew.
+    was_connected: bool,
+    /// Until when it leaves the server's last free connection alone.
+    yields_until: Option<Instant>,
+}
+
+/// What came of an attempt.
+enum Connected {
+    Session(Box<Session>),
+    /// It got the server's last free connection and gave it back, to be left free for this long.
+    Yielded(Duration, String),
 }
 
 /// The rest that a server gets after it had no connection to spare.
@@ -38,7 +49,7 @@ struct BackOff {
 
 struct Attempt {
     started: Instant,
-    task: AbortOnDropHandle<Result<Session, Fault>>,
+    task: AbortOnDropHandle<Result<Connected, Fault>>,
 }
 
 /// Leaves an unfinished attempt for the next caller when it is dropped.
@@ -59,7 +70,7 @@ impl Connector {
             let result = (&mut claimed.1.insert(attempt).task).await;
             claimed.1 = None;
             let result = result.unwrap_or_else(|_| Err(Fault::Gone("shutting down".into())));
-            self.0.lock().note(&result);
+            let result = self.0.lock().note(result);
             if !is_old_news || result.as_ref().is_ok_and(|session| primary.is_current(session)) {
                 return result;
             }
@@ -79,21 +90,52 @@ impl State {
         if let Some(back_off) = self.back_off.as_ref().filter(|rest| Instant::now() < rest.until) {
             return Err(Fault::Full(back_off.why.clone()));
         }
-        let primary = primary.clone();
-        let task = tokio::spawn(async move { primary.connect(Knowledge::Nothing).await });
+        let was_turned_away = self.back_off.is_some() && !self.was_connected;
+        let yields = was_turned_away && self.yields_until.is_none_or(|end| Instant::now() < end);
+        let task = tokio::spawn(connect(primary.clone(), yields));
         Ok(Attempt { started: Instant::now(), task: AbortOnDropHandle::new(task) })
     }
 
-    fn note(&mut self, result: &Result<Session, Fault>) {
-        match result {
-            Ok(_) => (self.abandoned, self.back_off) = (0, None),
+    fn note(&mut self, result: Result<Connected, Fault>) -> Result<Session, Fault> {
+        let why = match result {
+            Ok(Connected::Session(session)) => {
+                (self.abandoned, self.back_off, self.was_connected) = (0, None, true);
+                return Ok(*session);
+            }
+            Ok(Connected::Yielded(length, why)) => {
+                self.yields_until.get_or_insert(Instant::now() + length);
+                why
+            }
             Err(Fault::Full(why)) => {
-                let length = self.back_off.as_ref().map_or(FIRST_BACK_OFF, |last| last.length * 2);
-                let length = length.min(LONGEST_BACK_OFF);
-                let until = Instant::now() + length.mul_f64(rand::random_range(0.5..1.0));
-                self.back_off = Some(BackOff { length, until, why: why.clone() });
+                self.yields_until = None;
+                why
+            }
+            Err(fault) => return Err(fault),
+        };
+        // A process that may hold a lock must get in before those that only want one.
+        let longest = if self.was_connected { FIRST_BACK_OFF } else { LONGEST_BACK_OFF };
+        let length = self.back_off.as_ref().map_or(FIRST_BACK_OFF, |last| last.length * 2);
+        let length = length.min(longest);
+        let until = Instant::now() + length.mul_f64(rand::random_range(0.5..1.0));
+        self.back_off = Some(BackOff { length, until, why: why.clone() });
+        Err(Fault::Full(why))
+    }
+}
+
+/// With `yields`, it keeps a connection only if the server has another to spare. On a server that
+/// was full, the last one may be a holder's that broke, which it notices only at its next renewal.
+async fn connect(primary: Arc<Primary>, yields: bool) -> Result<Connected, Fault> {
+    let session = primary.connect(Knowledge::Nothing).await?;
+    if yields {
+        match primary.connect(Knowledge::Nothing).await {
+            Ok(spare) => spare.link.close().await,
+            Err(Fault::Full(why)) => {
+                let length = session.survey.marker.max_lease * 2 / 5;
+                session.link.close().await;
+                return Ok(Connected::Yielded(length, why));
             }
             Err(_) => {}
         }
     }
+    Ok(Connected::Session(Box::new(session)))
 }
