@@ -47,7 +47,7 @@ async fn a_signal_to_stop_ends_the_wait_for_what_is_left_running() {
         eventually("the first command to end", PATIENCE, async || kill(command, None).is_err())
             .await;
         run.signal(Signal::SIGTERM);
-        assert_eq!(code(&run).await, if script.ends_with("wait") { 143 } else { 0 });
+        assert_eq!(code(&run).await, 143);
         assert!(run.stderr().contains("sending SIGTERM"));
     }
 }

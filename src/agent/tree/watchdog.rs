@@ -243,6 +243,10 @@ impl<'a> Watchdog<'a> {
     fn pass_on(&mut self, signal: Received) {
         if let Some(leftovers) = &mut self.leftovers {
             if signal.asks_to_stop() {
+                // Work that still had time to finish is cut short, so the command has not succeeded.
+                if leftovers.status == 0 && !leftovers.terminated && now() < leftovers.signal_at {
+                    leftovers.status = 128 + signal.number as u8;
+                }
                 leftovers.signal_at = now();
             }
             return;
