@@ -6,15 +6,15 @@ use crate::engine;
 use crate::lock::{Error, Result};
 use crate::store::{Backend, BackendKind, Compatibility, Config};
 
-use super::claim::variable;
-use super::cluster::{self, Kubeconfig};
+use super::cluster::{Kubeconfig, namespace_variable};
+use super::setting::Setting;
 
 #[derive(clap::Args)]
 pub struct BackendArgs {
     /// Talk to this backend itself: kubernetes, postgres://, mysql://, redis:// or zk://
     // Text, since clap would repeat a value that it could not parse, password and all.
     #[arg(long, value_name = "URL", env = "DLOCK_BACKEND", hide_env_values = true)]
-    backend: Option<String>,
+    backend: Option<Setting>,
 
     /// Also exclude programs that lock this way: LockTable, ShedLock, SetNX, Curator or ClientGo
     #[arg(long, value_name = "KIND", requires = "backend")]
@@ -38,7 +38,12 @@ pub struct Direct {
 impl BackendArgs {
     /// The URL as it was given, unless it is blank.
     pub fn url(&self) -> Option<&str> {
-        self.backend.as_deref().map(str::trim).filter(|url| !url.is_empty())
+        self.backend.as_ref().and_then(Setting::text)
+    }
+
+    /// Whether the URL comes from the flag, and not from the variable.
+    pub fn is_typed(&self) -> bool {
+        self.backend.as_ref().is_some_and(Setting::is_typed)
     }
 
     /// None if no backend is named.
@@ -85,12 +90,6 @@ impl Direct {
     pub fn namespace(&self, typed: Option<&str>) -> Option<String> {
         typed.or(self.default_namespace.as_deref()).map(str::to_owned)
     }
-}
-
-/// `DLOCK_NAMESPACE`, read as `--namespace` is.
-pub fn namespace_variable() -> Result<Option<String>> {
-    let namespace = variable("DLOCK_NAMESPACE").map(|name| cluster::namespace(&name));
-    namespace.transpose().map_err(|fault| Error::Invalid(format!("DLOCK_NAMESPACE: {fault}")))
 }
 
 /// The Kubernetes backend of this cluster, for reading.

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::backend::{BackendArgs, namespace_variable};
-use super::cluster::{self, Kubeconfig};
+use super::backend::BackendArgs;
+use super::cluster::{self, Kubeconfig, namespace_variable, object_name};
 use super::duration;
 use super::server::ServerArgs;
+use super::setting::variable;
 use crate::agent::target::{Route, Target};
 use crate::client::{Client, DEFAULT_LEASE};
 use crate::lock::{Error, Key, Mode, Request, Result, detail};
@@ -14,7 +15,7 @@ use crate::lock::{Error, Key, Mode, Request, Result, detail};
 #[derive(clap::Args)]
 pub struct ClaimArgs {
     /// The DistributedLock's name, or with --backend the key
-    lock: String,
+    pub lock: String,
     /// The lock's namespace [default: DLOCK_NAMESPACE, or else the pod's or the kubeconfig's, which a backend's URL does not use]
     #[arg(short = 'N', long, value_parser = cluster::namespace)]
     namespace: Option<String>,
@@ -35,7 +36,7 @@ pub struct ClaimArgs {
     lease: Option<Duration>,
     /// How many may hold at once [default: 1]
     #[arg(long, value_name = "N")]
-    permits: Option<u32>,
+    pub permits: Option<u32>,
     #[command(flatten)]
     kubeconfig: Kubeconfig,
 
@@ -84,14 +85,13 @@ impl ClaimArgs {
         Ok(Target { route, client, place, key, name, mode, claim })
     }
 
-    /// A name such as `shop/billing` may be meant as a whole key. With a namespace in front of it,
-    /// it would be another lock.
+    /// A name such as `shop/billing` may be meant as a whole key, and `dlock/billing` as an
+    /// object. With a namespace in front of it, it would be another lock.
     fn check_one_namespace(&self, namespace: Option<&str>) -> Result<()> {
         let Some((namespace, (prefix, _))) = namespace.zip(self.lock.split_once('/')) else {
             return Ok(());
         };
-        let is_from_variable = self.namespace.is_none() && variable("DLOCK_NAMESPACE").is_some();
-        if prefix != namespace && !is_from_variable {
+        if self.namespace.is_some() && prefix != namespace && object_name(&self.lock).is_none() {
             return Ok(());
         }
         Err(Error::Invalid(format!(
@@ -105,8 +105,7 @@ impl ClaimArgs {
     async fn route(&self) -> Result<(Route, String, Option<String>)> {
         // A flag outranks a variable. Two variables mean the backend, as in the library.
         let is_server_typed = self.operator.is_typed();
-        let backend = self.backend.url();
-        if is_server_typed && backend.is_some() && backend != variable("DLOCK_BACKEND").as_deref() {
+        if is_server_typed && self.backend.is_typed() {
             return Err(Error::Invalid("give --backend or --server, not both".into()));
         }
         let direct =
@@ -134,9 +133,4 @@ impl ClaimArgs {
         let namespace = namespace.map_or_else(|| remote.namespace(), Ok)?;
         Ok((Route::Operator(Arc::new(remote)), server.to_owned(), Some(namespace)))
     }
-}
-
-/// An environment variable, unless it is blank.
-pub fn variable(name: &str) -> Option<String> {
-    Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
 }

@@ -8,6 +8,7 @@ use kube::config::KubeConfigOptions;
 use kube::{Api, ResourceExt};
 use serde::de::DeserializeOwned;
 
+use super::setting::variable;
 use crate::api::DistributedLock;
 use crate::lock::{Error, Result};
 
@@ -48,7 +49,7 @@ impl Kubeconfig {
 
 #[derive(clap::Args)]
 pub struct ClusterArgs {
-    /// The lock's namespace [default: the kubeconfig's; with a backend's URL, DLOCK_NAMESPACE or else none]
+    /// The lock's namespace [default: DLOCK_NAMESPACE, or else the kubeconfig's, which a backend's URL does not use]
     #[arg(short = 'n', short_alias = 'N', long, value_parser = namespace)]
     pub namespace: Option<String>,
     #[command(flatten)]
@@ -56,11 +57,16 @@ pub struct ClusterArgs {
 }
 
 impl ClusterArgs {
+    /// The namespace that the flag or the variable names.
+    pub fn chosen_namespace(&self) -> Result<Option<String>> {
+        self.namespace.clone().map_or_else(namespace_variable, |typed| Ok(Some(typed)))
+    }
+
     /// Its default namespace is the chosen one.
     pub async fn config(&self) -> Result<kube::Config> {
         let mut config = self.kubeconfig.load().await?;
-        if let Some(namespace) = &self.namespace {
-            config.default_namespace.clone_from(namespace);
+        if let Some(namespace) = self.chosen_namespace()? {
+            config.default_namespace = namespace;
         }
         Ok(config)
     }
@@ -78,6 +84,12 @@ pub fn namespace(typed: &str) -> Result<String, &'static str> {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
         && name.trim_matches('-') == name;
     is_label.then_some(name).ok_or("a namespace has 1 to 63 letters, digits and inner hyphens")
+}
+
+/// `DLOCK_NAMESPACE`, read as `--namespace` is.
+pub fn namespace_variable() -> Result<Option<String>> {
+    let name = variable("DLOCK_NAMESPACE").map(|name| namespace(&name));
+    name.transpose().map_err(|fault| Error::Invalid(format!("DLOCK_NAMESPACE: {fault}")))
 }
 
 /// The name in `dlock/NAME`, or in any other way that kubectl has to name a DistributedLock.

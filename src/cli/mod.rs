@@ -17,6 +17,7 @@ mod probe;
 mod revoke;
 mod run;
 mod server;
+mod setting;
 mod sidecar;
 mod status;
 

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use super::claim::{ClaimArgs, variable};
+use super::claim::ClaimArgs;
+use super::setting::variable;
 use super::{duration, exit};
 use crate::agent::probes::{self, Prober, Probes};
 use crate::agent::run::{Options, run};
@@ -20,6 +21,11 @@ Exit status: the command's; 75 not acquired in time; 76 lock lost; 69 backend or
 2 bad usage.
 
 Example: dlock run --backend postgres://db/app nightly -- ./report.sh";
+
+/// Programs that take another program as their first argument.
+const INTERPRETERS: &[&str] = &[
+    "sh", "ash", "bash", "dash", "ksh", "zsh", "env", "sudo", "python", "python3", "perl", "node",
+];
 
 #[derive(clap::Args)]
 #[command(after_help = AFTER_HELP, args_override_self = true)]
@@ -75,6 +81,10 @@ impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         self.check_lock_is_named()?;
         self.check_not_kubectl_style()?;
+        if self.at_least.is_some() && self.claim.permits.is_some_and(|permits| permits > 1) {
+            let fault = "--at-least runs the job once, so it cannot go with --permits above 1";
+            return Err(Error::Invalid(fault.into()).into());
+        }
         let words = self.script.map_or(self.command, |script| {
             vec![variable("SHELL").unwrap_or_else(|| "/bin/sh".into()).into(), "-c".into(), script]
         });
@@ -114,12 +124,15 @@ impl Args {
         }
     }
 
-    /// `-- bash job.sh` would take the lock `bash`, and run the program `job.sh`.
+    /// `-- bash job.sh` and `bash job.sh` would take the lock `bash`, and run the program `job.sh`.
     fn check_lock_is_named(&self) -> Result<(), Error> {
         let mut before_command = std::env::args_os().rev().skip(self.command.len());
         let (last, earlier) = (before_command.next().unwrap_or_default(), before_command.next());
         // A name that starts with a hyphen has to follow the separator.
-        if earlier.is_some_and(|word| word == "--") && !last.as_encoded_bytes().starts_with(b"-") {
+        let follows_separator =
+            earlier.is_some_and(|word| word == "--") && !last.as_encoded_bytes().starts_with(b"-");
+        let program = self.claim.lock.rsplit('/').next().unwrap_or_default();
+        if follows_separator || last != "--" && INTERPRETERS.contains(&program) {
             let fault = "the lock's name must come before --, as in: dlock run LOCK -- COMMAND";
             return Err(Error::Invalid(fault.into()));
         }

@@ -57,7 +57,14 @@ pub struct Lock {
 impl Lock {
     pub(super) fn new(client: &Client, name: &str) -> Self {
         let request = Request::new("", &client.holder, DEFAULT_LEASE);
-        let key = Key::new(client.namespace.as_deref(), name, None);
+        let namespace = client.namespace.as_deref();
+        let key = match name.split_once('/') {
+            // It is probably meant as a whole key, and would silently be another lock.
+            Some((prefix, _)) if Some(prefix) == namespace => Err(Error::Invalid(format!(
+                "the client is in the namespace {prefix} already: give {name:?} without it"
+            ))),
+            _ => Key::new(namespace, name, None),
+        };
         let shared = client.shared.clone();
         Self { shared, key, tag: None, request, reporter: None, longest_poll: Duration::MAX }
     }

@@ -45,3 +45,38 @@ async fn flocks_c_runs_its_text_in_a_shell() {
     let both = start(scene.dlock(&["run", &scene.lock, "-c", "true", "false"]));
     assert_eq!(code(&both).await, 2);
 }
+
+#[tokio::test]
+async fn a_name_that_may_mean_another_lock_is_bad_usage() {
+    let scene = Scene::on("kubernetes");
+    for (script, cause) in [
+        (r#""$DLOCK" run shop/$LOCK echo ran"#, "give the namespace once"),
+        (r#""$DLOCK" run -N default dlock/$LOCK echo ran"#, "give the namespace once"),
+        (r#""$DLOCK" run bash -c 'echo ran'"#, "must come before --"),
+        (r#""$DLOCK" run /bin/sh /bin/echo ran"#, "must come before --"),
+        (r#""$DLOCK" run --permits 2 --at-least 1h $LOCK echo ran"#, "runs the job once"),
+    ] {
+        let run = scene.shell(script);
+        assert_eq!((code(&run).await, run.stdout()), (2, String::new()), "{script}");
+        assert!(run.stderr().contains(cause), "{script}");
+    }
+    let run = scene.shell(r#""$DLOCK" run --tag $LOCK bash -- echo ran"#);
+    assert_eq!((code(&run).await, run.stdout()), (0, "ran\n".into()));
+}
+
+#[tokio::test]
+async fn the_library_refuses_a_name_that_repeats_its_namespace() {
+    let client = dlock::Client::connect(&Scene::new().url).await.unwrap().in_namespace("shop");
+    let refusal = client.lock("shop/billing").try_acquire().await.unwrap_err();
+    assert!(matches!(refusal, dlock::Error::Invalid(_)), "{refusal}");
+}
+
+#[tokio::test]
+async fn a_typed_server_outranks_the_backend_variable_even_if_its_own_variable_agrees() {
+    let scene = Scene::new();
+    let run = scene.shell(
+        r#"export DLOCK_SERVER=https://127.0.0.1:1; "$DLOCK" run --server $DLOCK_SERVER $LOCK echo ran"#,
+    );
+    assert_eq!((code(&run).await, run.stdout()), (2, String::new()));
+    assert!(run.stderr().contains("--server needs --token-file"));
+}

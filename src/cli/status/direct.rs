@@ -8,7 +8,7 @@ use super::report::{self, Report};
 use crate::api::overview::{Reader, RecordDetails};
 use crate::cli::backend::Direct;
 use crate::cli::cluster::object_name;
-use crate::lock::{Key, Result, WallTime};
+use crate::lock::{Error, Key, Result, WallTime};
 
 pub async fn gather(
     direct: &Direct,
@@ -55,7 +55,7 @@ pub async fn gather(
     Ok(report)
 }
 
-/// The records of `key`. If it has none, the user may mean a key with another prefix, as the
+/// The records of `key`. If nobody claims it, the user may mean a key with another prefix, as the
 /// operator puts a namespace in front of names. Those are given instead, if any is in use.
 async fn find(
     direct: &Direct,
@@ -65,7 +65,7 @@ async fn find(
     notes: &mut Vec<String>,
 ) -> Result<BTreeMap<String, Vec<RecordDetails>>> {
     let records = reader.key(key, usize::MAX).await?;
-    if records.is_empty() {
+    if records.iter().all(is_over) {
         let names = [Some(typed), object_name(typed)];
         let is_name = |text: &str| names.contains(&Some(text));
         let prefix = key.name().strip_suffix(typed).unwrap_or_default();
@@ -79,8 +79,17 @@ async fn find(
             others = reader.keys(&meant, |key| key == meant).await?;
         }
         // Leases always have a namespace. Other backends can be shared, with `keyScope: Shared`.
-        if others.is_empty() && !prefix.is_empty() && direct.cluster.is_none() {
+        let may_be_whole_key =
+            direct.cluster.is_none() || typed.contains('/') && names[1].is_none();
+        if others.is_empty() && !prefix.is_empty() && may_be_whole_key {
             others = reader.keys(names[1].unwrap_or(typed), is_name).await?;
+        }
+        others.remove(key.name());
+        if others.is_empty() && records.is_empty() && names[1].is_some() {
+            return Err(Error::Invalid(format!(
+                "\"{typed}\" names a DistributedLock, whose key may differ: give the key, or leave \
+                 out --backend"
+            )));
         }
         if !others.is_empty() {
             notes
@@ -89,4 +98,12 @@ async fn find(
         }
     }
     Ok([(key.name().to_owned(), records)].into())
+}
+
+/// Whether all that is left are finished runs that no longer keep the lock taken.
+fn is_over(record: &RecordDetails) -> bool {
+    let has_ended = |until| until <= Timestamp::now();
+    record.error.is_none()
+        && record.waiters.is_empty()
+        && record.holders.iter().all(|holder| holder.kept_until.is_some_and(has_ended))
 }

@@ -17,7 +17,6 @@ use anyhow::Context;
 
 use self::report::Report;
 use super::backend::BackendArgs;
-use super::claim::variable;
 use super::cluster::ClusterArgs;
 use super::server::ServerArgs;
 use super::{exit, in_time, print};
@@ -73,7 +72,7 @@ impl Args {
 
     async fn show_from_operator(&self) -> anyhow::Result<ExitCode> {
         let invalid = |fault: &str| Error::Invalid(fault.into());
-        if self.backend.url().is_some_and(|url| Some(url) != variable("DLOCK_BACKEND").as_deref()) {
+        if self.backend.is_typed() {
             return Err(invalid("give --backend or --server, not both").into());
         }
         if self.all_namespaces {
@@ -82,7 +81,7 @@ impl Args {
             );
         }
         self.backend.refuse_compat()?;
-        let operator = operator::Source::new(&self.server, self.cluster.namespace.as_deref())?;
+        let operator = operator::Source::new(&self.server, &self.cluster)?;
         let operator = operator.ok_or_else(|| invalid("the operator's URL is empty"))?;
         self.show(async || operator.gather(self.lock.as_deref()).await).await
     }
@@ -93,8 +92,7 @@ impl Args {
         let source = self.cluster.config().await.map_err(anyhow::Error::from);
         let source = source.and_then(|config| resources::Source::new(config, self.all_namespaces));
         let may_ask = !self.all_namespaces && !self.cluster.kubeconfig.is_typed();
-        let operator = match operator::Source::new(&self.server, self.cluster.namespace.as_deref())
-        {
+        let operator = match operator::Source::new(&self.server, &self.cluster) {
             Err(error) if may_ask && source.is_err() => return Err(error.into()),
             operator => operator.ok().flatten().filter(|_| may_ask),
         };

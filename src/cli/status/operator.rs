@@ -2,9 +2,9 @@
 
 use super::report::{self, Report};
 use crate::api::overview::Overview;
-use crate::cli::claim::variable;
-use crate::cli::cluster::object_name;
+use crate::cli::cluster::{ClusterArgs, object_name};
 use crate::cli::server::ServerArgs;
+use crate::cli::setting::variable;
 use crate::client::Remote;
 use crate::lock::{Error, Key, Result};
 
@@ -15,10 +15,10 @@ pub struct Source {
 
 impl Source {
     /// None if no operator is named. It does not connect.
-    pub fn new(server: &ServerArgs, namespace: Option<&str>) -> Result<Option<Self>> {
+    pub fn new(server: &ServerArgs, cluster: &ClusterArgs) -> Result<Option<Self>> {
         let Some(url) = server.url() else { return Ok(None) };
         let remote = server.remote(url)?;
-        let namespace = namespace.map_or_else(|| remote.namespace(), |typed| Ok(typed.into()))?;
+        let namespace = cluster.chosen_namespace()?.map_or_else(|| remote.namespace(), Ok)?;
         Ok(Some(Self { remote, namespace }))
     }
 
