@@ -8,10 +8,10 @@ use itertools::Itertools;
 use super::connect::Servers;
 use super::{SCHEMA, connection, notice};
 use crate::lock::{Result, Token};
+use crate::store::Change;
 use crate::store::sql::{
     Answer, Connection, Dialect, Effect, Fault, Host, Marker, Range, Survey, Write, describe, hex,
 };
-use crate::store::{Change, Notify};
 
 /// A stricter default would check the marker as it was before the keys were locked.
 const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED;";
@@ -136,6 +136,10 @@ impl Dialect for Servers {
         128
     }
 
+    fn tells_if_queued(&self) -> bool {
+        true
+    }
+
     fn write(&self, survey: &Survey, writes: &[Write], reads_follow: bool) -> String {
         let lock = |write: &Write| write.key_lock().cast_signed();
         let locks = writes.iter().filter(|write| write.draw.is_some()).map(lock);
@@ -149,9 +153,7 @@ impl Dialect for Servers {
             array(writes.iter().map(|write| Some(hex(new_row(write)?.0)))),
             array(writes.iter().map(|write| Some(new_row(write)?.1))),
             array(writes.iter().map(|write| Some(hex(&write.value?.bytes)))),
-            array(
-                writes.iter().map(|write| (write.notify == Notify::IfQueued).then(|| lock(write))),
-            ),
+            array(writes.iter().map(|write| write.asks_if_queued.then(|| lock(write)))),
         ];
         let call = self.call("dlock_write", survey, &arguments);
         match reads_follow {

@@ -76,10 +76,13 @@ SET jit = off
 AS $$
 DECLARE
     lock_id integer;
-    this_key bytea;
     base bigint;
     start bigint;
     drawn bigint[];
+    -- For each write that is made: its row's position and version, and whether another joins.
+    made_at bigint[] := array_fill(NULL::bigint, ARRAY[cardinality(keys)]);
+    made_as bigint[] := made_at;
+    joining boolean[] := array_fill(false, ARRAY[cardinality(keys)]);
 BEGIN
     -- A key is locked from the draw until the commit, so that its positions become visible in
     -- order. Keys are locked before any row, so that a renewal never waits for those who join.
@@ -104,34 +107,41 @@ BEGIN
         RAISE EXCEPTION 'dlock_versions has been reset' USING ERRCODE = 'DL001';
     END IF;
 
+    -- Rows that exist are written one by one, so that every process locks them in the same order.
     FOR i IN 1 .. cardinality(keys) LOOP
-        step := i;
-        this_key := decode(keys[i], 'hex');
         new_position := coalesce(drawn[draws[i]], positions[i]);
         new_version := greatest(versions[i] + 1, start, new_position);
-        IF positions[i] IS NULL THEN
-            INSERT INTO dlock_records (lock_key, position, version, holder, mode, record)
-            VALUES (this_key, new_position, new_version, dlock_text(holders[i]), modes[i],
-                decode(records[i], 'hex'));
-        ELSIF records[i] IS NULL THEN
-            DELETE FROM dlock_records
-            WHERE lock_key = this_key AND position = positions[i] AND version = versions[i];
-        ELSE
-            UPDATE dlock_records
-            SET position = new_position, version = new_version, record = decode(records[i], 'hex')
-            WHERE lock_key = this_key AND position = positions[i] AND version = versions[i];
-        END IF;
-        CONTINUE WHEN NOT FOUND;
-        queued := false;
-        IF locks_to_try[i] IS NOT NULL THEN
+        IF positions[i] IS NOT NULL THEN
+            IF records[i] IS NULL THEN
+                DELETE FROM dlock_records WHERE lock_key = decode(keys[i], 'hex')
+                    AND position = positions[i] AND version = versions[i];
+            ELSE
+                UPDATE dlock_records
+                SET position = new_position, version = new_version, record = decode(records[i], 'hex')
+                WHERE lock_key = decode(keys[i], 'hex')
+                    AND position = positions[i] AND version = versions[i];
+            END IF;
+            CONTINUE WHEN NOT FOUND;
             -- A join that has not committed yet may still read this row as it was, so it counts.
             -- It shows by holding the key's lock. A later one waits for this commit.
-            queued := NOT pg_try_advisory_xact_lock_shared(1684828003, locks_to_try[i]);
-            queued := queued OR EXISTS (
-                SELECT FROM dlock_records WHERE lock_key = this_key AND position <> new_position);
+            joining[i] := NOT coalesce(pg_try_advisory_xact_lock_shared(1684828003, locks_to_try[i]), true);
         END IF;
-        RETURN NEXT;
+        made_at[i] := new_position;
+        made_as[i] := new_version;
     END LOOP;
+
+    IF array_position(positions, NULL) IS NOT NULL THEN
+        INSERT INTO dlock_records (lock_key, position, version, holder, mode, record)
+        SELECT decode(keys[i], 'hex'), made_at[i], made_as[i], dlock_text(holders[i]), modes[i],
+            decode(records[i], 'hex')
+        FROM generate_series(1, cardinality(keys)) AS i WHERE positions[i] IS NULL;
+    END IF;
+
+    -- The limit keeps each search to its own key, where EXISTS might read the whole table once.
+    RETURN QUERY SELECT i, made_at[i], made_as[i], joining[i] OR locks_to_try[i] IS NOT NULL AND (
+        SELECT true FROM dlock_records
+        WHERE lock_key = decode(keys[i], 'hex') AND position <> made_at[i] LIMIT 1) IS NOT NULL
+    FROM generate_series(1, cardinality(keys)) AS i WHERE made_at[i] IS NOT NULL;
 END
 $$;
 

@@ -4,7 +4,7 @@ use async_trait::async_trait;
 
 use super::{Answer, Connection, Fault, Host, Marker, Survey};
 use crate::lock::{Key, Mode, Result, Token, Version, printable};
-use crate::store::{Change, EntryId, Notify, Value};
+use crate::store::{Change, EntryId, Value};
 
 /// The columns of `dlock_records`. Their order in the table differs after an upgrade.
 pub const COLUMNS: &str = "lock_key, position, version, holder, mode, record";
@@ -57,6 +57,11 @@ pub trait Dialect: Send + Sync + 'static {
     /// The most new positions that one key may get in one [`Dialect::write`].
     fn max_positions(&self) -> usize;
 
+    /// Whether [`Write::asks_if_queued`] gets a true answer.
+    fn tells_if_queued(&self) -> bool {
+        false
+    }
+
     /// Makes the writes in one transaction, unless the marker or the server has changed.
     /// They are sorted by key and position. Another script may follow only if `reads_follow`.
     fn write(&self, survey: &Survey, writes: &[Write], reads_follow: bool) -> String;
@@ -102,7 +107,8 @@ pub struct Write<'a> {
     pub value: Option<&'a Value>,
     /// If the row goes to the back, which of the transaction's new positions it gets, from 1.
     pub draw: Option<usize>,
-    pub notify: Notify,
+    /// Whether the write should tell if its key has other rows.
+    pub asks_if_queued: bool,
 }
 
 impl Write<'_> {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::connection::unexpected;
 use super::epoch::Knowledge;
@@ -61,6 +62,8 @@ struct Batch<'a> {
     progress: Vec<Progress<'a>>,
     /// The start of the epoch in which the writes so far were tried.
     epoch_start: Option<Token>,
+    /// Appends expect a free key, and what is ahead of them is read only if the key was not.
+    expects_free_keys: bool,
     /// What other processes are to be told.
     changes: Vec<Change>,
 }
@@ -77,7 +80,10 @@ impl<'a> Batch<'a> {
             _ => Progress::ToWrite,
         };
         let progress = steps.iter().map(start).collect();
-        Self { primary, steps, progress, epoch_start: None, changes: Vec::new() }
+        let expects_free_keys = primary.dialect.tells_if_queued()
+            && !primary.met_queue.load(Relaxed)
+            && steps.iter().all(|step| !matches!(step.action, Action::Read(_)));
+        Self { primary, steps, progress, epoch_start: None, expects_free_keys, changes: Vec::new() }
     }
 
     fn outcomes(self) -> Vec<Result<Outcome>> {
@@ -160,7 +166,7 @@ impl<'a> Batch<'a> {
         let mut steps = self.steps.iter().enumerate();
         let mut next = || steps.find(|(at, _)| matches!(self.progress[*at], Progress::ToWrite));
         while bytes < SCRIPT_BYTES
-            && let Some((place, Step { key, action, notify })) = next()
+            && let Some((place, step @ Step { key, action, notify })) = next()
         {
             let (old, value, goes_to_back) = match action {
                 Action::Append { value, .. } => (None, Some(value), true),
@@ -172,7 +178,9 @@ impl<'a> Batch<'a> {
             bytes += value.map_or(0, |value| value.bytes.len());
             draws += usize::from(goes_to_back);
             let draw = goes_to_back.then_some(draws);
-            writes.push((place, Write { key, old, value, draw, notify: *notify }));
+            let asks_if_queued =
+                *notify == Notify::IfQueued || self.expects_free_keys && ahead_of(step).is_some();
+            writes.push((place, Write { key, old, value, draw, asks_if_queued }));
         }
         let are_last = next().is_none();
         writes.sort_by_key(|(_, write)| (write.key, write.old.map(|old| old.position)));
@@ -182,7 +190,7 @@ impl<'a> Batch<'a> {
 
     fn ranges(&self) -> Vec<Range<'a>> {
         let range = |(step, progress): (&'a Step, &Progress<'a>)| match progress {
-            Progress::ToWrite => ahead_of(step),
+            Progress::ToWrite if !self.expects_free_keys => ahead_of(step),
             Progress::ToRead(range, _) => Some(*range),
             _ => None,
         };
@@ -207,6 +215,9 @@ impl<'a> Batch<'a> {
         }
         let id = EntryId { position, version, ..EntryId::default() };
         match ahead_of(step) {
+            Some(_) if self.expects_free_keys && !queued => {
+                Progress::Done(Ok(Outcome::Written(id, Some(Vec::new()))))
+            }
             Some(range) => Progress::ToRead(Range { up_to: position, ..range }, Some(id)),
             None if removes => Progress::Done(Ok(Outcome::Removed)),
             None => Progress::Done(Ok(Outcome::Written(id, None))),
@@ -227,14 +238,18 @@ impl<'a> Batch<'a> {
                 Progress::NotMade => Progress::ToWrite,
                 Progress::ToRead(range, appended) if marker_holds => {
                     let of_key = keys.get(range.key.as_stored().as_bytes()).into_iter();
-                    let found = of_key
+                    let found: Vec<_> = of_key
                         .flat_map(|entries| entries.range(range.after.saturating_add(1)..))
                         .take_while(|(position, _)| **position <= range.up_to)
                         .take(range.limit.unwrap_or(usize::MAX))
                         .map(|(_, entry)| entry.clone())
                         .collect();
                     Progress::Done(Ok(match appended.take() {
-                        Some(id) => Outcome::appended(id, found),
+                        Some(id) => {
+                            let met_queue = range.after > 0 || found.len() > 1;
+                            self.primary.met_queue.store(met_queue, Relaxed);
+                            Outcome::appended(id, found)
+                        }
                         None => Outcome::Read(found),
                     }))
                 }

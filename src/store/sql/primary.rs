@@ -1,6 +1,7 @@
 //! Finding the primary, and bringing its marker up to date.
 
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -45,6 +46,8 @@ pub struct Primary {
     pub dialect: Box<dyn Dialect>,
     pub(super) epochs: Epochs,
     pub(super) sink: OnceLock<ChangeSink>,
+    /// The last append that read its key found others there, so the next probably will too.
+    pub(super) met_queue: AtomicBool,
     upgrades: bool,
     sighting: Mutex<Option<Sighting>>,
     history: Mutex<History>,
@@ -64,6 +67,7 @@ impl Primary {
             dialect: Box::new(dialect),
             epochs: Epochs::new(config.max_lease),
             sink: OnceLock::new(),
+            met_queue: AtomicBool::new(false),
             upgrades: config.upgrades,
             sighting: Mutex::default(),
             history: Mutex::default(),
