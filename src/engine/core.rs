@@ -208,11 +208,9 @@ impl Lanes {
     }
 
     fn report(&self, change: Change) {
-        match &change {
-            Change::Written(key, ..) | Change::Removed(key, _) | Change::Touched(key) => {
-                let _ = self.of(key).send(Command::Change(change));
-            }
-            Change::Resync => self.broadcast(|| Command::Change(Change::Resync)),
+        match change.key() {
+            Some(key) => drop(self.of(key).send(Command::Change(change))),
+            None => self.broadcast(|| Command::Change(Change::Resync)),
         }
     }
 

@@ -12,7 +12,7 @@ use super::call::{Command, KeyCommand};
 use super::core::{Core, LONGEST_TRY, no_answer};
 use super::key::{Batch, KeyState, Moment};
 use crate::lock::{Error, Instant, Key, Result};
-use crate::store::{Answer, Change};
+use crate::store::Answer;
 
 /// How long an exchange may take, as a part of the shortest lease that depends on it.
 const TRIES_PER_LEASE: u32 = 5;
@@ -200,9 +200,7 @@ fn accept(agenda: &mut Agenda, command: Command, moment: &Moment) {
             place
         }
         Command::Change(change) => {
-            let (Change::Written(key, ..) | Change::Removed(key, _) | Change::Touched(key)) =
-                &change
-            else {
+            let Some(key) = change.key() else {
                 return agenda.make_all_due(|state| state.hear(&change, moment));
             };
             let Some(place) = agenda.find(key) else { return };

@@ -236,8 +236,23 @@ pub enum Change {
     Written(Key, Token, Option<Version>),
     /// The entry at this position was removed, or sent to the back.
     Removed(Key, Token),
+    /// An entry was appended, at a position that is not known.
+    Appended(Key),
     /// The key may have changed in any way.
     Touched(Key),
     /// Any key may have changed: the store reconnected, or a new epoch began.
     Resync,
+}
+
+impl Change {
+    /// The key that has changed, unless any may have.
+    pub fn key(&self) -> Option<&Key> {
+        match self {
+            Self::Written(key, ..)
+            | Self::Removed(key, _)
+            | Self::Appended(key)
+            | Self::Touched(key) => Some(key),
+            Self::Resync => None,
+        }
+    }
 }

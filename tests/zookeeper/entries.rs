@@ -222,7 +222,7 @@ async fn keys_are_watched_again_after_a_reconnection(count: usize) {
     keys.iter().for_each(|key| follower.store.set_interest(key, Interest::Key));
     let mut hear_of = async |mut keys: HashSet<Key>| {
         while !keys.is_empty() {
-            if let Change::Touched(key) = follower.hear().await {
+            if let Change::Touched(key) | Change::Appended(key) = follower.hear().await {
                 keys.remove(&key);
             }
         }

@@ -261,6 +261,10 @@ impl KeyState {
                     _ => {}
                 }
             }
+            Change::Appended(_) if is_followed => {
+                self.reads.want(self.queue.complete_up_to, Read::END);
+            }
+            Change::Appended(_) => {}
             Change::Removed(_, position) if self.queue.index_of(position).is_none() => {}
             Change::Removed(_, position) => {
                 self.want_read_after_removal(position);

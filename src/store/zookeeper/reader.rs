@@ -5,8 +5,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use futures::future::{OptionFuture, join_all};
-use zookeeper_client::Stat;
+use futures::future::{OptionFuture, try_join_all};
+use zookeeper_client::{self as zk, MultiReadResult, Stat};
 
 use super::fault::if_present;
 use super::layout::name;
@@ -15,6 +15,9 @@ use super::queue::{FEW, Index, Queue};
 use super::session::Session;
 use crate::lock::{Result, Token};
 use crate::store::Read;
+
+/// With the largest claims, an answer stays below the usual limit of 1 MiB.
+const NODES_PER_REQUEST: usize = 32;
 
 /// Nodes to read, in order: each one's position, or `Token::MAX` if that is unknown, and its name.
 type Wanted = Vec<(Token, String)>;
@@ -151,7 +154,13 @@ impl Session {
         let children = OptionFuture::from(list.then(|| client.get_children(&queue.parent)));
         let front = OptionFuture::from((!list && !curator).then(|| client.get_data(&queue.parent)));
         let names: Vec<_> = wanted.iter().map(|(_, name)| name.clone()).collect();
-        let reads: Vec<_> = names.iter().map(|name| client.get_data(&queue.path(name))).collect();
+        let read_together = |names: &[String]| {
+            let mut multi = client.new_multi_reader();
+            let built = names.iter().try_for_each(|name| multi.add_get_data(&queue.path(name)));
+            let sent = built.map(|()| multi.commit());
+            async move { sent?.await }
+        };
+        let reads: Vec<_> = names.chunks(NODES_PER_REQUEST).map(read_together).collect();
         async move {
             let mut fetched = Fetched::default();
             if let Some(answer) = children.await {
@@ -166,8 +175,16 @@ impl Session {
                 fetched.front = node::unseal(FORMAT, &data).unwrap_or(0);
                 fetched.parent = Some(stat);
             }
-            for (name, answer) in names.into_iter().zip(join_all(reads).await) {
-                fetched.nodes.insert(name, if_present(answer)?);
+            let answers = try_join_all(reads).await?.into_iter().flatten();
+            for (name, answer) in names.into_iter().zip(answers) {
+                let node = match answer {
+                    MultiReadResult::Data { data, stat } => Ok((data, stat)),
+                    MultiReadResult::Error { err } => Err(err),
+                    _ => {
+                        Err(zk::Error::UnexpectedError("a read got another kind of answer".into()))
+                    }
+                };
+                fetched.nodes.insert(name, if_present(node)?);
             }
             Ok(fetched)
         }

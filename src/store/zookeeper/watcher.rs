@@ -110,8 +110,9 @@ impl Watcher<'_> {
                 (EventType::NodeDeleted, _) if was_renamed => continue,
                 (EventType::NodeDeleted, Some(position)) => Change::Removed(key.clone(), position),
                 (_, Some(position)) => Change::Written(key.clone(), position, None),
+                (EventType::NodeCreated, None) => Change::Appended(key.clone()),
                 // Reading one node here spares the engine reading them all.
-                (EventType::NodeCreated | EventType::NodeDataChanged, None) if children > FEW => {
+                (EventType::NodeDataChanged, None) if children > FEW => {
                     Box::pin(self.change_at(&path, name)).await?
                 }
                 _ => Change::Touched(key.clone()),
