@@ -157,7 +157,9 @@ impl Lock {
         let mut joined = self.join(&key);
         let mut poll = if self.reporter.is_some() { Duration::ZERO } else { FIRST_POLL };
         let (mut patience, mut retry, mut failures) = (FIRST_PATIENCE, FIRST_RETRY, 0);
-        let (mut wait_end, mut extension) = (WaitEnd::ByBackend, Extension::default());
+        let only_tries = end.is_some_and(|end| end <= host.now());
+        let mut wait_end = if only_tries { WaitEnd::ByBackend } else { WaitEnd::ByCaller };
+        let mut extension = Extension::default();
         let first_answer_by = host.now() + FIRST_ANSWER_TIME;
         loop {
             let sent = host.now();
@@ -187,6 +189,8 @@ impl Lock {
                     }
                     if has_left || wait_end.is_reached(end, now) {
                         let Some(until) = extension.until(&self.request, queue, now) else {
+                            // A caller that exits at once must not leave its claim in the way.
+                            host.before(now + LAST_ANSWER_TIME, joined.leave()).await;
                             return Err(Error::NotAcquired(Box::new(queue.clone())));
                         };
                         if has_left {
@@ -249,11 +253,11 @@ impl Lock {
 /// How a bounded wait comes to its end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum WaitEnd {
-    /// The last call tells the backend to take the claim out of the queue.
+    /// A caller that only tries tells the backend to take the claim out of the queue.
     ByBackend,
-    /// Such a call got no answer. The claim API does not answer it while it extends the wait, and
-    /// that looks the same as an outage. So from now on each call asks to stay, which is answered
-    /// on time, and the caller takes the claim out.
+    /// Each call asks to stay, and the caller takes the claim out. So it keeps its place if its
+    /// wait is extended. A try comes to this when it gets no answer: the claim API does not answer
+    /// while it extends the wait, and that looks the same as an outage.
     ByCaller,
     /// The limit has passed. The caller takes the claim out once its [`Extension`] is over.
     Extended,
@@ -262,7 +266,7 @@ enum WaitEnd {
 impl WaitEnd {
     fn next_wait(self, left: Option<Duration>, poll: Duration) -> Wait {
         match (self, left) {
-            (Self::ByBackend, Some(left)) if left <= poll => Wait::ThenGiveUp(left),
+            (Self::ByBackend, Some(left)) => Wait::ThenGiveUp(left),
             (Self::ByCaller, Some(left)) => Wait::ThenStay(left.min(poll)),
             (Self::Extended, Some(left)) => Wait::ThenStay(left.min(CHECK_INTERVAL)),
             _ => Wait::ThenStay(poll),

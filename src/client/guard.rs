@@ -118,6 +118,14 @@ impl Joined {
         &self.subject.request
     }
 
+    /// Takes the claim out now. If that is given up half-way, it goes on in the background.
+    pub async fn leave(mut self) {
+        if !self.gone {
+            let _ = self.subject.release(None, self.lease).await;
+            self.forget();
+        }
+    }
+
     /// Notes that there is nothing to take out.
     pub fn forget(&mut self) {
         self.gone = true;

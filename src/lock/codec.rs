@@ -20,11 +20,14 @@ pub struct StoredClaim {
     pub arrival: Option<Token>,
     /// The version that its owner last wrote, if others have since rewritten the entry to move it.
     pub owners_version: Option<Version>,
+    /// It is marked to go to the back. Its owner has not been told that it holds, and will not be
+    /// told so on this version.
+    pub yields: bool,
 }
 
 impl From<Claim> for StoredClaim {
     fn from(claim: Claim) -> Self {
-        Self { claim, arrival: None, owners_version: None }
+        Self { claim, arrival: None, owners_version: None, yields: false }
     }
 }
 

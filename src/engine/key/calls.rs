@@ -167,8 +167,9 @@ impl KeyState {
     ) {
         let new = claim.map(|claim| {
             self.last_lease = Some(claim.request.lease);
-            let arrival = self.at(index).stored.arrival;
-            let stored = StoredClaim { claim, arrival, owners_version: None };
+            let (arrival, yields) = (self.at(index).stored.arrival, self.at(index).yields());
+            let yields = yields && claim.holding.is_none();
+            let stored = StoredClaim { claim, arrival, owners_version: None, yields };
             let value = self.value(&stored);
             (stored, value)
         });

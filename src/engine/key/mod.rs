@@ -93,6 +93,7 @@ pub struct KeyState {
     expired: Vec<Token>,
     reads: Reads,
     order: Order,
+    joins_go_first: bool,
     /// What the store was last told.
     interest: Interest,
     /// The lease of the latest claim that was written, and the longest that was seen.
@@ -129,6 +130,7 @@ impl KeyState {
             expired: Vec::new(),
             reads: Reads::default(),
             order: Order::default(),
+            joins_go_first: false,
             interest: Interest::None,
             last_lease: None,
             longest_lease: Duration::ZERO,
@@ -175,7 +177,11 @@ impl KeyState {
         let joins = self.plan_calls(&mut plan);
         if self.damage.is_none() {
             self.plan_removals(&mut plan);
-            self.plan_moves(&mut plan);
+            // Moves could fill every exchange, so they leave every other one to those who join.
+            self.joins_go_first = !joins.is_empty() && !self.joins_go_first;
+            if !self.joins_go_first {
+                self.plan_moves(&mut plan);
+            }
             self.plan_grants(&mut plan);
         }
         self.plan_appends(joins, &mut plan);

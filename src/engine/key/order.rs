@@ -1,8 +1,17 @@
 //! Sending waiters to the back: behind a higher priority, and out of an earlier epoch.
 //!
-//! A waiter's position is its token, so one that is passed needs a new position. Whoever sends it
-//! back first rewrites its entry unchanged, and moves it only if a read then shows it still waiting.
+//! A waiter's position is its token, so one that is passed needs a new position. The process that
+//! restores the order takes three steps, and reads the queue after each of the first two:
+//!
+//! 1. It rewrites the entry unchanged, unless it wrote it last. The read shows if it still waits.
+//! 2. It marks the entry. Every process then knows that it waits, and that it may be about to move.
+//! 3. Once all who are out of turn are marked, it moves them.
+//!
+//! No grant is made beside a mark that is not called for. The mark is first taken off, which makes
+//! a move that is still on its way miss. So nobody gets ahead of a waiter that is being moved.
 
+use std::collections::HashSet;
+use std::mem::take;
 use std::time::Duration;
 
 use super::queue::TrackedClaim;
@@ -12,8 +21,17 @@ use crate::store::{Lifetime, Value};
 
 /// How long the process that should restore the order may make no progress before another does it.
 const TAKEOVER_DELAY: Duration = Duration::from_secs(1);
+const SHORTEST_ROUND_TRIP: Duration = Duration::from_millis(4);
 /// After this many tries to move all waiters together, they are moved as they become ready.
-const TRIES_TOGETHER: usize = 3;
+const TRIES_TOGETHER: usize = 6;
+
+/// What a write that leaves the claim as it is does to its entry.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Rewrite {
+    Unmarked,
+    Marked,
+    Moved,
+}
 
 #[derive(Default)]
 pub struct Order {
@@ -25,26 +43,30 @@ pub struct Order {
     pub has_whole_view: bool,
     /// The positions that must go to the back, in this order.
     out_of_turn: Vec<Token>,
+    /// The positions that are marked to go to the back, though they are not out of turn.
+    marked_in_vain: Vec<Token>,
     /// When this process sends them there, unless another has made progress by then.
     takeover_at: Option<Instant>,
     is_restoring: bool,
+    /// It makes no write before this time, because its last one missed.
+    rests_until: Instant,
     /// How many rewrites this process has made since it last moved a waiter.
     rewrites: usize,
 }
 
 impl Order {
     pub fn is_fair(&self) -> bool {
-        self.out_of_turn.is_empty()
+        self.out_of_turn.is_empty() && self.marked_in_vain.is_empty()
     }
 
     /// Whether the entry must not be granted yet, since it may be ahead of its turn.
     pub fn holds_back(&self, position: Token) -> bool {
-        self.is_unchecked || self.out_of_turn.contains(&position)
+        self.is_unchecked || !self.marked_in_vain.is_empty() || self.out_of_turn.contains(&position)
     }
 
     /// Whether an entry at or ahead of `position` is yet to go to the back.
     pub fn is_unfair_to(&self, position: Token) -> bool {
-        self.is_unchecked || self.out_of_turn.iter().any(|late| *late <= position)
+        self.holds_back(position) || self.out_of_turn.iter().any(|late| *late <= position)
     }
 
     pub fn note_move(&mut self, position: Token) {
@@ -53,15 +75,23 @@ impl Order {
         self.is_unchecked |= self.out_of_turn.is_empty();
     }
 
+    /// Two processes that restore the order at once can undo each other's steps for ever. So one
+    /// whose write missed rests for up to three of its round trips.
+    pub fn note_miss(&mut self, round_trip: Duration, moment: &Moment) {
+        let eighths = (moment.core.host.random() % 25) as u32;
+        self.rests_until = moment.now + round_trip.max(SHORTEST_ROUND_TRIP) * eighths / 8;
+    }
+
     pub fn next_step_at(&self, now: Instant) -> Option<Instant> {
-        if self.is_restoring && !self.is_fair() { Some(now) } else { self.takeover_at }
+        let has_work = self.is_restoring && !self.is_fair() || !self.marked_in_vain.is_empty();
+        if has_work { Some(now.max(self.rests_until)) } else { self.takeover_at }
     }
 }
 
 impl KeyState {
     /// Works out who is out of turn, if that may have changed and the whole queue was just read.
     pub(super) fn check_order(&mut self, moment: &Moment) {
-        let has_whole_view = std::mem::take(&mut self.order.has_whole_view);
+        let has_whole_view = take(&mut self.order.has_whole_view);
         if !self.order.is_unchecked {
             return;
         }
@@ -79,7 +109,7 @@ impl KeyState {
         };
         let first = claims.iter().enumerate().rposition(keeps_place).map_or(0, |last| last + 1);
         // A reader that has yet to go to the back must not hold just because one behind it may.
-        let early = (0..first.min(admitted)).filter(|&index| claims[index].is_surely_waiting());
+        let early = (0..first).filter(|&index| claims[index].yields());
         let waiting: Vec<_> = early.chain(first..claims.len()).collect();
         let ranks: Vec<_> = waiting.iter().map(|&index| claims[index].rank()).collect();
         let first_current = self.queue.index_from(self.epoch().start);
@@ -95,9 +125,13 @@ impl KeyState {
             entry.written_here || self.waiters.contains_key(&entry.position())
         });
         let late: Vec<_> = late.iter().map(|&index| claims[waiting[index]].position()).collect();
+        let marked = claims.iter().filter(|entry| entry.yields()).map(TrackedClaim::position);
+        let late_set: HashSet<_> = late.iter().copied().collect();
+        let marked_in_vain = marked.filter(|position| !late_set.contains(position)).collect();
         let order = &mut self.order;
+        order.marked_in_vain = marked_in_vain;
         if late.is_empty() {
-            *order = Order::default();
+            *order = Order { marked_in_vain: take(&mut order.marked_in_vain), ..Order::default() };
             return;
         }
         let is_stuck = late.first() == order.out_of_turn.first();
@@ -113,8 +147,17 @@ impl KeyState {
     }
 
     pub(super) fn plan_moves(&mut self, plan: &mut Plan) {
-        if self.order.is_fair() {
+        if self.order.is_fair() || plan.moment.now < self.order.rests_until {
             return;
+        }
+        if !self.order.marked_in_vain.is_empty() && !self.order.is_unchecked {
+            for position in self.order.marked_in_vain.clone() {
+                let found = self.queue.index_of(position).filter(|at| !self.at(*at).in_doubt);
+                if let Some(index) = found.filter(|_| plan.writes_left > 0) {
+                    self.rewrite(index, Rewrite::Unmarked, plan);
+                }
+            }
+            return self.reads.want_all();
         }
         if !self.order.is_restoring || self.order.is_unchecked {
             if self.order.takeover_at.is_some_and(|at| at <= plan.moment.now) {
@@ -124,20 +167,24 @@ impl KeyState {
         }
         let found = self.order.out_of_turn.iter().map(|position| self.queue.index_of(*position));
         let late: Vec<_> = found.flatten().collect();
-        let is_ready = |entry: &TrackedClaim| entry.may_lose_place() && !entry.in_doubt;
+        let is_ready = |entry: &TrackedClaim| entry.yields() && !entry.in_doubt;
         let ready = late.iter().take_while(|index| is_ready(self.at(**index))).count();
-        // Once all were rewritten, each owner knows to look behind it before it takes the lock.
+        // Once all are marked, each owner knows to look behind it before it takes the lock.
         let may_start = ready == late.len() || self.order.rewrites >= TRIES_TOGETHER * late.len();
         let moves =
             if may_start { ready.min(plan.positions_left).min(plan.writes_left) } else { 0 };
         for &index in &late[..moves] {
-            self.rewrite(index, true, plan);
+            self.rewrite(index, Rewrite::Moved, plan);
         }
         for &index in &late[ready..] {
             let entry = self.at(index);
-            let is_needed = !entry.written_here && !entry.may_lose_place() && !entry.in_doubt;
-            if is_needed && plan.writes_left > 0 {
-                self.rewrite(index, false, plan);
+            if entry.yields() || entry.in_doubt || plan.writes_left == 0 {
+                continue;
+            }
+            if entry.may_lose_place() {
+                self.rewrite(index, Rewrite::Marked, plan);
+            } else if !entry.written_here {
+                self.rewrite(index, Rewrite::Unmarked, plan);
             }
         }
         if ready < late.len() || moves == late.len() {
@@ -146,7 +193,7 @@ impl KeyState {
         }
     }
 
-    fn rewrite(&mut self, index: usize, moves: bool, plan: &mut Plan) {
+    fn rewrite(&mut self, index: usize, how: Rewrite, plan: &mut Plan) {
         let entry = self.at(index);
         let is_owner = entry.written_here && entry.stored.owners_version.is_none();
         let owners_version = entry.stored.owners_version.unwrap_or(entry.id.version);
@@ -154,8 +201,9 @@ impl KeyState {
             claim: entry.claim().clone(),
             arrival: Some(entry.rank().arrival),
             owners_version: (!is_owner).then_some(owners_version),
+            yields: how == Rewrite::Marked,
         };
         let value = Value { lifetime: Lifetime::Unchanged, ..self.value(&stored) };
-        self.write(index, Some((stored, value)), moves, None, plan);
+        self.write(index, Some((stored, value)), how == Rewrite::Moved, None, plan);
     }
 }

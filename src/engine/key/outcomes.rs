@@ -120,6 +120,7 @@ impl KeyState {
                     (Ok(Outcome::Missed), Some(Op::Withdraw(waiter, ..))) => {
                         self.call(Op::Stay(waiter));
                     }
+                    (Ok(Outcome::Missed), None) => self.order.note_miss(moment.now - sent, moment),
                     (Ok(Outcome::Missed), op) => op.into_iter().for_each(|op| self.call(op)),
                     (outcome, op) => {
                         let error = outcome.err().unwrap_or_else(unexpected);
@@ -155,6 +156,10 @@ impl KeyState {
         moment: &Moment,
     ) -> Option<(Token, Waiter)> {
         let (lease, moved_to) = (self.lease_bought(&stored.claim), id.position);
+        // A process that only looked at the key has ignored the mark so far.
+        if stored.yields && self.order.is_fair() {
+            (self.order.is_unchecked, self.order.needs_whole) = (true, true);
+        }
         let mut waiting = None;
         match op {
             Some(Op::Join(mut waiter) | Op::Stay(mut waiter)) => {

@@ -19,7 +19,7 @@ use crate::store::{Content, Entry, EntryId, Epoch, Read};
 pub struct TrackedClaim {
     pub id: EntryId,
     pub stored: StoredClaim,
-    /// When its present version was first seen, which was after that was written.
+    /// When its owner's last write was first seen, which was after that was written.
     pub first_seen: Instant,
     /// When a read from the front last showed it. That read was sent at this time.
     pub front_read_at: Option<Instant>,
@@ -90,7 +90,12 @@ impl TrackedClaim {
     /// Whether it is known that nobody works under it. A claim that lives by a heartbeat holds only
     /// once its grant is written.
     pub fn is_surely_waiting(&self) -> bool {
-        !self.has_grant() && (self.never_told || self.lives_by_heartbeat())
+        !self.has_grant() && (self.never_told || self.stored.yields || self.lives_by_heartbeat())
+    }
+
+    /// Whether it is marked to go to the back, which any process may then do.
+    pub fn yields(&self) -> bool {
+        self.stored.yields && !self.has_grant()
     }
 
     /// Whether a write over its present version may take it out of its place.
@@ -140,11 +145,15 @@ impl TrackedClaim {
     pub fn replace(&mut self, id: EntryId, stored: StoredClaim, written_here: bool, now: Instant) {
         // Only an owner's write can lead to a grant, so a rewrite by others tells nobody anything.
         let owners_version = self.stored.owners_version.unwrap_or(self.id.version);
-        self.never_told &= written_here || stored.owners_version == Some(owners_version);
+        self.never_told |= self.yields();
+        let is_by_others = stored.owners_version == Some(owners_version);
+        self.never_told &= written_here || is_by_others;
+        // Nor does it renew the claim.
+        self.first_seen = if is_by_others { self.first_seen } else { now };
         if stored.claim.request.heartbeat != self.request().heartbeat {
             self.monitor = None;
         }
-        (self.id, self.stored, self.first_seen) = (id, stored, now);
+        (self.id, self.stored) = (id, stored);
         (self.written_here, self.in_doubt) = (written_here, false);
     }
 }
@@ -246,6 +255,7 @@ impl KnownQueue {
                             continue;
                         }
                     };
+                    merged.is_being_reordered |= stored.yields;
                     if let Some(known) = known {
                         merged.is_being_reordered |= stored.owners_version.is_some();
                         known.replace(id, stored, false, now);

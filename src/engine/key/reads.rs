@@ -195,6 +195,7 @@ impl KeyState {
         self.order.is_unchecked |= merged.may_be_out_of_turn;
         self.is_long |= self.queue.claims.len() > SHORT_QUEUE;
         if after == 0 && up_to == Read::END {
+            self.order.is_unchecked |= merged.is_being_reordered;
             self.take_whole(read.fresh, appended.is_none(), moment);
         } else if merged.is_being_reordered {
             (self.order.is_unchecked, self.order.needs_whole) = (true, true);

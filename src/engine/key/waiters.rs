@@ -61,6 +61,7 @@ impl KeyState {
         entry.admitted
             && epoch.paused_for.is_none()
             && entry.position() >= epoch.start
+            && !entry.yields()
             && !self.order.holds_back(entry.position())
     }
 

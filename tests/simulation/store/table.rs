@@ -122,9 +122,10 @@ pub fn describe(action: &Action, outcome: &Outcome) -> String {
     let at = |id: &EntryId| format!("{}v{}", id.position, id.version);
     let all = |entries: &[Entry]| entries.iter().map(|entry| at(&entry.id)).join(" ");
     let claim = |value: &Value| {
-        let claim = StoredClaim::decode(&value.bytes).unwrap().claim;
+        let StoredClaim { claim, yields, .. } = StoredClaim::decode(&value.bytes).unwrap();
         let (holder, id) = (&claim.request.holder, claim.id());
-        format!("{holder} ({id:.4}) token {:?} ending {:?}", claim.token(), claim.ending())
+        let mark = if yields { " marked" } else { "" };
+        format!("{holder} ({id:.4}){mark} token {:?} ending {:?}", claim.token(), claim.ending())
     };
     let action = match action {
         Action::Append { value, .. } => format!("append {}", claim(value)),
