@@ -6,8 +6,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 
-use super::{Entry, EntryId, Health, Value};
-use crate::lock::{Key, Result, Token, Version};
+use super::{Content, Entry, EntryId, Health, Value};
+use crate::lock::{Key, Result, StoredClaim, Token, Version};
 
 /// Appends, updates, removes and reads entries in batches. It knows nothing of locks.
 ///
@@ -193,7 +193,8 @@ pub enum Outcome {
     /// It comes with the entries ahead of it if an append asked for them, *and the new entry was
     /// still unchanged when they were read*. That is so if they were read before the commit, or if
     /// the same read showed the new version. Otherwise another process may have sent the entry to
-    /// the back meanwhile, so the store gives none, and the engine reads again.
+    /// the back meanwhile, so the store gives none, and the engine reads again. The same goes if
+    /// another entry was sent behind the new one meanwhile.
     Written(EntryId, Option<Vec<Entry>>),
     /// The removal is as durable.
     Removed,
@@ -204,12 +205,20 @@ pub enum Outcome {
 }
 
 impl Outcome {
-    /// The outcome of an append, from a later read that ends with the new entry's position.
+    /// The outcome of an append, from a later read that runs to the back of the queue.
     pub fn appended(id: EntryId, mut read: Vec<Entry>) -> Self {
+        let behind = read.split_off(read.partition_point(|entry| entry.id.position <= id.position));
         let is_unchanged = read
             .pop()
             .is_some_and(|last| (last.id.position, last.id.version) == (id.position, id.version));
-        Self::Written(id, is_unchanged.then_some(read))
+        // Such an entry may have been ahead at the time of the append, and keeps its turn.
+        let was_moved = |entry: &Entry| match &entry.content {
+            Ok(Content::Claim(bytes)) => {
+                StoredClaim::decode(bytes).is_ok_and(|stored| stored.arrival.is_some())
+            }
+            _ => false,
+        };
+        Self::Written(id, (is_unchanged && !behind.iter().any(was_moved)).then_some(read))
     }
 }
 

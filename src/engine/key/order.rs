@@ -196,11 +196,10 @@ impl KeyState {
     fn rewrite(&mut self, index: usize, how: Rewrite, plan: &mut Plan) {
         let entry = self.at(index);
         let is_owner = entry.written_here && entry.stored.owners_version.is_none();
-        let owners_version = entry.stored.owners_version.unwrap_or(entry.id.version);
         let stored = StoredClaim {
             claim: entry.claim().clone(),
             arrival: Some(entry.rank().arrival),
-            owners_version: (!is_owner).then_some(owners_version),
+            owners_version: (!is_owner).then(|| entry.owners_version()),
             yields: how == Rewrite::Marked,
         };
         let value = Value { lifetime: Lifetime::Unchanged, ..self.value(&stored) };

@@ -4,14 +4,14 @@
 //! [`KnownQueue::complete_up_to`] it lacks none.
 
 use std::cmp::Reverse;
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
 use crate::engine::monitor::Monitor;
 use crate::lock::{
-    self, Claim, Ending, Error, Holding, Instant, Rank, Record, Request, Result, StoredClaim,
-    Token, WallTime,
+    self, Claim, Ending, Error, Holding, Instant, MAX_CLAIMS, Rank, Record, Request, Result,
+    StoredClaim, Token, Version, WallTime,
 };
 use crate::store::{Content, Entry, EntryId, Epoch, Read};
 
@@ -141,12 +141,16 @@ impl TrackedClaim {
         has_lease && now > self.first_seen + self.request().lease / 2
     }
 
+    /// The version that its owner last wrote.
+    pub fn owners_version(&self) -> Version {
+        self.stored.owners_version.unwrap_or(self.id.version)
+    }
+
     /// Takes a new version, which this process wrote or has read.
     pub fn replace(&mut self, id: EntryId, stored: StoredClaim, written_here: bool, now: Instant) {
         // Only an owner's write can lead to a grant, so a rewrite by others tells nobody anything.
-        let owners_version = self.stored.owners_version.unwrap_or(self.id.version);
         self.never_told |= self.yields();
-        let is_by_others = stored.owners_version == Some(owners_version);
+        let is_by_others = stored.owners_version == Some(self.owners_version());
         self.never_told &= written_here || is_by_others;
         // Nor does it renew the claim.
         self.first_seen = if is_by_others { self.first_seen } else { now };
@@ -176,6 +180,9 @@ pub struct KnownQueue {
     /// In order of position.
     pub claims: VecDeque<TrackedClaim>,
     pub complete_up_to: Token,
+    /// Marked entries that have left their places, by arrival: their owner's last version, and when
+    /// that was first seen. Going to the back must not give a dead waiter another lease.
+    moving: HashMap<Token, (Version, Instant)>,
 }
 
 impl KnownQueue {
@@ -216,7 +223,13 @@ impl KnownQueue {
 
     /// Adds an entry, and says whether it is out of order with one of its neighbours. A process
     /// may learn of the entries ahead of its own only after it has added that.
-    pub fn insert(&mut self, claim: TrackedClaim) -> bool {
+    pub fn insert(&mut self, mut claim: TrackedClaim) -> bool {
+        if let Some((version, first_seen)) =
+            claim.stored.arrival.and_then(|at| self.moving.remove(&at))
+            && claim.stored.owners_version == Some(version)
+        {
+            claim.first_seen = first_seen;
+        }
         let index = self.index_from(claim.position());
         let outranks = index > 0 && claim.rank() < self.claims[index - 1].rank();
         let is_outranked = self.claims.get(index).is_some_and(|next| next.rank() < claim.rank());
@@ -224,8 +237,13 @@ impl KnownQueue {
         outranks || is_outranked
     }
 
-    pub fn remove(&mut self, position: Token) -> Option<TrackedClaim> {
-        self.claims.remove(self.index_of(position)?)
+    pub fn remove(&mut self, position: Token) {
+        let Some(claim) = self.index_of(position).and_then(|at| self.claims.remove(at)) else {
+            return;
+        };
+        if claim.yields() && self.moving.len() < MAX_CLAIMS {
+            self.moving.insert(claim.rank().arrival, (claim.owners_version(), claim.first_seen));
+        }
     }
 
     /// Makes `entries` the only ones after one position and up to another.
@@ -288,7 +306,9 @@ impl KnownQueue {
 
     fn remove_before(&mut self, index: usize, position: Token, merged: &mut Merged) {
         let end = self.index_from(position).max(index);
-        merged.gone.extend(self.claims.drain(index..end).map(|claim| claim.position()));
+        let first = merged.gone.len();
+        merged.gone.extend(self.claims.range(index..end).map(TrackedClaim::position));
+        merged.gone[first..].iter().for_each(|position| self.remove(*position));
     }
 
     /// The holders, and then the waiters in the order in which they are served.

@@ -127,7 +127,7 @@ impl<'a> KeySteps<'a> {
         };
 
         let after = ahead_after.unwrap_or(id.position - 1);
-        let read = Read { after, up_to: id.position, fresh: false, ..Read::ALL };
+        let read = Read { after, fresh: false, ..Read::ALL };
         let keep_main = async {
             let Some(version) = empty_main else { return Ok(false) };
             self.empty(&self.place.name, Some(version)).await
@@ -139,7 +139,6 @@ impl<'a> KeySteps<'a> {
         if was_unguarded
             && let Some(moved) = self.put_at_back(&id.handle, Some(id.version), value).await?
         {
-            let read = Read { up_to: moved.position, ..read };
             return Ok(Outcome::appended(moved, self.snapshot(&read).await?.entries));
         }
         Ok(Outcome::appended(id, entries))

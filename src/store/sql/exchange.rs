@@ -218,7 +218,7 @@ impl<'a> Batch<'a> {
             Some(_) if self.expects_free_keys && !queued => {
                 Progress::Done(Ok(Outcome::Written(id, Some(Vec::new()))))
             }
-            Some(range) => Progress::ToRead(Range { up_to: position, ..range }, Some(id)),
+            Some(range) => Progress::ToRead(range, Some(id)),
             None if removes => Progress::Done(Ok(Outcome::Removed)),
             None => Progress::Done(Ok(Outcome::Written(id, None))),
         }

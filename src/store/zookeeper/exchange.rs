@@ -64,7 +64,7 @@ impl Session {
                 // A node that is alone has been so since it was made, and need not be read back.
                 let is_alone =
                     matches!(&begun[*read], Some(Ok(seen)) if seen.lists_only(id.position));
-                reads[*read].1.up_to = id.position - u64::from(is_alone);
+                reads[*read].1.up_to = if is_alone { id.position - 1 } else { Read::END };
                 alone[*read] = is_alone;
             }
         }
@@ -88,7 +88,7 @@ impl Session {
                 (Some(Ok(Outcome::Written(id, _))), Action::Append { ahead_after, .. }) => {
                     let name = Handle::of(&id).map_or("", |handle| handle.name);
                     let ahead = (self.check_sequence(queue, name))
-                        .and_then(|()| entries(ahead_after.unwrap_or(0), id.position + 1));
+                        .and_then(|()| entries(ahead_after.unwrap_or(0), Read::END + 1));
                     // Nobody would be left to remove the node of an append that is refused.
                     if ahead.as_ref().is_err_and(|error| !matches!(error, Error::Unreachable(_))) {
                         let _ = self.client.delete(&queue.path(name), None).await;

@@ -159,12 +159,12 @@ impl Database {
                     let mut outcome = self.write(caller, step);
                     seen = self.state.lock().table.version();
                     if let Action::Append { ahead_after: Some(after), .. } = *action
-                        && let Outcome::Written(id, ahead) = &mut outcome
+                        && let Outcome::Written(id, _) = &outcome
                     {
                         self.let_others_in().await;
-                        let read = Read { after, up_to: id.position, ..Read::ALL };
-                        let mut entries = self.read(&step.key, &read, &mut seen).await;
-                        *ahead = entries.pop_if(|last| last.id == *id).map(|_| entries);
+                        let read = Read { after, ..Read::ALL };
+                        let entries = self.read(&step.key, &read, &mut seen).await;
+                        outcome = Outcome::appended(id.clone(), entries);
                     }
                     outcome
                 }
