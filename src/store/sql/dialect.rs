@@ -108,6 +108,7 @@ pub struct Write<'a> {
     /// If the row goes to the back, which of the transaction's new positions it gets, from 1.
     pub draw: Option<usize>,
     /// Whether the write should tell if its key has other rows.
+    #[cfg_attr(not(feature = "postgres"), expect(dead_code, reason = "only PostgreSQL tells"))]
     pub asks_if_queued: bool,
 }
 
