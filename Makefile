@@ -6,13 +6,13 @@ help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 generate: ## Write the CRDs, the manifests and the reference pages from their sources
-	REGENERATE=1 cargo test --locked --test generated
+	REGENERATE=1 cargo test --locked --workspace --test generated
 	scripts/generate-chart
 
 lint: ## Check formatting, and lint the Rust, shell and Python
 	scripts/tools lint
-	cargo fmt --check
-	cargo clippy --locked --all-targets --all-features -- -D warnings
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	for feature in remote kubernetes postgres mysql redis zookeeper; do \
 		cargo clippy --locked --lib --no-default-features --features $$feature -- -D warnings || exit; \
 	done
@@ -21,7 +21,7 @@ lint: ## Check formatting, and lint the Rust, shell and Python
 test: ## Run every test against real servers
 	scripts/tools test
 	scripts/mutations.py --check
-	DLOCK_RELEASED=$$(scripts/build-released) scripts/with-services cargo test --locked --no-fail-fast
+	DLOCK_RELEASED=$$(scripts/build-released) scripts/with-services cargo test --locked --workspace --no-fail-fast
 
 .PHONY: mutations
 mutations: ## Remove safeguards in turn, in a copy, and expect the history checker to notice

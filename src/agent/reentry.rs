@@ -4,9 +4,9 @@
 //! proves nothing, since it can be saved or passed elsewhere. So the nested process must also
 //! descend from that watchdog, which kills all its descendants before the lock moves on.
 
+use aws_lc_rs::digest::{SHA256, digest};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use ring::digest::{SHA256, digest};
 
 use super::procfs::{self, Stat};
 use crate::lock::{ClaimMode, Token};

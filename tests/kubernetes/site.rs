@@ -82,7 +82,8 @@ impl Site {
 
     /// The only name by which the first release knows the key.
     pub fn main_name(&self) -> String {
-        let digest = ring::digest::digest(&ring::digest::SHA256, self.key.as_stored().as_bytes());
+        let digest =
+            aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, self.key.as_stored().as_bytes());
         let digest = u128::from_be_bytes(*digest.as_ref().first_chunk().unwrap());
         format!("dlock-nightly-{digest:032x}")
     }

@@ -28,7 +28,7 @@ impl Dialer {
     pub fn new(server: SocketAddr, ca: &str) -> Self {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(ca.as_bytes()).flatten());
-        let provider = rustls::crypto::ring::default_provider().into();
+        let provider = rustls::crypto::aws_lc_rs::default_provider().into();
         let builder = ClientConfig::builder_with_provider(provider);
         let config = builder
             .with_safe_default_protocol_versions()

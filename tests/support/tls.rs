@@ -18,7 +18,7 @@ use super::unique;
 #[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
 pub fn install_crypto_provider() {
     // This fails only if one is installed already.
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
 }
 
 /// A certificate authority whose PEM files last until it is dropped.

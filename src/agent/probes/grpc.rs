@@ -2,13 +2,26 @@
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
+use prost::Message;
 use tokio::net::TcpStream;
 use tokio_util::task::AbortOnDropHandle;
 
 /// The size of a gRPC message's prefix: a compression flag and a four-byte length.
 const PREFIX_BYTES: usize = 5;
-/// `HealthCheckResponse { status: SERVING }`.
-const SERVING: [u8; 2] = [0x08, 1];
+/// The value of `HealthCheckResponse.status` for a healthy service.
+const SERVING: i32 = 1;
+
+#[derive(Message)]
+struct HealthCheckRequest {
+    #[prost(string, tag = "1")]
+    service: String,
+}
+
+#[derive(Message)]
+struct HealthCheckResponse {
+    #[prost(int32, tag = "1")]
+    status: i32,
+}
 
 pub async fn check(address: &str, service: &str) -> Result<()> {
     let stream = TcpStream::connect(address)
@@ -34,14 +47,14 @@ pub async fn check(address: &str, service: &str) -> Result<()> {
         .trailers()
         .await?
         .is_some_and(|trailers| trailers.get("grpc-status").is_some_and(|code| code == "0"));
-    let is_serving = frame.get(PREFIX_BYTES..).is_some_and(|message| message.starts_with(&SERVING));
+    let response = HealthCheckResponse::decode(frame.get(PREFIX_BYTES..).unwrap_or_default());
+    let is_serving = response.is_ok_and(|response| response.status == SERVING);
     ensure!(succeeded && is_serving, "the gRPC service is not serving");
     Ok(())
 }
 
 /// `HealthCheckRequest { service }`, framed.
 fn request(service: &str) -> Result<Bytes> {
-    // Postcard writes a string as protobuf does: a varint of its length, then its bytes.
-    let message = postcard::to_stdvec(&(0x0a_u8, service))?;
+    let message = HealthCheckRequest { service: service.into() }.encode_to_vec();
     Ok([&[0][..], &u32::try_from(message.len())?.to_be_bytes(), &message].concat().into())
 }

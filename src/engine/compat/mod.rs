@@ -59,7 +59,7 @@ impl Compat {
     /// every process derives the same value, and nobody can recover the claim's id from it.
     fn mark(&self, key: &Key, ticket: &Ticket) -> String {
         let claim = [key.as_stored(), ticket.id.as_str(), ticket.owner.as_str()].join("\0");
-        let digest = ring::digest::digest(&ring::digest::SHA256, claim.as_bytes());
+        let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, claim.as_bytes());
         self.foreign.mark(digest.as_ref().first_chunk().copied().map_or(0, u128::from_be_bytes))
     }
 

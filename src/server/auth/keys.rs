@@ -4,10 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use jsonwebtoken::jwk::{Jwk, JwkSet};
+use jsonwebtoken::{Algorithm, DecodingKey};
 use parking_lot::RwLock;
-use ring::signature::{self, RsaPublicKeyComponents, UnparsedPublicKey};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::task::JoinSet;
@@ -30,17 +29,11 @@ struct Issuer {
     keys: Vec<PublicKey>,
 }
 
-/// A JSON Web Key. The key's own type picks the algorithm. The token's header never does, because
-/// the caller controls it.
-#[derive(Deserialize)]
-#[serde(tag = "kty")]
-enum PublicKey {
-    #[serde(rename = "RSA")]
-    Rsa { n: String, e: String },
-    #[serde(rename = "EC")]
-    Elliptic { crv: String, x: String, y: String },
-    #[serde(other)]
-    Unknown,
+/// A key with the algorithm that the API server published for it. The token's header never picks
+/// the algorithm, because the caller controls the header.
+struct PublicKey {
+    key: DecodingKey,
+    algorithm: Algorithm,
 }
 
 impl SigningKeys {
@@ -87,13 +80,9 @@ impl Issuer {
         struct Discovery {
             issuer: String,
         }
-        #[derive(Deserialize)]
-        struct KeySet {
-            keys: Vec<PublicKey>,
-        }
         let Discovery { issuer } = get(client, "/.well-known/openid-configuration").await?;
-        let KeySet { keys } = get(client, "/openid/v1/jwks").await?;
-        Ok(Self { name: issuer, keys })
+        let JwkSet { keys } = get(client, "/openid/v1/jwks").await?;
+        Ok(Self { name: issuer, keys: keys.iter().filter_map(PublicKey::new).collect() })
     }
 
     fn vouches_for(&self, token: &str, payload: &TokenPayload, now: u64) -> bool {
@@ -101,7 +90,7 @@ impl Issuer {
         payload.iss == self.name
             && payload.nbf <= now + CLOCK_LEEWAY
             && now < payload.exp
-            && self.keys.iter().any(|key| key.verify(signed.as_bytes(), signature).is_some())
+            && self.keys.iter().any(|key| key.verifies(signed.as_bytes(), signature))
     }
 }
 
@@ -112,40 +101,34 @@ async fn get<T: DeserializeOwned>(client: &kube::Client, path: &str) -> anyhow::
 }
 
 impl PublicKey {
-    fn verify(&self, message: &[u8], signature: &str) -> Option<()> {
-        let decode = |text: &str| URL_SAFE_NO_PAD.decode(text).ok();
-        let signature = decode(signature)?;
-        match self {
-            Self::Rsa { n, e } => RsaPublicKeyComponents { n: decode(n)?, e: decode(e)? }
-                .verify(&signature::RSA_PKCS1_2048_8192_SHA256, message, &signature)
-                .ok(),
-            Self::Elliptic { crv, x, y } => {
-                let algorithm = match crv.as_str() {
-                    "P-256" => &signature::ECDSA_P256_SHA256_FIXED,
-                    "P-384" => &signature::ECDSA_P384_SHA384_FIXED,
-                    _ => return None,
-                };
-                let uncompressed_point = [vec![4], decode(x)?, decode(y)?].concat();
-                UnparsedPublicKey::new(algorithm, uncompressed_point)
-                    .verify(message, &signature)
-                    .ok()
-            }
-            Self::Unknown => None,
-        }
+    /// Returns `None` for a kind of key that cannot be used here.
+    fn new(jwk: &Jwk) -> Option<Self> {
+        let algorithm = jwk.common.key_algorithm?.try_into().ok()?;
+        Some(Self { key: DecodingKey::from_jwk(jwk).ok()?, algorithm })
+    }
+
+    fn verifies(&self, message: &[u8], signature: &str) -> bool {
+        jsonwebtoken::crypto::verify(signature, message, &self.key, self.algorithm).unwrap_or(false)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use ring::rand::SystemRandom;
-    use ring::signature::{ECDSA_P256_SHA256_FIXED_SIGNING as ALGORITHM, EcdsaKeyPair, KeyPair};
+    use aws_lc_rs::rand::SystemRandom;
+    use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair, KeyPair};
+    use base64::Engine;
+    use base64::engine::general_purpose::URL_SAFE_NO_PAD;
     use serde_json::json;
 
     use super::*;
 
     fn new_key() -> EcdsaKeyPair {
-        let pkcs8 = EcdsaKeyPair::generate_pkcs8(&ALGORITHM, &SystemRandom::new()).unwrap();
-        EcdsaKeyPair::from_pkcs8(&ALGORITHM, pkcs8.as_ref(), &SystemRandom::new()).unwrap()
+        EcdsaKeyPair::generate(&ECDSA_P256_SHA256_FIXED_SIGNING).unwrap()
+    }
+
+    fn issuer_with(key: serde_json::Value) -> Issuer {
+        let key = PublicKey::new(&serde_json::from_value(key).unwrap()).unwrap();
+        Issuer { name: "here".into(), keys: vec![key] }
     }
 
     fn token(key: &EcdsaKeyPair, issuer: &str) -> String {
@@ -163,8 +146,8 @@ mod tests {
         let key = new_key();
         let (x, y) = key.public_key().as_ref()[1..].split_at(32);
         let (x, y) = (URL_SAFE_NO_PAD.encode(x), URL_SAFE_NO_PAD.encode(y));
-        let keys = vec![PublicKey::Unknown, PublicKey::Elliptic { crv: "P-256".into(), x, y }];
-        let issuer = Issuer { name: "here".into(), keys };
+        let issuer =
+            issuer_with(json!({"kty": "EC", "alg": "ES256", "crv": "P-256", "x": x, "y": y}));
         let vouched =
             |token: &str, now| issuer.vouches_for(token, &TokenPayload::read(token).unwrap(), now);
         assert!(vouched(&token(&key, "here"), 1500));
@@ -189,8 +172,7 @@ mod tests {
             kWRVrfUo-GVdHlPV_PIChhTufscDq_EfHD3Nb8NiWwSuLDVBw7J6kZTOEiGtBcqyL1Y8TBvSCiNx_N7XWrYmAP\
             e7rzA0FvHszZuZeQ";
         let key = json!({"use": "sig", "kty": "RSA", "alg": "RS256", "n": MODULUS, "e": "AQAB"});
-        let keys = vec![serde_json::from_value(key).unwrap()];
-        let issuer = Issuer { name: "here".into(), keys };
+        let issuer = issuer_with(key);
         let vouched =
             |token: &str| issuer.vouches_for(token, &TokenPayload::read(token).unwrap(), 1500);
         assert!(vouched(TOKEN));

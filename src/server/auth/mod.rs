@@ -10,6 +10,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aws_lc_rs::digest::{SHA256, digest};
 use compact_str::{CompactString, format_compact};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
@@ -17,7 +18,6 @@ use http::HeaderMap;
 use http::header::AUTHORIZATION;
 use http::request::Parts;
 use parking_lot::Mutex;
-use ring::digest::{SHA256, digest};
 use tokio::task::JoinSet;
 
 use self::keys::SigningKeys;

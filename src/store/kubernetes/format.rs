@@ -50,7 +50,8 @@ impl LeaseLocation {
             name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
         let mut readable = itertools::join(std::iter::once("dlock").chain(words), "-");
         readable.truncate(LONGEST_READABLE_PART);
-        let digest = ring::digest::digest(&ring::digest::SHA256, key.as_stored().as_bytes());
+        let digest =
+            aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, key.as_stored().as_bytes());
         let digest = digest.as_ref().first_chunk().copied().map_or(0, u128::from_be_bytes);
         Self {
             namespace: namespace.unwrap_or(default_namespace).to_owned(),

@@ -6,6 +6,7 @@ mod verifier;
 use std::sync::Arc;
 
 use rustls::crypto::CryptoProvider;
+use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
@@ -69,20 +70,11 @@ pub fn identity(chain: &[u8], key: &[u8]) -> Result<CertifiedKey> {
 /// Makes dlock's cryptography the default of rustls, unless the program has chosen its own.
 /// Libraries that build their own TLS settings need that.
 pub fn install_crypto() {
-    let _ = own_provider().install_default();
+    let _ = default_provider().install_default();
 }
 
 fn provider() -> Arc<CryptoProvider> {
-    CryptoProvider::get_default().cloned().unwrap_or_else(|| Arc::new(own_provider()))
-}
-
-#[allow(deprecated, reason = "kube and sqlx are built on this provider, so it adds no size")]
-fn own_provider() -> CryptoProvider {
-    let mut provider = rustls::crypto::ring::default_provider();
-    // A client computes a key share for the first group in this list. By default that is P-384,
-    // which is by far the slowest, so move it to the end.
-    provider.kx_groups.sort_by_key(|group| group.name() == rustls::NamedGroup::secp384r1);
-    provider
+    CryptoProvider::get_default().cloned().unwrap_or_else(|| Arc::new(default_provider()))
 }
 
 fn certificates(what: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
@@ -92,16 +84,4 @@ fn certificates(what: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> 
 
 fn not_pem(what: &str) -> Error {
     Error::Invalid(format!("the {what} is not valid PEM"))
-}
-
-#[cfg(test)]
-mod tests {
-    use rustls::NamedGroup::{X25519, secp256r1, secp384r1};
-
-    #[test]
-    fn key_exchange_starts_with_a_fast_group_and_still_offers_p384() {
-        let groups: Vec<_> =
-            super::own_provider().kx_groups.iter().map(|group| group.name()).collect();
-        assert_eq!(groups, [X25519, secp256r1, secp384r1]);
-    }
 }
