@@ -95,8 +95,8 @@ MUTATIONS = [
     Mutation(
         "time-to-renew-after-a-move",
         "src/engine/key/queue.rs",
-        "owners_first_seen.max(now - self.request().lease / 3)",
-        "owners_first_seen.min(now)",
+        "self.first_seen.max(now - self.request().lease / 3)",
+        "self.first_seen",
         promise="Fairness",
     ),
     Mutation(

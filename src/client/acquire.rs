@@ -244,7 +244,10 @@ impl Lock {
             }
             self.report(Progress::Retrying(&error));
             let left = end.map(|end| (end - host.now()).max(FIRST_RETRY * 2));
-            host.sleep(left.map_or(retry, |left| left.min(retry))).await;
+            // The time spent on a try counts as its back-off, since a waiter's claim is not renewed
+            // between tries.
+            host.sleep(left.map_or(retry, |left| left.min(retry)).saturating_sub(host.now() - due))
+                .await;
             retry = (retry * 2).min(LONGEST_RETRY).min(poll.max(FIRST_POLL));
         }
     }

@@ -8,10 +8,11 @@ use super::core::LONGEST_TRY;
 /// so that a renewal on a default lease still has time for another try after the spell.
 pub const USUAL_TRY: Duration = Duration::from_secs(3);
 
-/// Estimates the time limit for an exchange, as TCP does its retransmission time-out (RFC 6298).
+/// Estimates the time limit for an exchange from the moving mean and deviation of earlier ones.
 ///
-/// The last exchange alone is a poor guide, since one may take a single round trip and the next
-/// four. Giving up too soon is costly: it takes more exchanges to learn which writes were made.
+/// The limit is a multiple of the mean, since most exchanges take one round trip, and one that
+/// reads a busy queue can take six. Giving up too soon is costly: it takes more exchanges to learn
+/// which writes were made.
 #[derive(Default)]
 pub struct TimeoutEstimator {
     last: Duration,
@@ -22,7 +23,9 @@ pub struct TimeoutEstimator {
 impl TimeoutEstimator {
     pub fn note(&mut self, took: Duration, was_answered: bool) {
         self.last = took;
-        if was_answered {
+        if was_answered && self.mean.is_zero() {
+            self.mean = took;
+        } else if was_answered {
             self.deviation = (self.deviation * 3 + self.mean.abs_diff(took)) / 4;
             self.mean = (self.mean * 7 + took) / 8;
         }
@@ -30,7 +33,7 @@ impl TimeoutEstimator {
 
     /// The least time to allow the next exchange. It doubles with each one that is given up.
     pub fn least(&self) -> Duration {
-        let estimate = (self.mean + self.deviation * 4).min(USUAL_TRY);
+        let estimate = ((self.mean + self.deviation) * 4).min(USUAL_TRY);
         (self.last * 2).max(estimate).min(LONGEST_TRY)
     }
 }

@@ -82,6 +82,9 @@ impl KeyState {
                         Ok(Next::Write(index, Some(claim)))
                     }
                     None if matches!(op, Op::KeepWaiting(_)) => Err(claim_is_gone()),
+                    None if !call.confirmed && self.is_displaced(&waiter.request.ticket) => {
+                        Ok(Next::Answer(Ok(())))
+                    }
                     None if self.queue.claims.len() >= MAX_CLAIMS => Err(queue_is_full()),
                     None => Ok(Next::Append),
                 }
@@ -118,6 +121,16 @@ impl KeyState {
                 Err(Error::NotOwner)
             }
             found => Ok(found),
+        }
+    }
+
+    fn is_displaced(&self, ticket: &Ticket) -> bool {
+        self.displaced.iter().any(|request| request.ticket.id == ticket.id)
+    }
+
+    pub(super) fn note_displaced(&mut self, waiter: &WaitingCall) {
+        if !self.is_displaced(&waiter.request.ticket) {
+            self.displaced.push(waiter.request.clone());
         }
     }
 

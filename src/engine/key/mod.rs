@@ -36,7 +36,7 @@ use self::queue::{KnownQueue, TrackedClaim};
 use self::reads::Reads;
 use super::call::{Follower, KeyCommand, Op, WaitingCall};
 use super::core::Core;
-use crate::lock::{Error, Instant, Key, Record, Result, StoredClaim, Token, WallTime};
+use crate::lock::{Error, Instant, Key, Record, Request, Result, StoredClaim, Token, WallTime};
 use crate::store::{Action, Epoch, Interest, Lifetime, Notify, Step, Value};
 
 /// A key with more entries than this is read only in parts.
@@ -88,6 +88,9 @@ pub struct KeyState {
     calls: Vec<PendingOp>,
     /// Calls to `claim` whose entry is in the queue, by its position.
     waiters: BTreeMap<Token, Vec<WaitingCall>>,
+    /// The claims whose entries may have gone to the back since the key was last read whole. A
+    /// repeated join looks for such a claim first, since an append would only make a duplicate.
+    displaced: Vec<Arc<Request>>,
     /// The positions of waiters to reconsider after the next exchange.
     undecided: Vec<Token>,
     /// The positions of the entries that block this process's first waiter.
@@ -132,6 +135,7 @@ impl KeyState {
             corruption: None,
             calls: Vec::new(),
             waiters: BTreeMap::new(),
+            displaced: Vec::new(),
             undecided: Vec::new(),
             blockers: None,
             followers: Vec::new(),

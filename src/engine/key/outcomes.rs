@@ -123,6 +123,9 @@ impl KeyState {
             (StepPurpose::Write(position, _, op), outcome, _) => {
                 self.reads.want(position - 1, position);
                 self.reads.fresh = true;
+                if let Some(Op::Join(waiter) | Op::KeepWaiting(waiter)) = &op {
+                    self.note_displaced(waiter);
+                }
                 match (outcome, op) {
                     (Ok(Outcome::Missed), Some(Op::Withdraw(waiter, ..))) => {
                         self.call(Op::KeepWaiting(waiter));

@@ -4,14 +4,14 @@
 //! lacks none up to [`KnownQueue::complete_up_to`].
 
 use std::cmp::Reverse;
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
 use crate::engine::monitor::HeartbeatMonitor;
 use crate::lock::{
-    self, Claim, Ending, Error, Holding, Instant, MAX_CLAIMS, Rank, Record, Request, Result,
-    StoredClaim, Token, Version, WallTime,
+    self, Claim, Ending, Error, Holding, Instant, Rank, Record, Request, Result, StoredClaim,
+    Token, Version, WallTime,
 };
 use crate::store::{Content, Entry, EntryId, Epoch, Read};
 
@@ -156,13 +156,6 @@ impl TrackedClaim {
         self.stored.owners_version.unwrap_or(self.id.version)
     }
 
-    /// Sets `first_seen` after a rewrite by another process. Such a rewrite does not renew the
-    /// claim, but it makes the owner's next renewal miss. A distant owner then needs time to find
-    /// its entry and write again, so the claim is left at least two thirds of a lease.
-    fn date_rewrite(&mut self, owners_first_seen: Instant, now: Instant) {
-        self.first_seen = owners_first_seen.max(now - self.request().lease / 3);
-    }
-
     /// Records a new version of the entry, which this process has written or read.
     pub fn replace(&mut self, id: EntryId, stored: StoredClaim, written_here: bool, now: Instant) {
         self.grant_unreported |= self.yields();
@@ -170,10 +163,14 @@ impl TrackedClaim {
         // `grant_unreported` as it is.
         let is_by_others = stored.owners_version == Some(self.owners_version());
         self.grant_unreported &= written_here || is_by_others;
-        match is_by_others {
-            true => self.date_rewrite(self.first_seen, now),
-            false => self.first_seen = now,
-        }
+        // Such a rewrite does not renew the claim, but it makes the owner's next renewal miss. A
+        // distant owner then needs time to write again, so the claim is left at least two thirds of
+        // a lease. An entry that is sent to the back is harder to find, and gets a whole lease as a
+        // new entry does.
+        self.first_seen = match is_by_others {
+            true => self.first_seen.max(now - self.request().lease / 3),
+            false => now,
+        };
         if stored.claim.request.heartbeat != self.request().heartbeat {
             self.monitor = None;
         }
@@ -200,10 +197,6 @@ pub struct KnownQueue {
     /// The known entries, in order of position.
     pub claims: VecDeque<TrackedClaim>,
     pub complete_up_to: Token,
-    /// Flagged entries that have left their positions, keyed by arrival: the owner's last version,
-    /// and when that was first seen. When such an entry reappears at the back, this keeps a dead
-    /// waiter from getting a whole new lease.
-    moving: HashMap<Token, (Version, Instant)>,
 }
 
 impl KnownQueue {
@@ -247,13 +240,7 @@ impl KnownQueue {
 
     /// Adds an entry, and returns whether its rank is out of order with either neighbour. Both
     /// sides are checked, because a process may add its own entry before it learns of those ahead.
-    pub fn insert(&mut self, mut claim: TrackedClaim) -> bool {
-        if let Some((version, first_seen)) =
-            claim.stored.arrival.and_then(|at| self.moving.remove(&at))
-            && claim.stored.owners_version == Some(version)
-        {
-            claim.date_rewrite(first_seen, claim.first_seen);
-        }
+    pub fn insert(&mut self, claim: TrackedClaim) -> bool {
         let index = self.index_from(claim.position());
         let outranks = index > 0 && claim.rank() < self.claims[index - 1].rank();
         let is_outranked = self.claims.get(index).is_some_and(|next| next.rank() < claim.rank());
@@ -263,16 +250,7 @@ impl KnownQueue {
 
     pub fn remove(&mut self, position: Token) {
         if let Some(index) = self.index_of(position) {
-            self.remove_range(index..index + 1);
-        }
-    }
-
-    fn remove_range(&mut self, indices: Range<usize>) {
-        for claim in self.claims.drain(indices).filter(TrackedClaim::yields) {
-            if self.moving.len() < MAX_CLAIMS {
-                self.moving
-                    .insert(claim.rank().arrival, (claim.owners_version(), claim.first_seen));
-            }
+            self.claims.remove(index);
         }
     }
 
@@ -337,8 +315,7 @@ impl KnownQueue {
 
     fn remove_before(&mut self, index: usize, position: Token, merged: &mut Merged) {
         let end = self.index_from(position).max(index);
-        merged.gone.extend(self.claims.range(index..end).map(TrackedClaim::position));
-        self.remove_range(index..end);
+        merged.gone.extend(self.claims.drain(index..end).map(|claim| claim.position()));
     }
 
     /// The holders, and then the waiters in the order in which they are served.

@@ -227,6 +227,7 @@ impl KeyState {
         let is_outdated = |first: Token| first < self.epoch().start;
         self.order.is_unchecked |= !self.order.is_fair()
             || self.queue.claims.front().is_some_and(|first| is_outdated(first.position()));
+        self.displaced.clear();
         self.order.has_whole_view = true;
         self.order.needs_whole &= !shows_back;
         self.calls.iter_mut().for_each(|call| call.confirmed |= is_fresh);

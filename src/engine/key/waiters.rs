@@ -177,6 +177,7 @@ impl KeyState {
     pub(super) fn look_up_waiters(&mut self, position: Token) {
         for mut waiter in self.waiters.remove(&position).into_iter().flatten() {
             waiter.appended = false;
+            self.note_displaced(&waiter);
             self.call(Op::KeepWaiting(waiter));
         }
     }

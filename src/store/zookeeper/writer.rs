@@ -48,6 +48,12 @@ impl<'a> Write<'a> {
         self.outcome.is_none() && !self.ops.is_empty()
     }
 
+    /// Whether another process may well have written the entry first. Such a write gets its own
+    /// transaction, since its failure would cost all that share one another round trip.
+    fn may_miss(&self) -> bool {
+        matches!(self.action, Action::Update(..)) && self.queue.index.lock().names.len() > 1
+    }
+
     fn gives_position(&self) -> bool {
         matches!(self.action, Action::Append { .. } | Action::MoveBack(..))
     }
@@ -80,7 +86,8 @@ impl Session {
             // A position comes from the transaction's number, so a key can get only one from each
             // transaction. If a key needs several, none shares a transaction: retrying it after
             // another write's failure would put them out of order.
-            let is_alone = round > 0 || write.gives_position() && positions[parent] > 1;
+            let is_alone =
+                round > 0 || write.gives_position() && positions[parent] > 1 || write.may_miss();
             let Some(has_parent) = seen.or(guess).filter(|_| !is_alone) else {
                 if write.old.is_none() {
                     parents
