@@ -41,5 +41,8 @@ pub mod operator;
 #[doc(hidden)]
 pub mod server;
 
-pub use client::{Client, Guard, Lock};
-pub use lock::{Error, Result, Token};
+#[cfg(feature = "remote")]
+pub use client::RemoteConfig;
+pub use client::{Client, ClientBuilder, DEFAULT_LEASE, Guard, Lock, Progress};
+pub use lock::{ClaimMode, Error, HolderInfo, Key, QueueStatus, Result, Token, WallTime};
+pub use store::Compatibility;

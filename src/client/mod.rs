@@ -1,6 +1,7 @@
 //! Taking a lock from a Rust program.
 
 mod acquire;
+mod builder;
 pub(crate) mod extension;
 mod from_env;
 mod guard;
@@ -14,6 +15,7 @@ use compact_str::CompactString;
 use tokio_util::task::TaskTracker;
 
 pub use self::acquire::{DEFAULT_LEASE, Lock, Progress};
+pub use self::builder::ClientBuilder;
 #[cfg(feature = "operator")]
 pub(crate) use self::from_env::variable;
 pub use self::guard::Guard;
@@ -22,8 +24,7 @@ pub use self::remote::{Remote, RemoteConfig};
 pub use self::renewer::LeaseState;
 use self::renewer::PendingRenewers;
 use crate::host::Host;
-use crate::lock::Result;
-use crate::store::{Claims, Config};
+use crate::store::Claims;
 
 /// A client for taking locks. Clones share connections, and their requests share round trips.
 #[derive(Clone)]
@@ -42,21 +43,6 @@ struct ClientInner {
 }
 
 impl Client {
-    /// A client that talks to the backend at `url` itself. It connects when it is first used.
-    ///
-    /// On `kubernetes`, its locks are in the pod's or the kubeconfig's namespace, like those of
-    /// `dlock run` and the operator. On other backends its locks have no namespace.
-    pub async fn connect(url: &str) -> Result<Self> {
-        let config = Config::new(url.parse()?);
-        let client = Self::new(crate::engine::connect(&config).await?);
-        #[cfg(feature = "kubernetes")]
-        if config.url.kind() == crate::store::BackendKind::Kubernetes {
-            let cluster = crate::store::kubernetes::infer_cluster().await?;
-            return Ok(client.in_namespace(&cluster.default_namespace));
-        }
-        Ok(client)
-    }
-
     /// A client over a backend, or over the operator's claim API.
     ///
     /// # Panics

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::{Compatibility, conninfo};
+use super::{Compatibility, Credentials, conninfo};
 use crate::lock::{Error, Result};
 
 /// The longest lease on a backend whose administrator has not chosen one.
@@ -17,6 +17,8 @@ const SQL_SCHEMES: [&str; 4] = ["postgres", "postgresql", "mysql", "mariadb"];
 pub struct Config {
     /// Where the backend is.
     pub url: BackendUrl,
+    /// A user and password that outrank those in the URL.
+    pub credentials: Credentials,
     /// Certificates, beyond what the URL names.
     pub tls: Tls,
     /// The longest lease, to be kept in the backend for every client. None leaves it as it is.
@@ -40,6 +42,7 @@ impl Config {
     pub fn new(url: BackendUrl) -> Self {
         Self {
             url,
+            credentials: Credentials::default(),
             tls: Tls::default(),
             max_lease: None,
             serves_cluster: false,

@@ -9,6 +9,7 @@ mod backend;
 mod compatibility;
 mod config;
 mod conninfo;
+mod credentials;
 mod entry;
 mod exchange;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "redis"))]
@@ -46,6 +47,7 @@ pub use backend::{
 };
 pub use compatibility::Compatibility;
 pub use config::{BackendKind, BackendUrl, Config, DEFAULT_MAX_LEASE, Tls, needs_upgrade};
+pub use credentials::Credentials;
 pub use entry::{Content, Entry, EntryId, Lifetime, Value};
 pub use exchange::{
     Action, Capabilities, Change, ChangeFeed, ChangeSink, Epoch, ExchangeResult, Interest, Notify,

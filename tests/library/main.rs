@@ -1,4 +1,9 @@
-//! The library leaves the process as it found it. No other test may share this binary.
+//! The library, through its public items alone. No test here may choose rustls's cryptography.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod builder;
 
 #[tokio::test]
 async fn a_program_can_still_choose_its_cryptography_after_using_tls() {

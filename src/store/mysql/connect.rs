@@ -1,5 +1,7 @@
 //! Connecting to MySQL or MariaDB, and what their errors mean.
 
+use std::path::PathBuf;
+
 use async_trait::async_trait;
 use sqlx::error::DatabaseError;
 use sqlx::mysql::{MySqlConnectOptions, MySqlDatabaseError, MySqlSslMode};
@@ -19,13 +21,13 @@ pub struct Servers {
     pub external_fencing: Option<bool>,
     options: Vec<MySqlConnectOptions>,
     password: Option<String>,
-    password_file: Option<String>,
+    password_file: Option<PathBuf>,
     tls: TlsSettings,
 }
 
 impl Servers {
     pub fn new(config: &Config) -> Result<Self> {
-        let mut address = Address::parse(&config.url, 3306)?;
+        let mut address = Address::from_config(config, 3306)?;
         let tls = TlsSettings::take(&mut address, &config.tls, |_| None)?;
         if let Some(path) = address.take(&["socket", "unixsocket", "localsocket"]) {
             address.hosts = vec![HostPort { name: path, port: 3306 }];

@@ -1,6 +1,7 @@
 //! Connecting to PostgreSQL, and what its errors mean.
 
 use std::io;
+use std::path::PathBuf;
 
 use sqlx::ConnectOptions;
 use sqlx::error::DatabaseError;
@@ -18,7 +19,7 @@ pub struct Servers {
     pub hosts: Vec<HostPort>,
     pub external_fencing: Option<bool>,
     options: Vec<PgConnectOptions>,
-    password_file: Option<String>,
+    password_file: Option<PathBuf>,
     tls: TlsSettings,
     /// The URL's schema. It is set in each transaction, since PgBouncer refuses it at login.
     pub search_path: Option<String>,
@@ -26,7 +27,7 @@ pub struct Servers {
 
 impl Servers {
     pub fn new(config: &Config) -> Result<Self> {
-        let mut address = Address::parse(&config.url, 5432)?;
+        let mut address = Address::from_config(config, 5432)?;
         let tls = TlsSettings::take(&mut address, &config.tls, libpq_default)?;
         let search_path = address.take(&["currentschema", "searchpath", "schema"]);
         let application = address.take(&["applicationname"]).or_else(|| Some("dlock".into()));

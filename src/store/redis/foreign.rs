@@ -28,7 +28,7 @@ pub struct SetNx {
 
 impl SetNx {
     pub fn new(config: &Config) -> Result<Self> {
-        let target = RedisUrl::parse(config.url.expose())?;
+        let target = RedisUrl::from_config(config)?;
         let trust = match target.topology {
             Topology::Cluster => {
                 return Err(Error::Invalid(

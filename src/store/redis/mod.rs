@@ -48,7 +48,7 @@ pub fn open(config: &Config) -> Result<Arc<dyn Store>> {
              {MIN_LEASE:?} to {LEASE_LIMIT:?}"
         )));
     }
-    let target = RedisUrl::parse(config.url.expose())?;
+    let target = RedisUrl::from_config(config)?;
     let shared = Arc::new(Shared {
         feed: feed::SubscriptionFeed::new(target.database),
         upgrades: config.upgrades,

@@ -1,11 +1,14 @@
 //! What a Redis URL says.
 
+use std::path::PathBuf;
+
 use itertools::Itertools;
 
 use crate::lock::Result;
 use crate::store::failover::parse_fencing;
 pub use crate::store::url::HostPort;
 use crate::store::url::{UrlParts, invalid, unescape};
+use crate::store::{Config, Credentials};
 
 const SERVER_PORT: u16 = 6379;
 const SENTINEL_PORT: u16 = 26379;
@@ -18,7 +21,7 @@ pub struct RedisUrl {
     pub database: u32,
     pub login: Login,
     /// A file whose password replaces the one in `login`. It is read at each connect.
-    pub password_file: Option<String>,
+    pub password_file: Option<PathBuf>,
     pub sentinel_login: Login,
     pub tls: bool,
     pub ca_file: Option<String>,
@@ -47,6 +50,15 @@ pub struct Login {
 }
 
 impl RedisUrl {
+    /// What the URL says, with the credentials that are given beside it.
+    pub fn from_config(config: &Config) -> Result<Self> {
+        let target = Self::parse(config.url.expose())?;
+        let Self { login: Login { user, password }, password_file, .. } = target;
+        let Credentials { user, password, password_file } =
+            config.credentials.or(Credentials { user, password, password_file });
+        Ok(Self { login: Login { user, password }, password_file, ..target })
+    }
+
     pub fn parse(url: &str) -> Result<Self> {
         let parts @ UrlParts { scheme, login, path, .. } = &UrlParts::of(url)?;
         let (transport, topology) = scheme.split_once('+').unwrap_or((scheme, ""));
@@ -95,7 +107,7 @@ impl RedisUrl {
             "fencing" => self.external_fencing = Some(parse_fencing(&value)?),
             "username" => self.login.user = Some(value),
             "password" => self.login.password = Some(value),
-            "password_file" => self.password_file = Some(value),
+            "password_file" => self.password_file = Some(value.into()),
             "sentinel_username" => self.sentinel_login.user = Some(value),
             "sentinel_password" => self.sentinel_login.password = Some(value),
             "ssl_ca_certs" => self.ca_file = Some(value),

@@ -1,11 +1,12 @@
 //! A database's URL, in the forms that libpq, JDBC and other drivers take.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use crate::lock::{Result, printable};
-use crate::store::BackendUrl;
 use crate::store::failover::parse_fencing;
 use crate::store::url::{HostPort, UrlParts, invalid, parse_port, unescape};
+use crate::store::{BackendUrl, Config, Credentials};
 
 /// The parts of a URL, unescaped. No error repeats any of them that could be a password.
 pub struct Address {
@@ -13,7 +14,7 @@ pub struct Address {
     pub user: Option<String>,
     pub password: Option<String>,
     /// A file whose contents are used instead of `password`. It is read again at each login.
-    pub password_file: Option<String>,
+    pub password_file: Option<PathBuf>,
     pub database: Option<String>,
     /// The remaining parameters. Names are in lower case and without `-` or `_`, so that different
     /// drivers' spellings of one parameter match.
@@ -21,6 +22,15 @@ pub struct Address {
 }
 
 impl Address {
+    /// The parts of the URL, with the credentials that are given beside it.
+    pub fn from_config(config: &Config, default_port: u16) -> Result<Self> {
+        let address = Self::parse(&config.url, default_port)?;
+        let Self { user, password, password_file, .. } = address;
+        let Credentials { user, password, password_file } =
+            config.credentials.or(Credentials { user, password, password_file });
+        Ok(Self { user, password, password_file, ..address })
+    }
+
     pub fn parse(url: &BackendUrl, default_port: u16) -> Result<Self> {
         let parts @ UrlParts { login, hosts, path: database, .. } = &UrlParts::of(url.expose())?;
         // In the protocols of both PostgreSQL and MySQL, a NUL would cut a string short.
@@ -43,7 +53,7 @@ impl Address {
         };
         let (user, password) = (part("user", user)?, part("password", password)?);
         let database = part("dbname", database)?;
-        let password_file = part("passwordfile", "")?;
+        let password_file = part("passwordfile", "")?.map(PathBuf::from);
         let ports = part("port", "")?.unwrap_or_default();
         let port = |text: &str| if text.is_empty() { Ok(default_port) } else { parse_port(text) };
         let ports: Vec<_> = ports.split(',').map(port).collect::<Result<_>>()?;

@@ -10,7 +10,7 @@ use zookeeper_client as zk;
 use crate::lock::{Error, Result};
 use crate::store::tls::CertificateCheck;
 use crate::store::url::{UrlParts, invalid, read_file, unescape};
-use crate::store::{Config, Tls, install_crypto};
+use crate::store::{Config, Credentials, Tls, install_crypto};
 
 /// The ensemble's servers, and the credentials for them.
 pub struct Address {
@@ -30,7 +30,7 @@ impl Address {
     pub fn parse(config: &Config) -> Result<Self> {
         const DEFAULT_PORT: u16 = 2181;
         let parts @ UrlParts { scheme, login, path, .. } = &UrlParts::of(config.url.expose())?;
-        let login = (!login.is_empty()).then(|| parse_login(login)).transpose()?;
+        let login = read_login(login, &config.credentials)?;
         // `a/root,b/root` is a likely mistake for `a,b/root`. Taking `root,b/root` as the root
         // would silently give a separate set of locks.
         if path.contains(',') {
@@ -83,10 +83,27 @@ impl Address {
     }
 }
 
-fn parse_login(login: &str) -> Result<(String, String)> {
-    let (user, password) =
-        login.split_once(':').ok_or_else(|| invalid("has a user but no password"))?;
-    Ok((unescape(user)?, unescape(password)?))
+/// The user and password, from those that are `given` or else from the part of the URL before `@`.
+fn read_login(written: &str, given: &Credentials) -> Result<Option<(String, String)>> {
+    let (user, password) = written.split_once(':').unzip();
+    let user = user.or(Some(written).filter(|user| !user.is_empty()));
+    let in_url = Credentials {
+        user: user.map(unescape).transpose()?,
+        password: password.map(unescape).transpose()?,
+        password_file: None,
+    };
+    match given.or(in_url) {
+        Credentials { password_file: Some(_), .. } => {
+            Err(Error::Invalid("ZooKeeper takes a password, and not a password file".into()))
+        }
+        Credentials { user: Some(_), password: None, .. } => {
+            Err(invalid("has a user but no password"))
+        }
+        Credentials { user: None, password: Some(_), .. } => {
+            Err(invalid("has no user to go with the password"))
+        }
+        Credentials { user, password, .. } => Ok(user.zip(password)),
+    }
 }
 
 fn tls_clients(tls: &Tls) -> Result<(zk::TlsOptions, TlsConnector)> {
