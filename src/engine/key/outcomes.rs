@@ -69,6 +69,11 @@ impl KeyState {
             (StepPurpose::Read, Ok(Outcome::Read(entries)), Action::Read(read)) => {
                 self.take_read(&read, entries, None, sent, context).map(|()| None)
             }
+            (StepPurpose::Read, Ok(Outcome::Missed), Action::Read(read)) => {
+                self.reads.want_all();
+                self.reads.fresh |= read.fresh;
+                Ok(None)
+            }
             (StepPurpose::Read, outcome, action) => {
                 if let Action::Read(read) = action {
                     self.reads.want(read.after, read.up_to);

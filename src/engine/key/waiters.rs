@@ -85,13 +85,16 @@ impl KeyState {
     }
 
     fn grant(&mut self, index: usize, waiter: WaitingCall, context: &BatchContext) {
+        // A repeated join may have left a second entry. Renewals go to the first, so only that one
+        // may be granted.
+        let is_first = self.queue.find(&waiter.request.ticket.id) == Some(index);
         let (entry, lease) = (&mut self.queue.claims[index], waiter.lease);
         let is_ours = entry.written_here && entry.stored.owners_version.is_none();
         let is_safe = match entry.lives_by_heartbeat() {
             true => entry.has_grant(),
             false => (is_ours || entry.has_grant()) && context.now < waiter.renewed + lease / 2,
         };
-        if !is_safe {
+        if !is_safe || !is_first {
             return self.call(Op::KeepWaiting(waiter));
         }
         entry.grant_unreported = false;

@@ -11,7 +11,7 @@ use super::node::Handle;
 use super::queue::NodeQueue;
 use super::session::Session;
 use super::writer::Write;
-use crate::lock::{Error, Result};
+use crate::lock::{Error, Result, Token};
 use crate::store::{Action, Entry, Outcome, Read, Step};
 
 impl Session {
@@ -79,31 +79,33 @@ impl Session {
 
         let mut outcomes = Vec::with_capacity(steps.len());
         for ((write, read), (queue, action)) in writes.into_iter().zip(read_of_step).zip(steps) {
-            let entries = |after, before| -> Result<Vec<Entry>> {
-                let Some(read) = read else { return Ok(Vec::new()) };
-                let entries = found[read].as_ref().map_err(Error::clone)?.iter().map(|n| &n.entry);
-                Ok(entries
-                    .filter(|e| (after + 1..before).contains(&e.id.position))
-                    .cloned()
-                    .collect())
+            let entries = |after: Token| -> Result<Option<Vec<Entry>>> {
+                let Some(read) = read else { return Ok(Some(Vec::new())) };
+                let Some(nodes) = found[read].as_ref().map_err(Error::clone)? else {
+                    return Ok(None);
+                };
+                let entries = nodes.iter().map(|node| &node.entry);
+                Ok(Some(entries.filter(|entry| entry.id.position > after).cloned().collect()))
             };
             outcomes.push(match (write.outcome, action) {
                 (Some(Ok(Outcome::Written(id, _))), Action::Append { ahead_after, .. }) => {
                     let name = Handle::of(&id).map_or("", |handle| handle.name);
                     let ahead = (self.check_sequence(queue, name))
-                        .and_then(|()| entries(ahead_after.unwrap_or(0), Read::END + 1));
+                        .and_then(|()| entries(ahead_after.unwrap_or(0)));
                     // If the append is refused, the engine never learns of its node, so the node is
                     // deleted here.
                     if ahead.as_ref().is_err_and(|error| !matches!(error, Error::Unreachable(_))) {
                         let _ = self.client.delete(&queue.path(name), None).await;
                     }
-                    ahead.map(|ahead| match read.is_some_and(|read| alone[read]) {
-                        true => Outcome::Written(id, Some(ahead)),
-                        false => Outcome::appended(id, ahead),
+                    ahead.map(|ahead| match ahead {
+                        Some(ahead) if !read.is_some_and(|read| alone[read]) => {
+                            Outcome::appended(id, ahead)
+                        }
+                        ahead => Outcome::Written(id, ahead),
                     })
                 }
                 (Some(outcome), _) => outcome,
-                (None, _) => entries(0, Read::END + 1).map(Outcome::Read),
+                (None, _) => entries(0).map(|read| read.map_or(Outcome::Missed, Outcome::Read)),
             });
         }
         Ok(outcomes)

@@ -41,9 +41,14 @@ pub struct Fetched {
 }
 
 impl Session {
+    /// Reads, and starts again for as long as the queue is reordered meanwhile.
     pub async fn read(&self, queue: &NodeQueue, read: Read) -> Result<Vec<Node>> {
-        let fetched = self.begin_read(queue, &read).await?;
-        self.finish_read(queue, read, fetched).await
+        loop {
+            let fetched = self.begin_read(queue, &read).await?;
+            if let Some(nodes) = self.finish_read(queue, read.clone(), fetched).await? {
+                return Ok(nodes);
+            }
+        }
     }
 
     /// Sends a read's first requests at once, without waiting to be polled. Usually they are all
@@ -62,7 +67,8 @@ impl Session {
         self.fetch(queue, &wanted[skipped..], may_have_others)
     }
 
-    /// Completes a read from its first answers.
+    /// Completes a read from its first answers. Returns `None` if the queue was reordered meanwhile,
+    /// so that the read must be made again.
     ///
     /// The index is consulted at once, and not when the future is polled. By then another read may
     /// have dropped a node from it, on evidence that is newer than `fetched`. This read would then
@@ -72,7 +78,7 @@ impl Session {
         queue: &'a NodeQueue,
         read: Read,
         fetched: Fetched,
-    ) -> impl Future<Output = Result<Vec<Node>>> + Send + 'a {
+    ) -> impl Future<Output = Result<Option<Vec<Node>>>> + Send + 'a {
         let index = queue.index.lock();
         let (mut wanted, listed_up_to) = (expected(&index, &read), fetched.listed_up_to);
         let listed = fetched.listing.iter().flat_map(HashMap::values);
@@ -84,17 +90,17 @@ impl Session {
 
         async move {
             // A claim that is sent to the back during the read must show at its old position or its
-            // new one. If it may have been missed, the read starts again.
+            // new one.
             let Some(found) = self.read_in_order(queue, wanted, fetched).await? else {
-                return self.read_again(queue, read).await;
+                return Ok(None);
             };
             let moved_since = |node: &Node| node.was_moved && node.entry.id.position > listed_up_to;
             if is_listed && found.iter().any(|(_, node)| moved_since(node)) {
-                return self.read_again(queue, read).await;
+                return Ok(None);
             }
             if found.iter().any(|(_, node)| node.stands_aside) {
                 self.put_back(queue, found.iter().map(|(_, node)| node).collect()).await?;
-                return self.read_again(queue, read).await;
+                return Ok(None);
             }
             if found.iter().all(|(_, node)| !node.is_old) {
                 let mut index = queue.index.lock();
@@ -103,16 +109,8 @@ impl Session {
             }
             let range = read.after + 1..=read.up_to;
             let in_range = |node: &Node| range.contains(&node.entry.id.position);
-            Ok(found.into_iter().map(|(_, node)| node).filter(in_range).collect())
+            Ok(Some(found.into_iter().map(|(_, node)| node).filter(in_range).collect()))
         }
-    }
-
-    fn read_again<'a>(
-        &'a self,
-        queue: &'a NodeQueue,
-        read: Read,
-    ) -> futures::future::BoxFuture<'a, Result<Vec<Node>>> {
-        Box::pin(self.read(queue, read))
     }
 
     /// Reads the wanted nodes from front to back, skipping those that are gone. Returns `None` if a

@@ -156,7 +156,10 @@ impl Database {
         let (mut outcomes, mut as_of) = (Vec::new(), Vec::new());
         for step in steps {
             let outcome = match &step.action {
-                Action::Read(read) => Outcome::Read(self.read(&step.key, read, &mut seen).await),
+                Action::Read(read) => self
+                    .read(&step.key, read, &mut seen)
+                    .await
+                    .map_or(Outcome::Missed, Outcome::Read),
                 action => {
                     let mut outcome = self.write(caller, step);
                     seen = self.state.lock().table.version();
@@ -165,8 +168,9 @@ impl Database {
                     {
                         self.let_others_in().await;
                         let read = Read { after, ..Read::ALL };
-                        let entries = self.read(&step.key, &read, &mut seen).await;
-                        outcome = Outcome::appended(id.clone(), entries);
+                        if let Some(entries) = self.read(&step.key, &read, &mut seen).await {
+                            outcome = Outcome::appended(id.clone(), entries);
+                        }
                     }
                     outcome
                 }
@@ -188,7 +192,8 @@ impl Database {
         }
     }
 
-    async fn read(&self, key: &Key, read: &Read, seen: &mut Version) -> Vec<Entry> {
+    /// `None` if an entry went to the back during the read.
+    async fn read(&self, key: &Key, read: &Read, seen: &mut Version) -> Option<Vec<Entry>> {
         let complete = self.shape.feed == ChangeFeed::Complete;
         let mut entries = {
             let table = &self.state.lock().table;
@@ -208,11 +213,10 @@ impl Database {
             let listed = entries.len() + later.len();
             entries.extend(later.iter().filter_map(|entry| table.get(key, entry.id.position)));
             if entries.len() < listed && read.up_to == Read::END && table.moved_since(key, *seen) {
-                *seen = table.version();
-                return table.read(key, read);
+                return None;
             }
         }
-        entries
+        Some(entries)
     }
 
     fn write(&self, caller: &Connection, step: &Step) -> Outcome {
