@@ -151,8 +151,14 @@ async fn a_read_of_a_whole_key_shows_an_entry_that_keeps_going_to_the_back() {
         }
     };
     let reading = async {
-        for _ in 0..100 {
-            assert_eq!(reader.read(&key, Read::ALL).await.len(), 1);
+        let mut reads = 0;
+        while reads < 100 {
+            match reader.take([(&key, Action::Read(Read::ALL))]).await.remove(0) {
+                Outcome::Read(entries) => assert_eq!(entries.len(), 1),
+                Outcome::Missed => continue,
+                other => panic!("{other:?}"),
+            }
+            reads += 1;
         }
     };
     tokio::join!(moving, reading);
