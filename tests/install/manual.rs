@@ -9,7 +9,7 @@ use crate::inject::wait_for_webhook;
 use crate::release::Release;
 use crate::support::Namespace;
 use crate::support::env::repository_path;
-use crate::tools::{objects, render};
+use crate::tools::{objects, pod_of, render};
 
 /// The first line of an example that is for Helm.
 const VALUES_HEADING: &str = "# values.yaml";
@@ -81,15 +81,6 @@ fn pod_around(part: Value) -> Value {
     json_patch::merge(&mut spec, &part);
     spec["containers"][0]["image"] = json!("app");
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "example"}, "spec": spec})
-}
-
-/// The pod that a workload's controller would make, which is what the webhook sees.
-fn pod_of(workload: &Value) -> Option<Value> {
-    let templates = ["/spec/template", "/spec/jobTemplate/spec/template"];
-    let mut pod = templates.iter().find_map(|path| workload.pointer(path))?.clone();
-    let own = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"generateName": "example-"}});
-    json_patch::merge(&mut pod, &own);
-    Some(pod)
 }
 
 async fn admit(team: &Namespace, mut object: Value) -> Result<(), String> {

@@ -61,6 +61,15 @@ pub fn of_kind<'a>(objects: &'a [Value], kind: &str) -> &'a Value {
     found.unwrap_or_else(|| panic!("no {kind}"))
 }
 
+/// The pod that a workload's controller would make, which is what the webhook sees.
+pub fn pod_of(workload: &Value) -> Option<Value> {
+    let templates = ["/spec/template", "/spec/jobTemplate/spec/template"];
+    let mut pod = templates.iter().find_map(|path| workload.pointer(path))?.clone();
+    let own = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"generateName": "example-"}});
+    json_patch::merge(&mut pod, &own);
+    Some(pod)
+}
+
 /// The entries of a list that may be absent.
 pub fn entries(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)

@@ -70,7 +70,12 @@ impl Cluster {
 
     /// Creates a namespace with a unique name, and its `default` ServiceAccount.
     pub async fn namespace(&self, prefix: &str) -> Namespace {
-        Namespace::create(self, unique(prefix)).await
+        self.namespace_named(&unique(prefix)).await
+    }
+
+    /// Like `namespace`, for a name that must be the same in two clusters.
+    pub async fn namespace_named(&self, name: &str) -> Namespace {
+        Namespace::create(self, name.to_owned()).await
     }
 
     /// Standard output if kubectl succeeds, and standard error if not.
