@@ -17,10 +17,12 @@ lint: ## Check formatting, and lint the Rust, shell and Python
 		cargo clippy --locked --lib --no-default-features --features $$feature -- -D warnings || exit; \
 	done
 	scripts/lint-scripts
+	clients/go/lint
 
 test: ## Run every test against real servers
 	scripts/tools test
 	scripts/mutations.py --check
+	clients/go/test
 	DLOCK_RELEASED=$$(scripts/build-released) scripts/with-services cargo test --locked --workspace --no-fail-fast
 
 .PHONY: mutations

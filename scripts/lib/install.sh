@@ -35,7 +35,7 @@ install_from_pypi() {
 }
 
 # Unpacks the packages, and what they need that the system lacks. Nothing is started.
-# The arguments may include options for apt-get.
+# The arguments may begin with `-o` options for apt-get.
 install_from_debian() {
   command -v apt-get >/dev/null ||
     die "these come from Debian or Ubuntu, and there is no apt-get here: $*"
@@ -43,6 +43,10 @@ install_from_debian() {
   local options=(-qq -o "Dir::State::Lists=$apt/lists" -o "Dir::Cache=$apt"
     -o Debug::NoLocking=true -o "APT::Sandbox::User=$(id -un)")
   mkdir -p "$apt/lists/partial" "$apt/archives/partial"
+  while [[ $1 == -o ]]; do
+    options+=("$1" "$2")
+    shift 2
+  done
   apt-get "${options[@]}" update
   apt-get "${options[@]}" install --download-only --reinstall --no-install-recommends "$@"
   for archive in "$apt"/archives/*.deb; do
@@ -54,6 +58,14 @@ install_from_debian() {
 # Unpacks the packages and all that they need, as the root of another system.
 install_from_debian_root() {
   install_from_debian -o Dir::State::status=/dev/null "$@"
+}
+
+# Unpacks packages of Debian 13, whatever this system is. On Ubuntu it needs debian-archive-keyring.
+install_from_debian_13() {
+  local keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+  mkdir -p "$prefix"
+  echo "deb [signed-by=$keyring] http://deb.debian.org/debian trixie main" >"$prefix/sources.list"
+  install_from_debian_root -o "Dir::Etc::SourceList=$prefix/sources.list" -o Dir::Etc::SourceParts=- "$@"
 }
 
 # link PROGRAM...: puts programs from $prefix/bin on PATH.

@@ -1,0 +1,3 @@
+module dlock.invalid/dlock
+
+go 1.22
