@@ -15,6 +15,8 @@ const STRIDE: usize = 8;
 /// How many rounds of killing run in quick succession. After that some process evidently cannot die
 /// yet, and the rounds slow down.
 const EAGER_ROUNDS: u32 = 1000;
+const CANNOT_KILL: &str =
+    "waiting for a process that cannot be killed: it is another user's, or stuck in the kernel";
 
 /// How the processes of the tree are found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,9 +64,8 @@ impl KillScope {
             }
             rounds = rounds.saturating_add(1);
             if rounds == EAGER_ROUNDS {
-                say(
-                    "waiting for a process that cannot be killed: it is another user's, or stuck in the kernel",
-                );
+                // Another thread prints, because a write to a full pipe would stop the killing.
+                let _ = std::thread::Builder::new().spawn(|| say(CANNOT_KILL));
             }
             if reap() {
                 let pause = if rounds < EAGER_ROUNDS { 500 } else { 50_000 };
