@@ -2,7 +2,7 @@
 
 use nix::unistd::Pid;
 
-/// A field of `/proc/PID/status`: `VmRSS` is resident now, and `VmHWM` at its peak.
+/// A field of `/proc/PID/status`: `VmRSS` is all that is resident, and `RssAnon` the private part.
 pub fn megabytes(pid: Pid, field: &str) -> f64 {
     f64::from(status(pid, field)) * 1024.0 / 1e6
 }

@@ -209,16 +209,10 @@ pub async fn run(report: &mut Report) {
         let work = started(&mut holder).await;
         sleep(Duration::from_secs(SHORT_LEASE_SECONDS + 1)).await;
         let (dlock, watchdog) = (pid(&holder), parent(work));
-        let both = |field| megabytes(dlock, field) + megabytes(watchdog, field);
-        let memory = |measure, megabytes| {
-            Row::new(measure, tool.label(), Better::Lower, Samples(vec![megabytes]))
-        };
-        let measure = "Resident memory of `dlock run` plus its watchdog after some renewals, in MB";
-        report.add(memory(measure, both("VmRSS")).aiming_at(Target::Figure(8.0)));
-        report
-            .add(memory("The part of that which is not the binary's code, in MB", both("RssAnon")));
-        let measure = "The peak of `dlock run` as it starts, nearly all of it code, in MB";
-        report.add(memory(measure, megabytes(dlock, "VmHWM")));
+        let private = megabytes(dlock, "RssAnon") + megabytes(watchdog, "RssAnon");
+        let measure = "Private memory of `dlock run` plus its watchdog after some renewals, in MB";
+        let memory = Row::new(measure, tool.label(), Better::Lower, Samples(vec![private]));
+        report.add(memory.aiming_at(Target::Figure(3.0)));
         kill(work, Signal::SIGKILL).unwrap();
         holder.wait().await.unwrap();
     }

@@ -8,7 +8,6 @@ pub mod sidecar;
 pub mod target;
 pub mod tree;
 
-pub mod footprint;
 mod procfs;
 mod progress;
 mod signals;

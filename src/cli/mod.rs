@@ -26,15 +26,14 @@ use std::time::Duration;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 
-use crate::agent::footprint;
 use crate::api::duration;
 use crate::lock::Error;
 
 /// Locks and leader election, on Kubernetes Leases, PostgreSQL, MySQL, Redis or ZooKeeper
 #[derive(Parser)]
-#[command(name = "dlock", version, max_term_width = 100, defer = true)]
+#[command(name = "dlock", version, max_term_width = 100)]
 enum Command {
-    #[command(about = operator::ABOUT)]
+    /// Run the operator
     Operator(Box<operator::Args>),
     /// Run a command only while it holds a lock
     Run(run::Args),
@@ -104,7 +103,6 @@ fn is_kubectl_plugin() -> bool {
 /// Runs a command's work on this thread, and does not wait for tasks that it leaves behind.
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.spawn(footprint::shed_code_after(footprint::START_UP));
     let result = runtime.block_on(work);
     runtime.shutdown_background();
     result

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use tracing_subscriber::EnvFilter;
 
-use crate::agent::footprint;
 use crate::catalog::{CatalogSettings, Limits};
 use crate::lock::Error;
 use crate::operator::process::{self, OperatorOptions};
@@ -15,12 +14,8 @@ use crate::server::{self, webhook};
 
 /// Each thread costs memory, and a large node has many cores that the pod will never get.
 const MAX_THREADS: usize = 4;
-const START_UP: Duration = Duration::from_secs(2);
-pub const ABOUT: &str = "Run the operator";
 
-// `about` is set here, or clap would use the description of a flattened group instead.
 #[derive(clap::Args)]
-#[command(about = ABOUT)]
 pub struct Args {
     /// The operator's own namespace, where it reads Secrets [default: the pod's or the kubeconfig's]
     #[arg(long, env = "DLOCK_NAMESPACE", value_parser = namespace)]
@@ -84,7 +79,6 @@ impl Args {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime = runtime.worker_threads(cores.min(MAX_THREADS)).enable_all().build()?;
-        runtime.spawn(footprint::shed_code_after(START_UP));
         let outcome = runtime.block_on(self.serve());
         runtime.shutdown_background();
         outcome.map(|()| ExitCode::SUCCESS)

@@ -23,7 +23,7 @@ use super::sweep::{KillScope, has_forbidden_descendant};
 use super::tracker::Tracker;
 use super::waker::Waker;
 use crate::agent::signals::ReceivedSignal;
-use crate::agent::{footprint, procfs, say};
+use crate::agent::{procfs, say};
 use crate::host::now;
 use crate::lock::Instant;
 
@@ -131,7 +131,6 @@ impl<'a> Watchdog<'a> {
         let flags = SfdFlags::SFD_NONBLOCK;
         let children = SignalFd::with_flags(&Signal::SIGCHLD.into(), flags)?;
         let timer = TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::empty())?;
-        let mut shed_at = Some(now() + footprint::START_UP);
         loop {
             children.read_signal()?;
             let has_children = self.reap();
@@ -157,15 +156,10 @@ impl<'a> Watchdog<'a> {
             if let Some(tracker) = &mut self.tracker {
                 tracker.update(|| !self.countdown.is_due(now()));
             }
-            if shed_at.take_if(|time| *time <= now()).is_some() {
-                footprint::shed_code();
-            }
             let search_at = self.tracker.as_ref().map(|tracker| tracker.next_search);
             let signal_at = self.leftovers.map(|leftovers| leftovers.signal_at);
             timer.unset()?;
-            if let Some(time) =
-                [deadline, search_at, signal_at, shed_at].into_iter().flatten().min()
-            {
+            if let Some(time) = [deadline, search_at, signal_at].into_iter().flatten().min() {
                 let expiry = Expiration::OneShot(time.0.into());
                 timer.set(expiry, TimerSetTimeFlags::TFD_TIMER_ABSTIME)?;
             }
