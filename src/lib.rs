@@ -22,7 +22,7 @@ pub mod store;
 #[cfg(test)]
 mod fuzz;
 
-#[cfg(feature = "operator")]
+#[cfg(all(feature = "operator", target_os = "linux"))]
 #[doc(hidden)]
 pub mod agent;
 #[cfg(feature = "operator")]
@@ -40,6 +40,8 @@ pub mod operator;
 #[cfg(feature = "operator")]
 #[doc(hidden)]
 pub mod server;
+#[cfg(feature = "operator")]
+mod stderr;
 
 #[cfg(feature = "remote")]
 pub use client::RemoteConfig;

@@ -1,9 +1,9 @@
 //! Exit statuses, and the printing of the error that ends a command.
 
-use std::io::Write;
 use std::process::ExitCode;
 
-use crate::lock::{Error, printable};
+use crate::lock::Error;
+use crate::stderr::say;
 
 /// Any failure that has no status of its own.
 pub const FAILURE: u8 = 1;
@@ -18,7 +18,7 @@ pub const LOST: u8 = 76;
 
 /// Prints an error with its causes, and gives the status for its kind.
 pub fn report(error: &anyhow::Error) -> ExitCode {
-    let _ = writeln!(std::io::stderr(), "dlock: {}", printable(&format!("{error:#}")));
+    say(format_args!("{error:#}"));
     ExitCode::from(match error.downcast_ref::<Error>() {
         Some(Error::Invalid(_)) => USAGE,
         Some(Error::NotAcquired(_)) => NOT_ACQUIRED,

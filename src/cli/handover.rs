@@ -56,7 +56,7 @@ impl Args {
         let own_cluster = own.and_then(|holder| holder.cluster.as_ref());
 
         let locks = Api::default_namespaced(client);
-        let interrupted = super::interruption()?;
+        let interrupted = super::interruption::listen()?;
         ask(&locks, &name, Some(Handover { token, to: to.map(str::to_owned) })).await?;
         let lease = lock.spec.lease();
         eprintln!("dlock: {holder} gives {name} up, and has up to {lease:?} to stop");

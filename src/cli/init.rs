@@ -5,8 +5,8 @@ use std::process::ExitCode;
 use super::backend::BackendArgs;
 use super::cluster::Kubeconfig;
 use super::{in_time, print};
-use crate::agent::say;
 use crate::lock::{Error, WallTime};
+use crate::stderr::say;
 use crate::store::{self, BackendKind, Config, Move};
 
 #[derive(clap::Args)]

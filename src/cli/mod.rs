@@ -4,28 +4,44 @@
 //! runtime that suits it, if any.
 
 mod backend;
-mod claim;
 mod cluster;
 mod completions;
 mod crds;
 mod exit;
 mod handover;
 mod init;
-mod install;
-mod operator;
-mod probe;
+mod interruption;
 mod revoke;
-mod run;
 mod server;
 mod setting;
-mod sidecar;
 mod status;
+
+#[cfg(target_os = "linux")]
+mod claim;
+#[cfg(target_os = "linux")]
+mod install;
+#[cfg(target_os = "linux")]
+mod operator;
+#[cfg(target_os = "linux")]
+mod probe;
+#[cfg(target_os = "linux")]
+mod run;
+#[cfg(target_os = "linux")]
+mod sidecar;
+
+#[cfg(not(target_os = "linux"))]
+mod needs_linux;
 
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 
+#[cfg(not(target_os = "linux"))]
+use self::{
+    needs_linux as install, needs_linux as operator, needs_linux as probe, needs_linux as run,
+    needs_linux as sidecar,
+};
 use crate::api::duration;
 use crate::lock::Error;
 
@@ -97,7 +113,7 @@ pub fn main() -> ExitCode {
 fn is_kubectl_plugin() -> bool {
     std::env::args_os()
         .next()
-        .is_some_and(|arg| std::path::Path::new(&arg).ends_with("kubectl-dlock"))
+        .is_some_and(|arg| std::path::Path::new(&arg).file_stem() == Some("kubectl-dlock".as_ref()))
 }
 
 /// Runs a command's work on this thread, and does not wait for tasks that it leaves behind.
@@ -115,22 +131,6 @@ async fn in_time<T, E: Into<anyhow::Error>>(
     const TIMEOUT: Duration = Duration::from_secs(20);
     let silence = |_| Error::Unreachable(format!("no answer came within {TIMEOUT:?}"));
     tokio::time::timeout(TIMEOUT, work).await.map_err(silence)?.map_err(Into::into)
-}
-
-/// Returns a future that completes on SIGINT, SIGTERM or SIGHUP. From this call on, those signals
-/// do not end the process, so the caller can clean up.
-fn interruption() -> std::io::Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut hangup = signal(SignalKind::hangup())?;
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-            _ = hangup.recv() => {}
-        }
-    })
 }
 
 /// Writes to standard output, in colour only on a terminal. If the reader has closed the pipe, the

@@ -78,7 +78,7 @@ impl Args {
         };
         let (holder, tag, reason) = (self.holder.clone(), self.tag.clone(), self.reason.clone());
         let request = Revocation { holder, tag, reason, stage: Stage::Requested };
-        let interrupted = super::interruption()?;
+        let interrupted = super::interruption::listen()?;
         in_time(annotate(Some(serde_json::to_string(&request)?))).await?;
         let is_settled = |lock: Option<&DistributedLock>| {
             !matches!(stage(lock), Some(Stage::Requested | Stage::Started))
@@ -93,7 +93,7 @@ impl Args {
         let answer =
             answer.context("the operator did not confirm it; if it is down, give --backend");
         if let Err(error) = withdrawn {
-            crate::agent::say(format_args!("remove the annotation {name} by hand: {error:#}"));
+            crate::stderr::say(format_args!("remove the annotation {name} by hand: {error:#}"));
         }
         let error = match stage(answer?.as_ref()) {
             Some(Stage::Done) => return Ok(key),

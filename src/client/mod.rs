@@ -53,9 +53,8 @@ impl Client {
 
     /// A client that takes its clocks and tasks from `host`.
     pub fn on_host(claims: Arc<dyn Claims>, host: Arc<dyn Host>) -> Self {
-        // In a pod, the host's name is the pod's.
-        let name = nix::unistd::gethostname().unwrap_or_default();
-        let holder = if name.is_empty() { "unnamed".into() } else { name.to_string_lossy().into() };
+        let name = crate::host::name();
+        let holder = if name.is_empty() { "unnamed".into() } else { name.into() };
         let leaving = TaskTracker::new();
         leaving.close();
         let shared = Arc::new(ClientInner {

@@ -32,8 +32,7 @@ pub type FailingBackends = BTreeSet<CompactString>;
 
 /// What people call this replica.
 pub fn replica_name(catalog: &Catalog) -> String {
-    let host = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
-    let process = || format!("{}-{}", host(), std::process::id());
+    let process = || format!("{}-{}", crate::host::name(), std::process::id());
     catalog.settings().pod_name.clone().unwrap_or_else(process)
 }
 

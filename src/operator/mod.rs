@@ -8,6 +8,7 @@ mod monitoring;
 mod nodes;
 mod plan;
 mod pods;
+#[cfg(target_os = "linux")]
 pub mod process;
 mod reconciler;
 mod revoke;

@@ -277,15 +277,7 @@ fn limits_within(options: &ServerOptions, open_files: usize) -> ConnectionLimits
 /// Raises the soft limit on open files to the hard limit, and returns the limit that then applies.
 /// Each waiter has a connection, and container runtimes often set a soft limit of only 1024.
 pub fn raise_open_file_limit() -> usize {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: both calls get a valid pointer, and keep none.
-    unsafe {
-        if libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit) == 0 {
-            let raised = libc::rlimit { rlim_cur: limit.rlim_max, ..limit };
-            if libc::setrlimit(libc::RLIMIT_NOFILE, &raw const raised) == 0 {
-                limit = raised;
-            }
-        }
-    }
-    limit.rlim_cur.try_into().unwrap_or(usize::MAX)
+    const USUAL_LIMIT: u64 = 1024;
+    let limit = rlimit::increase_nofile_limit(u64::MAX).unwrap_or(USUAL_LIMIT);
+    limit.try_into().unwrap_or(usize::MAX)
 }

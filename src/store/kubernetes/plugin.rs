@@ -150,6 +150,9 @@ impl Plugin {
         if self.exec.provide_cluster_info {
             info["spec"]["cluster"] = json!(self.exec.cluster);
         }
+        // kubectl also finds `.cmd` and `.bat` files by their bare name, and `Command` does not.
+        #[cfg(windows)]
+        let program = which::which(program).unwrap_or_else(|_| program.into());
         let mut command = tokio::process::Command::new(program);
         command.args(args.iter().flatten()).env("KUBERNETES_EXEC_INFO", info.to_string());
         command

@@ -9,7 +9,7 @@ use sqlx::{ConnectOptions, MySqlConnection};
 
 use super::tls::relay_login;
 use crate::lock::{Error, Result};
-use crate::store::sql::relay::{self, Relay};
+use crate::store::sql::relay::{self, Endpoint, Relay};
 use crate::store::sql::{
     self, Address, Connection, Fault, HostPort, StatementResult, TlsMode, TlsSettings,
 };
@@ -84,12 +84,19 @@ impl Servers {
             })
         };
         let relayed = async {
-            let relay = Relay::bind("")?;
+            const SOCKET: &str = "mysql.sock";
+            let relay = Relay::bind(SOCKET).await?;
+            let options = match relay.endpoint() {
+                Endpoint::Directory(directory) => with_tls(false).socket(directory.join(SOCKET)),
+                Endpoint::Loopback(at) => {
+                    with_tls(false).host(&at.ip().to_string()).port(at.port())
+                }
+            };
             let relaying = async {
                 let (driver, upstream) = relay.accept(host, &self.tls.config).await?;
                 relay_login(driver, upstream, password.as_deref().unwrap_or_default()).await
             };
-            relay::connect(relaying, open(with_tls(false).socket(&relay.directory))).await
+            relay::connect(relaying, open(options)).await
         };
         Ok(Box::new(self.tls.connect(host, |used| open(with_tls(used)), relayed).await?))
     }

@@ -3,9 +3,8 @@
 use std::io;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::UnixStream;
 
-use crate::store::sql::relay::{self, Upstream};
+use crate::store::sql::relay::{self, Stream, Upstream};
 
 /// `CLIENT_SSL`, in the second byte of the capabilities.
 const TLS_FLAG: u8 = 0x08;
@@ -22,7 +21,7 @@ const SEND_KEY: [u8; 1] = [1];
 
 /// Relays the login, and then the rest of the connection.
 pub async fn relay_login(
-    mut driver: UnixStream,
+    mut driver: Stream,
     mut upstream: Upstream<'_>,
     password: &str,
 ) -> io::Result<()> {

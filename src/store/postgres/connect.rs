@@ -1,7 +1,7 @@
 //! Connecting to PostgreSQL, and what its errors mean.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use sqlx::ConnectOptions;
 use sqlx::error::DatabaseError;
@@ -10,7 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::connection;
 use crate::lock::{Error, Result};
-use crate::store::sql::relay::{self, Relay};
+use crate::store::sql::relay::{self, Endpoint, Relay};
 use crate::store::sql::{Address, Connection, Fault, HostPort, TlsSettings};
 use crate::store::{Config, password};
 
@@ -71,12 +71,14 @@ impl Servers {
             options.clone().ssl_mode(if used { PgSslMode::Prefer } else { PgSslMode::Disable })
         };
         let relayed = async {
-            let relay = Relay::bind(&format!("/.s.PGSQL.{}", host.port))?;
-            relay::connect(
-                self.relay_all(&relay, host),
-                open(with_tls(false).socket(&relay.directory)),
-            )
-            .await
+            let relay = Relay::bind(&format!(".s.PGSQL.{}", host.port)).await?;
+            let options = match relay.endpoint() {
+                Endpoint::Directory(directory) => with_tls(false).socket(directory),
+                Endpoint::Loopback(at) => {
+                    with_tls(false).host(&at.ip().to_string()).port(at.port())
+                }
+            };
+            relay::connect(self.relay_all(&relay, host), open(options)).await
         };
         self.tls.connect(host, |used| open(with_tls(used)), relayed).await
     }
@@ -106,7 +108,10 @@ fn libpq_default(parameter: &str) -> Option<String> {
             "sslkey" => "postgresql.key",
             _ => return None,
         };
-        let file = std::env::home_dir()?.join(".postgresql").join(name);
+        let file = match cfg!(windows) {
+            true => Path::new(&std::env::var_os("APPDATA")?).join("postgresql").join(name),
+            false => std::env::home_dir()?.join(".postgresql").join(name),
+        };
         file.exists().then(|| file.to_string_lossy().into_owned())
     };
     let variable = std::env::var(format!("PG{}", parameter.to_ascii_uppercase()));

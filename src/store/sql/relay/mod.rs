@@ -1,19 +1,28 @@
 //! TLS for a driver that cannot be told how to check a certificate.
 //!
 //! sqlx trusts the system's roots in addition to any CA that it is given, and refuses certificates
-//! that psql and mysql accept. So sqlx connects without TLS to a Unix socket in this process, and
+//! that psql and mysql accept. So sqlx connects without TLS to a socket in this process, and
 //! this module relays the traffic to the server over TLS.
 
+#[cfg_attr(unix, path = "unix.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+mod local;
+#[cfg(test)]
+mod tests;
+
 use std::io;
+use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::Arc;
 
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::io::{copy, split};
-use tokio::net::{TcpStream, UnixListener, UnixStream};
+use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
+pub use self::local::Stream;
 use super::{Fault, HostPort};
 
 /// A connection to the server that is still in the clear.
@@ -35,19 +44,26 @@ pub fn no_tls() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "the server does not offer it")
 }
 
-/// The socket that the driver connects to.
-pub struct Relay {
-    /// A name in Linux's abstract socket namespace, so that no writable directory is needed.
-    pub directory: String,
-    listener: UnixListener,
+/// Where the driver finds the relay.
+#[allow(dead_code, reason = "each system uses one kind")]
+pub enum Endpoint<'a> {
+    /// The directory that holds the relay's Unix socket.
+    Directory(&'a Path),
+    Loopback(SocketAddr),
 }
 
+/// The socket that the driver connects to. It serves only this process, because another could
+/// otherwise log in with this one's certificate or password.
+pub struct Relay(local::Listener);
+
 impl Relay {
-    /// Binds a socket whose path is a random `directory` followed by `name`.
-    pub fn bind(name: &str) -> Result<Self, Fault> {
-        let directory = format!("\0dlock-{:032x}", rand::random::<u128>());
-        let listener = UnixListener::bind(format!("{directory}{name}")).map_err(fault)?;
-        Ok(Self { directory, listener })
+    /// Starts to listen. A Unix socket gets the file name `name`.
+    pub async fn bind(name: &str) -> Result<Self, Fault> {
+        local::Listener::bind(name).await.map(Self).map_err(fault)
+    }
+
+    pub fn endpoint(&self) -> Endpoint<'_> {
+        self.0.endpoint()
     }
 
     /// Accepts the next connection from this process, and opens one to `host` for it.
@@ -55,21 +71,16 @@ impl Relay {
         &self,
         host: &'a HostPort,
         config: &'a Arc<ClientConfig>,
-    ) -> io::Result<(UnixStream, Upstream<'a>)> {
-        loop {
-            let (driver, _) = self.listener.accept().await?;
-            // Another process could otherwise log in with this one's certificate.
-            if driver.peer_cred()?.pid() == Some(std::process::id().cast_signed()) {
-                let socket = TcpStream::connect((&*host.name, host.port)).await?;
-                socket.set_nodelay(true)?;
-                return Ok((driver, Upstream { socket, host, config }));
-            }
-        }
+    ) -> io::Result<(Stream, Upstream<'a>)> {
+        let driver = self.0.accept().await?;
+        let socket = TcpStream::connect((&*host.name, host.port)).await?;
+        socket.set_nodelay(true)?;
+        Ok((driver, Upstream { socket, host, config }))
     }
 }
 
 /// Passes bytes both ways, until either side hangs up.
-pub fn forward(mut driver: UnixStream, server: TlsStream<TcpStream>) {
+pub fn forward(mut driver: Stream, server: TlsStream<TcpStream>) {
     tokio::spawn(async move {
         let ((mut from_driver, mut to_driver), (mut from_server, mut to_server)) =
             (driver.split(), split(server));

@@ -2,6 +2,8 @@
 //!
 //! A simulation supplies its own, so that it can skew, freeze and replay them.
 
+mod clock;
+
 use std::future::Future;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +12,6 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use compact_str::CompactString;
 use futures::future::BoxFuture;
-use nix::time::{ClockId, clock_gettime};
 
 use crate::lock::{Instant, WallTime};
 
@@ -62,7 +63,12 @@ impl dyn Host {
 
 /// The real monotonic clock. Unlike the standard library's, it keeps running during suspend.
 pub fn now() -> Instant {
-    Instant(clock_gettime(ClockId::CLOCK_BOOTTIME).expect("Linux has a boot clock").into())
+    Instant(clock::since_boot())
+}
+
+/// The machine's name, which in a pod is the pod's. It is empty if the system gives none.
+pub(crate) fn name() -> String {
+    hostname::get().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 struct System(tokio::runtime::Handle);
