@@ -1,6 +1,7 @@
 //! What the command leaves running, and trees that are hard to stop.
 
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
 use crate::scene::{HOLD, PATIENCE, STUBBORN, Scene, code, is_gone, start};
@@ -93,6 +94,32 @@ async fn other_groups_and_sessions_die_when_both_are_killed_together() {
         eventually(&format!("the job under {wrapper} to die"), PATIENCE, async || is_gone(job))
             .await;
     }
+}
+
+#[tokio::test]
+async fn the_watchdog_goes_on_killing_while_standard_error_is_full() {
+    let scene = Scene::new();
+    scene.write("job", &format!("echo $PPID >watchdog; {HOLD}"));
+    // Nothing reads the pipe, and dd writes to it until it is full.
+    let holder = scene.shell(
+        "mkfifo pipe; exec 3<>pipe; dd if=/dev/zero of=pipe oflag=nonblock bs=4096; \
+         exec $DLOCK run -q $LOCK -- sh job 2>&3",
+    );
+    let (job, watchdog) = (scene.pid_in("started").await, scene.pid_in("watchdog").await);
+    // A traced process cannot be collected before its tracer has seen it die.
+    assert_eq!(unsafe { libc::ptrace(libc::PTRACE_SEIZE, job.as_raw(), 0usize, 0usize) }, 0);
+    kill(holder.pid(), Signal::SIGKILL).unwrap();
+
+    let is_printing = || {
+        let threads = std::fs::read_dir(format!("/proc/{watchdog}/task")).unwrap();
+        threads.flatten().any(|thread| {
+            std::fs::read_to_string(thread.path().join("wchan"))
+                .is_ok_and(|place| place.contains("pipe_w"))
+        })
+    };
+    eventually("the notice", PATIENCE, async || is_printing()).await;
+    while let WaitStatus::Stopped(..) = waitpid(job, Some(WaitPidFlag::__WALL)).unwrap() {}
+    eventually("the watchdog to end", PATIENCE, async || is_gone(watchdog)).await;
 }
 
 async fn await_stop(pid: Pid) {
