@@ -30,6 +30,9 @@ pub(super) struct StorageMover {
     catalog: Arc<Catalog>,
     name: String,
     progress: MoveProgress,
+    /// Storages that a move reopened and then gave up, and that could not be closed again yet.
+    /// They outlast the move, because their direct clients work beside the real holders.
+    abandoned: Vec<FormerStorage>,
 }
 
 #[derive(Default)]
@@ -41,6 +44,10 @@ struct MoveProgress {
     has_left: bool,
     /// A storage that an earlier move had closed, and that this move has opened again.
     reopened: Option<FormerStorage>,
+    /// The longest lease of any storage that this move has abandoned. Every later pause covers it.
+    abandoned_lease: Duration,
+    /// Whether an abandoned storage may have renewed a lease since the last pause began.
+    needs_new_pause: bool,
     /// The id of the storage that this replica has paused. `prepared` is the one it has prepared.
     paused: Option<String>,
     prepared: Option<String>,
@@ -50,7 +57,7 @@ struct MoveProgress {
 
 impl StorageMover {
     pub fn new(catalog: Arc<Catalog>, name: String) -> Self {
-        Self { catalog, name, progress: MoveProgress::default() }
+        Self { catalog, name, progress: MoveProgress::default(), abandoned: Vec::new() }
     }
 
     pub fn begin(&mut self, former: FormerStorage) {
@@ -70,11 +77,12 @@ impl StorageMover {
     /// `new` until the old leases have run out. If the move is being undone instead, reopens the
     /// former storage and returns true.
     pub async fn leave_for(&mut self, health: &Health, new: &Arc<dyn Backend>) -> Result<bool> {
+        self.close_abandoned(&health.storage_id).await;
         let Some(FormerStorage { backend, storage_id, max_lease }) = self.progress.former.clone()
         else {
             return Ok(false);
         };
-        let max_lease = max_lease.max(self.close_abandoned(&health.storage_id).await);
+        let max_lease = max_lease.max(self.progress.abandoned_lease);
         if health.has_moved && storage_id != health.storage_id {
             self.progress.reopened = Some(FormerStorage {
                 backend: new.clone(),
@@ -87,17 +95,22 @@ impl StorageMover {
             // Leases may be granted here again. If the move is repeated, the other storage needs a
             // fresh pause that covers them.
             self.progress.paused = None;
-            let is_undone = health.has_moved && self.progress.has_left;
+            let is_undone = match health.has_moved {
+                true => self.progress.has_left,
+                false => self.progress.needs_new_pause,
+            };
             if is_undone {
                 // The other storage may have given out tokens meanwhile, so raise the floor.
                 self.raise_floor(self.clock());
-                self.open(new, Some(max_lease)).await?;
+                self.pause(new, max_lease).await?;
                 (self.progress.is_closed, self.progress.prepared) = (false, None);
             }
             return Ok(is_undone);
         }
-        if self.progress.paused.as_ref() != Some(&health.storage_id) {
-            self.open(new, Some(max_lease)).await?;
+        if self.progress.needs_new_pause
+            || self.progress.paused.as_ref() != Some(&health.storage_id)
+        {
+            self.pause(new, max_lease).await?;
             self.progress.paused = Some(health.storage_id.clone());
             self.progress.has_left = true;
         }
@@ -108,7 +121,7 @@ impl StorageMover {
             Ok(token) => {
                 self.raise_floor(token.max(self.clock()));
                 // The former storage could renew leases until this moment, so restart the pause.
-                self.open(new, Some(max_lease)).await?;
+                self.pause(new, max_lease).await?;
                 self.progress.is_closed = true;
             }
             Err(error) => tracing::warn!(
@@ -120,23 +133,50 @@ impl StorageMover {
     }
 
     /// Closes a reopened storage again if the move no longer leads there, since the direct clients
-    /// that were left on it would otherwise resume. Returns how long their leases may last.
+    /// that were left on it would otherwise resume. If that fails, the next call tries again.
     ///
     /// A storage that was open before the move stays open: a mistyped URL may have named one that
     /// others use.
-    async fn close_abandoned(&mut self, wanted: &str) -> Duration {
-        let abandoned = self.progress.reopened.take_if(|storage| storage.storage_id != wanted);
-        let Some(storage) = abandoned.filter(|it| !self.is_used_by_others(&it.storage_id)) else {
-            return Duration::ZERO;
-        };
-        match within(LONGEST_LEAVING, storage.backend.record_move(&Move::Away)).await {
-            Ok(token) => self.raise_floor(token),
-            Err(error) => tracing::warn!(
-                backend = self.name, %error,
-                "cannot close the storage of a move that was given up; stop its direct clients"
-            ),
+    async fn close_abandoned(&mut self, wanted: &str) {
+        if let Some(storage) = self.progress.reopened.take_if(|it| it.storage_id != wanted) {
+            self.abandoned.push(storage);
         }
-        storage.max_lease
+        // The caller may be dropped at any await, so a storage stays listed until it is dealt with.
+        for storage in self.abandoned.clone() {
+            if storage.storage_id == wanted {
+                self.progress.reopened = Some(storage.clone());
+            } else if !self.is_used_by_others(&storage.storage_id) && !self.close(&storage).await {
+                continue;
+            }
+            self.abandoned.retain(|other| other.storage_id != storage.storage_id);
+        }
+    }
+
+    /// Tries to close an abandoned storage, and returns whether it is closed.
+    async fn close(&mut self, storage: &FormerStorage) -> bool {
+        self.progress.needs_new_pause |= storage.max_lease > self.progress.abandoned_lease;
+        self.progress.abandoned_lease = self.progress.abandoned_lease.max(storage.max_lease);
+        match within(LONGEST_LEAVING, storage.backend.record_move(&Move::Away)).await {
+            Ok(token) => {
+                self.raise_floor(token);
+                self.progress.needs_new_pause = true;
+                true
+            }
+            Err(error) => {
+                tracing::warn!(
+                    backend = self.name, %error,
+                    "cannot close the storage of a move that was given up, and will try again; \
+                     stop its direct clients"
+                );
+                false
+            }
+        }
+    }
+
+    async fn pause(&mut self, new: &dyn Backend, max_lease: Duration) -> Result<()> {
+        self.open(new, Some(max_lease)).await?;
+        self.progress.needs_new_pause = false;
+        Ok(())
     }
 
     /// Makes sure that the new storage is open, with tokens above those of the old one.

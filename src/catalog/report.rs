@@ -82,7 +82,9 @@ fn status(
         return None;
     }
     let message = match state.paused_until {
-        Some(_) => "the backend answers, but may have lost writes: grants resume at pausedUntil",
+        Some(_) => {
+            "the backend answers, but is paused after a move or a possible loss of writes: see pausedUntil"
+        }
         None => "the backend answers",
     };
     let ready = ConditionUpdate { type_: READY, status: true, reason: "Reachable", message };

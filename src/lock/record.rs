@@ -91,7 +91,7 @@ pub struct QueueStatus {
     pub holders: Vec<HolderInfo>,
     /// The claim's own lease. The waiter must ask again within this time, or its claim expires.
     pub lease: Duration,
-    /// How much longer new grants are paused, after the backend may have lost writes.
+    /// How much longer new grants are paused, after a move or a possible loss of writes.
     pub paused_for: Option<Duration>,
     /// Set when the only holders that block the claim look dead by the wall clock. Waiting this
     /// long would prove whether they have expired.
@@ -103,7 +103,10 @@ impl fmt::Display for QueueStatus {
         const NAMED: usize = 3;
         if let Some(left) = self.paused_for {
             let seconds = left.as_secs() + 1;
-            return write!(f, "grants are paused for {seconds}s: the backend may have lost writes");
+            return write!(
+                f,
+                "grants are paused for {seconds}s, after a move or a possible loss of writes"
+            );
         }
         if self.holders.is_empty() {
             return f.write_str("others are ahead in the queue");

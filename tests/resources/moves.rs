@@ -1,12 +1,14 @@
 //! What a move does to the tokens, and to the clients that use a storage directly.
 
+use std::time::Duration;
+
 use dlock::lock::MIN_LEASE;
-use dlock::store::Config;
+use dlock::store::{Config, Health};
 use dlock::{Client, Error, Guard};
 use serde_json::json;
 
 use crate::site::{PATIENCE, Site, acquire, redis};
-use crate::support::{Kind, Server, eventually};
+use crate::support::{Kind, Proxy, Server, eventually};
 
 const LEASE: &str = "3s";
 
@@ -95,36 +97,81 @@ async fn tokens_rise_through_a_move_onto_kubernetes_and_off_it() {
     move_through(&[first.url(), "kubernetes".into(), last.url()]).await;
 }
 
+async fn health(server: &Server) -> dlock::Result<Health> {
+    dlock::engine::connect(&Config::new(server.url().parse().unwrap())).await?.health().await
+}
+
+async fn wait_until_closed(server: &Server) {
+    let is_closed = async || health(server).await.is_ok_and(|it| it.has_moved);
+    eventually("the storage to close", PATIENCE, is_closed).await;
+}
+
+/// Points the backend at `url`, which leads to `server`, and waits until that is open.
+async fn begin_move(site: &Site, server: &Server, url: &str, max_lease: &str) {
+    site.set_backend(json!({"url": url, "maxLeaseDuration": max_lease})).await;
+    let is_open = async || health(server).await.is_ok_and(|it| !it.has_moved);
+    eventually("the storage to open", PATIENCE, is_open).await;
+}
+
+/// Moves a backend from `first` to `second`. A move off `second` then takes 20 s, which leaves
+/// time to change it.
+async fn move_once(site: &Site, first: &Server, second: &Server) {
+    begin_move(site, first, &first.url(), LEASE).await;
+    site.backend_says(&site.backend, "Reachable").await;
+    begin_move(site, second, &second.url(), "20s").await;
+    wait_until_closed(first).await;
+    site.backend_says(&site.backend, "Reachable").await;
+}
+
 #[tokio::test]
 async fn a_storage_that_a_move_opened_is_closed_again_when_the_move_is_undone() {
     let (first, second) = (redis().await, redis().await);
     let site = Site::new().await;
     site.set_lock("work", LEASE).await;
     let replica = site.start().await;
-    let has_moved = async |server: &Server| {
-        let config = Config::new(server.url().parse().unwrap());
-        dlock::engine::connect(&config).await.unwrap().health().await.map(|it| it.has_moved)
-    };
-    let move_to = async |server: &Server, max_lease: &str| {
-        site.set_backend(json!({"url": server.url(), "maxLeaseDuration": max_lease})).await;
-        eventually("the storage to open", PATIENCE, async || has_moved(server).await == Ok(false))
-            .await;
-    };
-    let wait_until_closed = async |server: &Server| {
-        eventually("the storage to close", PATIENCE, async || has_moved(server).await == Ok(true))
-            .await;
-    };
-    move_to(&first, LEASE).await;
-    site.backend_says(&site.backend, "Reachable").await;
-    // A move off the second storage then takes this long, which leaves time to undo it.
-    move_to(&second, "20s").await;
-    wait_until_closed(&first).await;
-    site.backend_says(&site.backend, "Reachable").await;
+    move_once(&site, &first, &second).await;
     let token = acquire(&site.client(&replica).await, "work").await.token();
 
-    move_to(&first, LEASE).await;
+    begin_move(&site, &first, &first.url(), LEASE).await;
     wait_until_closed(&second).await;
-    move_to(&second, "20s").await;
-    assert_eq!(has_moved(&first).await, Ok(true));
+    begin_move(&site, &second, &second.url(), "20s").await;
+    assert!(health(&first).await.unwrap().has_moved);
     assert!(acquire(&site.client(&replica).await, "work").await.token() > token);
+}
+
+#[tokio::test]
+async fn an_abandoned_storage_that_cannot_be_reached_is_closed_when_it_can() {
+    let (first, second) = (redis().await, redis().await);
+    let (proxy, through_proxy) = Proxy::for_url(&first.url());
+    let site = Site::new().await;
+    let _replica = site.start().await;
+    move_once(&site, &first, &second).await;
+
+    begin_move(&site, &first, &through_proxy, LEASE).await;
+    wait_until_closed(&second).await;
+    proxy.cut();
+    begin_move(&site, &second, &second.url(), "20s").await;
+    site.backend_says(&site.backend, "Reachable").await;
+    assert!(!health(&first).await.unwrap().has_moved);
+    proxy.heal();
+    wait_until_closed(&first).await;
+}
+
+#[tokio::test]
+async fn every_later_pause_of_a_move_covers_the_leases_of_a_storage_that_it_abandoned() {
+    let (first, second, third, fourth) = tokio::join!(redis(), redis(), redis(), redis());
+    let site = Site::new().await;
+    let _replica = site.start().await;
+    move_once(&site, &first, &second).await;
+
+    begin_move(&site, &first, &first.url(), "30s").await;
+    wait_until_closed(&second).await;
+    for next in [&third, &fourth] {
+        begin_move(&site, next, &next.url(), LEASE).await;
+        eventually("a pause as long as the abandoned storage's leases", PATIENCE, async || {
+            let left = health(next).await.unwrap().paused_for.unwrap_or_default();
+            if left > Duration::from_secs(21) { Ok(()) } else { Err(left) }
+        })
+        .await;
+    }
 }

@@ -36,7 +36,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The backend {{ $labels.backend }} makes no new grants.
-          description: It pauses after it may have lost writes. Check whether it keeps restarting or failing over.
+          description: It pauses after a move, or after it may have lost writes. Check whether it keeps restarting or failing over.
       - alert: DlockBackendErrors
         expr: sum by (backend, kind) (rate(dlock_backend_errors_total[5m])) > 0
         for: 10m

@@ -65,7 +65,9 @@ pub fn fill_in(
         report.notes.push(format!("{key} has more tags; to see all, give --backend"));
     }
     if paused {
-        report.notes.push(format!("grants on {backend} are paused: it may have lost writes"));
+        report.notes.push(format!(
+            "grants on {backend} are paused, after a move or a possible loss of writes"
+        ));
     }
     lock.with_records(records, !truncated && !paused, &mut report.problems)
 }

@@ -112,7 +112,8 @@ impl Shared {
         if earlier.is_some_and(|earlier| earlier.epoch_start != marker.epoch_start) {
             if marker.pause_ends(&self.timer, crate::host::now()).is_some() {
                 tracing::warn!(
-                    "Redis restarted, was flushed or failed over, and may have lost writes"
+                    "grants are paused: locks are moving to this Redis, or it restarted, was \
+                     flushed or failed over and may have lost writes"
                 );
             }
             self.feed.report(Change::Resync);
