@@ -64,7 +64,7 @@ impl Lane {
                 self.complete_batch(answer, context.now, &self::context(&core));
                 collect(&mut self.inbox, &mut self.arrivals);
             }
-            if self.arrivals.is_empty() && self.scheduler.backlog() == 0 {
+            if self.arrivals.is_empty() && !self.scheduler.has_backlog() {
                 self.wait_for_work().await;
             } else {
                 // Callers that were just answered may call again at once. Yielding lets those calls

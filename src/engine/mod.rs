@@ -9,6 +9,7 @@ mod call;
 mod compat;
 mod connect;
 mod core;
+pub(crate) mod fair_queue;
 mod heartbeat;
 mod key;
 mod lane;

@@ -205,8 +205,9 @@ impl Term {
     ) -> bool {
         let ReconcileStep { id, turn, now, .. } = *step;
         step.wanted.push(subject.clone());
+        let lock = (&*step.tracked.spec.namespace, id);
         let starts = step.work.attempts.allows(subject, now)
-            && class.is_none_or(|class| self.limiter.enter(class, id, turn, now));
+            && class.is_none_or(|class| self.limiter.enter(class, lock, turn, now));
         if starts {
             step.work.attempts.begin(subject.clone());
         }

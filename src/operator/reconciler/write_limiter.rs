@@ -1,12 +1,16 @@
 //! Limits how many requests the reconciler has at the API server at once, and their rate.
 //!
 //! When there is no room, the lock is queued and not the write. The lock is planned afresh when its
-//! turn comes, so no write waits in a queue while the facts behind it grow stale.
+//! turn comes, so no write waits in a queue while the facts behind it grow stale. Namespaces take
+//! turns, so that one with thousands of locks to mark does not delay the elections of another.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::HashSet;
 use std::time::Duration;
 
+use compact_str::CompactString;
+
 use super::LockId;
+use crate::engine::fair_queue::FairQueue;
 use crate::lock::Instant;
 
 const IN_FLIGHT: usize = 32;
@@ -35,7 +39,7 @@ pub struct WriteLimiter {
 #[derive(Default)]
 struct WriteQueue {
     in_flight: usize,
-    order: VecDeque<LockId>,
+    order: FairQueue<CompactString, LockId>,
     waiting: HashSet<LockId>,
 }
 
@@ -48,7 +52,7 @@ impl WriteLimiter {
     pub fn enter(
         &mut self,
         class: WriteClass,
-        id: LockId,
+        (namespace, id): (&str, LockId),
         turn: Option<WriteClass>,
         now: Instant,
     ) -> bool {
@@ -57,7 +61,7 @@ impl WriteLimiter {
         if enters {
             self.admit(class, now);
         } else if self.queues[class as usize].waiting.insert(id) {
-            self.queues[class as usize].order.push_back(id);
+            self.queues[class as usize].order.push(namespace.into(), id);
         }
         enters
     }
@@ -80,7 +84,7 @@ impl WriteLimiter {
     pub fn call_next(&mut self, class: WriteClass, now: Instant) -> Option<LockId> {
         let has_room = self.has_room(class, now);
         let queue = &mut self.queues[class as usize];
-        let id = queue.order.pop_front_if(|_| has_room)?;
+        let id = has_room.then(|| queue.order.pop())??;
         queue.waiting.remove(&id);
         Some(id)
     }
@@ -111,15 +115,27 @@ mod tests {
     fn routine_writes_keep_to_the_rate_and_urgent_ones_pass() {
         let (mut limiter, now) = (WriteLimiter::default(), Instant(Duration::from_secs(100)));
         let mut sent = 0;
-        while limiter.enter(WriteClass::Routine, sent, None, now) {
+        while limiter.enter(WriteClass::Routine, ("a", sent), None, now) {
             limiter.leave(WriteClass::Routine);
             sent += 1;
         }
         assert_eq!(sent, 201);
-        assert!(limiter.enter(WriteClass::Urgent, 0, None, now));
+        assert!(limiter.enter(WriteClass::Urgent, ("a", 0), None, now));
         assert_eq!(limiter.call_next(WriteClass::Routine, now), None);
         let later = limiter.opens_at(now).unwrap();
         assert!(!limiter.enter_last(later));
         assert_eq!(limiter.call_next(WriteClass::Routine, later), Some(sent));
+    }
+
+    #[test]
+    fn a_mark_waits_behind_one_of_another_namespace_and_not_behind_all() {
+        let (mut limiter, now) = (WriteLimiter::default(), Instant::default());
+        for id in 0..1000 {
+            limiter.enter(WriteClass::Mark, ("busy", id), None, now);
+        }
+        assert!(!limiter.enter(WriteClass::Mark, ("quiet", 1000), None, now));
+        limiter.leave(WriteClass::Mark);
+        let called = [(); 2].map(|()| limiter.call_next(WriteClass::Mark, now));
+        assert_eq!(called, [Some(IN_FLIGHT as LockId), Some(1000)]);
     }
 }
