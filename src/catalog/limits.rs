@@ -93,10 +93,16 @@ impl Ranking {
     }
 
     /// Records that a lock has changed or is gone. Returns the locks that this moved across a
-    /// limit, in either direction.
-    pub fn note(&mut self, name: &LockName, lock: Option<&LockObject>) -> Vec<LockName> {
+    /// limit, in either direction. A lock that may not use its backend needs no heartbeat.
+    pub fn note(
+        &mut self,
+        name: &LockName,
+        lock: Option<&LockObject>,
+        may_use_backend: bool,
+    ) -> Vec<LockName> {
+        let rank = lock.map(|lock| LockRank::of(lock, may_use_backend));
         let namespace = self.namespaces.entry(name.namespace.clone()).or_default();
-        let crossed = namespace.note(&name.name, lock.map(LockRank::of), self.limits);
+        let crossed = namespace.note(&name.name, rank, self.limits);
         if namespace.by_name.is_empty() {
             self.namespaces.remove(&name.namespace);
         }
@@ -160,7 +166,7 @@ impl NamespaceRanking {
 }
 
 impl LockRank {
-    fn of(lock: &LockObject) -> Self {
+    fn of(lock: &LockObject, may_use_backend: bool) -> Self {
         let conditions = &lock.status.conditions;
         let is = |type_| conditions.iter().any(|it| it.type_ == type_ && it.status == "True");
         let usage = if is(READY) && lock.status.observed_generation == Some(lock.generation) {
@@ -178,7 +184,7 @@ impl LockRank {
             created: lock.created,
             version: version.unwrap_or(u64::MAX),
             name: lock.name.name.clone(),
-            heartbeat: heartbeat_of(lock),
+            heartbeat: heartbeat_of(lock).filter(|_| may_use_backend),
         }
     }
 }
@@ -287,14 +293,14 @@ mod tests {
                 let before: Vec<_> =
                     locks.iter().map(|(other, lock)| (*other, refusal(&ranking, lock))).collect();
                 let new = edit.map(|(lease, (ready, edited))| lock(number, lease, ready, edited));
-                let told = ranking.note(&LockName::new("a", &number.to_string()), new.as_ref());
+                let told = ranking.note(&LockName::new("a", &number.to_string()), new.as_ref(), true);
                 locks.extend(new.map(|new| (number, new)));
                 for (other, answer) in before {
                     let lock = &locks[&other];
                     prop_assert!(refusal(&ranking, lock) == answer || told.contains(&lock.name));
                 }
 
-                let sorted: Vec<_> = locks.values().sorted_by_key(|lock| LockRank::of(lock)).collect();
+                let sorted: Vec<_> = locks.values().sorted_by_key(|lock| LockRank::of(lock, true)).collect();
                 let heartbeats = sorted.iter().filter_map(|lock| heartbeat_of(lock)).unique();
                 let mut used = 0;
                 let fits = |(_, lease): &HeartbeatGroup| {

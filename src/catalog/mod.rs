@@ -269,10 +269,11 @@ impl Catalog {
     }
 
     fn notify_locks(&self, affected: impl Fn(&LockObject) -> bool) {
-        let names: Vec<_> = {
-            let locks = self.locks.read();
-            locks.values().filter(|lock| affected(lock)).map(|lock| lock.name.clone()).collect()
-        };
-        self.subscribers.notify(&names);
+        self.subscribers.notify(&self.lock_names(affected));
+    }
+
+    fn lock_names(&self, is_wanted: impl Fn(&LockObject) -> bool) -> Vec<LockName> {
+        let locks = self.locks.read();
+        locks.values().filter(|lock| is_wanted(lock)).map(|lock| lock.name.clone()).collect()
     }
 }

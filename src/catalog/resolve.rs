@@ -92,7 +92,8 @@ impl Catalog {
         })
     }
 
-    fn admit(&self, namespace: &str, name: &str) -> Result<(), NotReady> {
+    /// Fails unless the `LockBackend` exists, is valid, and allows the namespace.
+    pub(super) fn admit(&self, namespace: &str, name: &str) -> Result<(), NotReady> {
         let backend = self.backends.read().get(name).cloned();
         let backend = backend.ok_or_else(|| NotReady::no_backend(name))?;
         let (_, selector) = backend.spec.as_ref().map_err(|problem| problem.of_backend(name))?;

@@ -50,15 +50,24 @@ impl Catalog {
             let lock = LockObject::from(object);
             (lock.name.clone(), lock)
         };
-        let changed = |names: &[LockName]| {
-            let mut ranking = self.ranking.write();
-            let note = |name| ranking.note(name, self.lock(name).as_deref());
-            let crossed: Vec<_> = names.iter().flat_map(note).collect();
-            drop(ranking);
-            self.subscribers.notify(names);
-            self.subscribers.notify(&crossed);
-        };
+        let changed = |names: &[LockName]| self.rank_and_notify(names);
         self.locks.follow(self.served(), Config::default(), compact, changed).await;
+    }
+
+    /// Ranks these locks anew. Then tells subscribers of them, and of those that crossed a limit.
+    fn rank_and_notify(&self, names: &[LockName]) {
+        let mut ranking = self.ranking.write();
+        let note = |name: &LockName| {
+            let lock = self.lock(name);
+            let backend = lock.as_ref().and_then(|lock| lock.backend_ref());
+            let may_use =
+                backend.is_none_or(|backend| self.admit(&name.namespace, backend).is_ok());
+            ranking.note(name, lock.as_deref(), may_use)
+        };
+        let crossed: Vec<_> = names.iter().flat_map(note).collect();
+        drop(ranking);
+        self.subscribers.notify(names);
+        self.subscribers.notify(&crossed);
     }
 
     async fn watch_namespaces(self: Arc<Self>) {
@@ -68,7 +77,7 @@ impl Catalog {
         let changed = |namespaces: &[String]| {
             let locks = namespaces.iter().flat_map(|namespace| self.locks_in(namespace));
             let locks = locks.filter(|lock| lock.backend_ref().is_some());
-            self.subscribers.notify(&locks.map(|lock| lock.name.clone()).collect::<Vec<_>>());
+            self.rank_and_notify(&locks.map(|lock| lock.name.clone()).collect::<Vec<_>>());
         };
         let config = Config { field_selector, ..Config::default() };
         self.namespaces.follow(Api::all(self.client()), config, compact, changed).await;
@@ -78,7 +87,9 @@ impl Catalog {
         let label_selector = self.settings.backend_selector.clone();
         let changed = |names: &[String]| {
             self.update_controllers();
-            self.notify_locks(|lock| names.iter().any(|name| lock.backend_ref() == Some(name)));
+            let is_affected =
+                |lock: &LockObject| names.iter().any(|name| lock.backend_ref() == Some(name));
+            self.rank_and_notify(&self.lock_names(is_affected));
             self.backends_changed.send_replace(());
         };
         let config = Config { label_selector, ..Config::default() };

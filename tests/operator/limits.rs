@@ -48,6 +48,18 @@ async fn a_lock_past_the_limit_on_heartbeats_waits_for_one_to_be_free() {
 }
 
 #[tokio::test]
+async fn a_lock_whose_backend_is_missing_uses_no_heartbeat() {
+    let site = Site::new().await;
+    let mut spec = holder_with_lease(20);
+    spec["backendRef"] = json!({"name": "missing"});
+    site.create("a-oldest", spec).await;
+    site.create("b-newer", holder_with_lease(40)).await;
+    let _replica = site.operator.start_with(None, &["--max-heartbeats-per-namespace=1"]).await;
+    site.wait_reason("a-oldest", "BackendNotFound", "").await;
+    site.wait_acquired("b-newer").await;
+}
+
+#[tokio::test]
 async fn edits_past_the_limit_on_heartbeats_stop_no_holder_and_share_one_heartbeat() {
     let site = Site::new().await;
     let witness = Witness::start(&site, "web").await;
