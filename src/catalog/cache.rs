@@ -23,7 +23,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(3);
 
 /// The last known objects of one kind. They stay available while the API server is down, and while
 /// the watch lists them again.
-pub(super) struct Cache<N, V> {
+pub(crate) struct Cache<N, V> {
     objects: RwLock<BTreeMap<N, Arc<V>>>,
     listed: CancellationToken,
 }

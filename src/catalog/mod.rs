@@ -33,7 +33,7 @@ use crate::lock::Result;
 use crate::store::{Backend, Config};
 use backend::{BackendObject, SecretData};
 use binding::Replica;
-use cache::Cache;
+pub(crate) use cache::Cache;
 pub use changes::Changes;
 use changes::Subscribers;
 pub use limits::Limits;

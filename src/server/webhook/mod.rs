@@ -116,7 +116,7 @@ fn respond(
         return response;
     }
     let pod = json!(request.object);
-    let size = limit_ranges.size_in(request.namespace.as_deref());
+    let size = limit_ranges.size_in(request.namespace.as_deref().unwrap_or_default());
     match mutate::inject(&pod, settings, ca_pem, &size) {
         Ok(injected) => {
             response.warnings = Some(injected.warnings);

@@ -1,45 +1,44 @@
 //! The CPU and memory of an added container, which a namespace's `LimitRange` may bound.
 
-use futures::StreamExt;
+use std::sync::Arc;
+
 use k8s_openapi::api::core::v1::{LimitRange, LimitRangeItem};
-use kube::runtime::reflector::{self, Store};
-use kube::runtime::{WatchStreamExt, watcher};
+use kube::runtime::watcher::Config;
 use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
+
+use crate::catalog::Cache;
 
 const USUAL: [(&str, &str); 2] = [("cpu", "50m"), ("memory", "64Mi")];
 
 /// A cache of every `LimitRange`. Anybody may call the webhook, so a call must not cause a request
 /// to the API server.
 pub struct LimitRanges {
-    store: Store<LimitRange>,
+    /// The limits of each, by its namespace and name.
+    cache: Arc<Cache<(String, String), Vec<LimitRangeItem>>>,
     _watch: AbortOnDropHandle<()>,
 }
 
 impl LimitRanges {
     pub fn watch(client: Client) -> Self {
-        let (store, writer) = reflector::store();
-        let events = watcher(Api::<LimitRange>::all(client), watcher::Config::default())
-            .default_backoff()
-            .modify(|range| {
-                range.managed_fields_mut().clear();
-                range.annotations_mut().clear();
-            })
-            .reflect(writer);
-        let watch = events.for_each(async |event| {
-            if let Err(error) = event {
-                let error = &error as &dyn std::error::Error;
-                tracing::warn!(kind = "LimitRange", error, "cannot watch; will try again");
-            }
+        let compact = |range: LimitRange| {
+            let name = (range.namespace().unwrap_or_default(), range.name_any());
+            (name, range.spec.map(|spec| spec.limits).unwrap_or_default())
+        };
+        let cache = Arc::new(Cache::default());
+        let filled = cache.clone();
+        let watch = tokio::spawn(async move {
+            filled.follow(Api::all(client), Config::default(), compact, |_| {}).await;
         });
-        Self { store, _watch: AbortOnDropHandle::new(tokio::spawn(watch)) }
+        Self { cache, _watch: AbortOnDropHandle::new(watch) }
     }
 
-    pub fn size_in(&self, namespace: Option<&str>) -> Value {
-        let ranges = self.store.state();
-        let own = ranges.iter().filter(|range| range.metadata.namespace.as_deref() == namespace);
-        within(own.flat_map(|range| &range.spec).flat_map(|spec| &spec.limits))
+    pub fn size_in(&self, namespace: &str) -> Value {
+        let ranges = self.cache.read();
+        let from = ranges.range((namespace.to_owned(), String::new())..);
+        let own = from.take_while(|((found, _), _)| found == namespace);
+        within(own.flat_map(|(_, limits)| limits.iter()))
     }
 }
 
