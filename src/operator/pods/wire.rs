@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::mark::{DELETION_COST, HELD, TOKEN};
 use super::{Container, Mark, Pod, PodRef};
-use crate::api::injection::{CONTAINER_ANNOTATION, INJECT_LABEL, LOCK_ANNOTATION};
+use crate::api::injection::{CONTAINER_ANNOTATION, INJECT_LABEL, LOCK_ANNOTATION, annotation};
 use crate::lock::{Instant, WallTime};
 use crate::operator::spec::parse_priority;
 
@@ -75,6 +75,9 @@ struct Exit {
 impl WirePod {
     pub fn compact(self, now: Instant) -> Pod {
         let Self { metadata: meta, spec, status } = self;
+        let lowercase = |key| annotation(&meta, key).map(str::to_ascii_lowercase);
+        let (claims_lock, container) =
+            (lowercase(LOCK_ANNOTATION), lowercase(CONTAINER_ANNOTATION));
         let labels = meta.labels.unwrap_or_default();
         let annotations = meta.annotations.unwrap_or_default();
         let priority = parse_priority(&annotations);
@@ -102,13 +105,9 @@ impl WirePod {
         let injects = |kind: &str| {
             labels.get(INJECT_LABEL).is_some_and(|label| label.eq_ignore_ascii_case(kind))
         };
-        let application = annotations
-            .get(CONTAINER_ANNOTATION)
-            .filter(|name| !name.trim().is_empty())
-            .or(spec.containers.first().map(|first| &first.name));
+        let application = container.as_ref().or(spec.containers.first().map(|first| &first.name));
         let is_down = |status: &ContainerStatus| {
-            application.is_some_and(|name| name.trim().eq_ignore_ascii_case(&status.name))
-                && status.state.running.is_none()
+            application == Some(&status.name) && status.state.running.is_none()
         };
         Pod {
             is_injected: injects("run") || injects("sidecar"),
@@ -124,9 +123,7 @@ impl WirePod {
             node: spec.node_name.as_deref().map(Into::into),
             priority: *priority.as_ref().unwrap_or(&0),
             bad_priority: priority.err().map(Into::into),
-            claims_lock: annotations
-                .get(LOCK_ANNOTATION)
-                .map(|name| name.trim().to_ascii_lowercase().into()),
+            claims_lock: claims_lock.map(Into::into),
             ready: status.conditions.iter().any(|c| c.type_ == "Ready" && c.status == "True"),
             unready_since: is_unready.then_some(now),
             grace_end: grace.map(|grace| now + grace),

@@ -6,6 +6,7 @@ use kube::api::ObjectMeta;
 use super::Refusal;
 use crate::api::injection::{
     ARGS_ANNOTATION, CONTAINER_ANNOTATION, INJECT_LABEL, LOCK_ANNOTATION, PROBE_PORT_ANNOTATION,
+    annotation,
 };
 
 const MAX_LOCK_NAME: usize = 63;
@@ -89,11 +90,6 @@ impl Campaign {
         })?;
         Ok(Self { lock, flags: flags(metadata)? })
     }
-}
-
-fn annotation<'a>(metadata: &'a ObjectMeta, key: &str) -> Option<&'a str> {
-    let value = metadata.annotations.as_ref()?.get(key)?.trim();
-    (!value.is_empty()).then_some(value)
 }
 
 fn lock(metadata: &ObjectMeta) -> Result<Option<String>, Refusal> {
