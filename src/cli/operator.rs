@@ -1,7 +1,7 @@
 //! `dlock operator`.
 
 use std::net::SocketAddr;
-use std::num::NonZero;
+use std::num::{NonZero, NonZeroUsize};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -39,14 +39,14 @@ pub struct Args {
 
     /// The most DistributedLocks of one namespace that take claims
     #[arg(long, env = "DLOCK_MAX_LOCKS_PER_NAMESPACE", value_name = "N")]
-    #[arg(default_value_t = Limits::DEFAULT.locks, value_parser = at_least_one)]
-    max_locks_per_namespace: usize,
+    #[arg(default_value_t = const { NonZeroUsize::new(Limits::DEFAULT.locks).unwrap() })]
+    max_locks_per_namespace: NonZeroUsize,
 
     /// The most heartbeats of one namespace: one for each backend and leaseDuration among its holder
     /// and podSelector locks, and up to five for a lease below 5s
     #[arg(long, env = "DLOCK_MAX_HEARTBEATS_PER_NAMESPACE", value_name = "N")]
-    #[arg(default_value_t = Limits::DEFAULT.heartbeats, value_parser = at_least_one)]
-    max_heartbeats_per_namespace: usize,
+    #[arg(default_value_t = const { NonZeroUsize::new(Limits::DEFAULT.heartbeats).unwrap() })]
+    max_heartbeats_per_namespace: NonZeroUsize,
 
     /// Where to serve /metrics, /healthz and /readyz, over plain HTTP
     #[arg(long, env = "DLOCK_METRICS_LISTEN", value_name = "ADDRESS")]
@@ -93,8 +93,8 @@ impl Args {
             cluster_name: self.cluster_name,
             pod_name: self.pod_name.filter(|name| !name.is_empty()),
             limits: Limits {
-                locks: self.max_locks_per_namespace,
-                heartbeats: self.max_heartbeats_per_namespace,
+                locks: self.max_locks_per_namespace.get(),
+                heartbeats: self.max_heartbeats_per_namespace.get(),
             },
         };
         process::run(OperatorOptions {
@@ -118,10 +118,6 @@ fn check_usage(arguments: &[String]) -> Result<String, String> {
     })?;
     let lock = parsed.subcommand().and_then(|(_, flags)| flags.get_one::<String>("lock"));
     Ok(lock.cloned().unwrap_or_default())
-}
-
-fn at_least_one(typed: &str) -> Result<usize, &'static str> {
-    typed.trim().parse().map(NonZero::get).map_err(|_| "expected a whole number above 0")
 }
 
 fn namespace(typed: &str) -> Result<String, &'static str> {
