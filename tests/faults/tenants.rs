@@ -103,7 +103,8 @@ pub async fn kubelets(users: &Users, witness: &Witness) -> ! {
             1 => report(&name, Report::NodeLost).await,
             2 => {}
             3..6 => report(&name, Report::Terminated).await,
-            _ => report(&name, Report::Crashed).await,
+            6 => report(&name, Report::Crashed).await,
+            _ => report(&name, Report::BackingOff).await,
         }
         if ending != 2 {
             let unmarked = marks.wait_for(|marks| marks.keys().all(|mark| mark.0 != name));

@@ -51,6 +51,7 @@ async fn a_holder_is_marked_while_ready_and_released_when_its_pod_stops() {
     assert_eq!(second.token(), token);
 
     // Its status still says that it has crashed when the restarted container claims again.
+    pods::back_off(site.namespace(), "a").await;
     second.release().await.unwrap();
     let again = claim(&site, &lock, &a, LONG).acquire().await.unwrap();
     site.wait_marked("job", &["a"]).await;

@@ -57,12 +57,18 @@ pub async fn crash(namespace: &Namespace, name: &str) -> Pod {
     must_report(namespace, name, Report::Crashed).await
 }
 
+/// The containers have crashed again, and wait in `CrashLoopBackOff`. Their exit shows only in
+/// their last state.
+pub async fn back_off(namespace: &Namespace, name: &str) -> Pod {
+    must_report(namespace, name, Report::BackingOff).await
+}
+
 /// The containers have exited for good.
 pub async fn terminate(namespace: &Namespace, name: &str) -> Pod {
     must_report(namespace, name, Report::Terminated).await
 }
 
-/// The containers run again after a `crash`, as new instances, and are ready.
+/// The containers run again after a `crash` or a `back_off`, as new instances, and are ready.
 pub async fn restart(namespace: &Namespace, name: &str) -> Pod {
     must_report(namespace, name, Report::Restarted).await
 }
@@ -92,6 +98,7 @@ pub enum Report {
     NotReady,
     NodeLost,
     Crashed,
+    BackingOff,
     Terminated,
     Restarted,
 }
@@ -110,30 +117,31 @@ async fn must_report(namespace: &Namespace, name: &str, change: Report) -> Pod {
 }
 
 fn status_after(pod: &Pod, report: Report) -> Value {
-    let restarts = restarts(pod);
-    match report {
-        Report::Ready | Report::NotReady => {
-            // A change of readiness does not start the containers anew.
-            let state = match &json!(pod.status)["containerStatuses"][0]["state"] {
-                state if state["running"].is_object() => state.clone(),
-                _ => running(),
-            };
-            kubelet_status(pod, "Running", report == Report::Ready, restarts, &state)
+    let old = &json!(pod.status)["containerStatuses"][0];
+    let (state, last) = (&old["state"], &old["lastState"]);
+    let mut restarts = old["restartCount"].as_i64().unwrap_or(0);
+    // A container that is known to have exited keeps the time of that exit.
+    let exit = match (state["terminated"].is_object(), state["waiting"].is_object()) {
+        (true, _) => state.clone(),
+        (_, true) => last.clone(),
+        _ => exited(137),
+    };
+    let (state, last) = match report {
+        Report::NodeLost => return json!({"conditions": [condition(pod, "Ready", false, None)]}),
+        // A change of readiness does not start the containers anew.
+        Report::Ready | Report::NotReady if state["running"].is_object() => {
+            (state.clone(), last.clone())
         }
-        Report::NodeLost => json!({"conditions": [condition("Ready", false)]}),
-        Report::Crashed => kubelet_status(pod, "Running", false, restarts, &exited(137)),
-        Report::Terminated => kubelet_status(pod, "Succeeded", false, restarts, &exited(0)),
+        Report::Ready | Report::NotReady => (running(), last.clone()),
+        Report::Crashed => (exited(137), last.clone()),
+        Report::BackingOff => (json!({"waiting": {"reason": "CrashLoopBackOff"}}), exit),
+        Report::Terminated => (exited(0), last.clone()),
         Report::Restarted => {
-            let mut status = kubelet_status(pod, "Running", true, restarts + 1, &running());
-            for container in status["containerStatuses"].as_array_mut().expect("a list") {
-                container["lastState"] = exited(137);
-            }
-            status
+            restarts += 1;
+            (running(), exit)
         }
-    }
-}
-
-fn kubelet_status(pod: &Pod, phase: &str, ready: bool, restarts: i64, state: &Value) -> Value {
+    };
+    let ready = matches!(report, Report::Ready | Report::Restarted);
     let spec = pod.spec.as_ref().expect("a pod has a spec");
     let uid = pod.uid().unwrap_or_default();
     let containers = spec.containers.iter().map(|container| {
@@ -146,28 +154,30 @@ fn kubelet_status(pod: &Pod, phase: &str, ready: bool, restarts: i64, state: &Va
             "started": state["running"].is_object(),
             "restartCount": restarts,
             "state": state,
+            "lastState": last,
         })
     });
+    let completed = (report == Report::Terminated).then_some("PodCompleted");
+    let reason = completed.or((!ready).then_some("ContainersNotReady"));
     json!({
-        "phase": phase,
+        "phase": if completed.is_some() { "Succeeded" } else { "Running" },
         "conditions": [
-            condition("PodScheduled", true),
-            condition("Initialized", true),
-            condition("ContainersReady", ready),
-            condition("Ready", ready),
+            condition(pod, "PodScheduled", true, None),
+            condition(pod, "Initialized", true, completed),
+            condition(pod, "ContainersReady", ready, reason),
+            condition(pod, "Ready", ready, reason),
         ],
         "containerStatuses": containers.collect::<Vec<_>>(),
     })
 }
 
-fn restarts(pod: &Pod) -> i64 {
-    let count = &json!(pod.status)["containerStatuses"][0]["restartCount"];
-    count.as_i64().unwrap_or(0)
-}
-
-fn condition(kind: &str, holds: bool) -> Value {
+/// The time of the last transition changes only with the status.
+fn condition(pod: &Pod, kind: &str, holds: bool, reason: Option<&str>) -> Value {
     let status = if holds { "True" } else { "False" };
-    json!({"type": kind, "status": status, "lastTransitionTime": now()})
+    let mut old = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let same = old.find(|old| old.type_ == kind && old.status == status);
+    let since = same.map_or_else(|| json!(now()), |same| json!(same.last_transition_time));
+    json!({"type": kind, "status": status, "reason": reason, "lastTransitionTime": since})
 }
 
 fn running() -> Value {
