@@ -25,7 +25,7 @@ mod timing;
 mod waiters;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
@@ -129,11 +129,13 @@ impl KeyState {
     pub fn new(key: Key) -> Self {
         Self {
             key,
-            queue: KnownQueue::default(),
+            // Most keys have one claim and one call at a time, and an operator keeps tens of
+            // thousands of keys. Left to grow, each list would make room for four.
+            queue: KnownQueue { claims: VecDeque::with_capacity(1), complete_up_to: 0 },
             is_long: false,
             epoch: None,
             corruption: None,
-            calls: Vec::new(),
+            calls: Vec::with_capacity(1),
             waiters: BTreeMap::new(),
             displaced: Vec::new(),
             undecided: Vec::new(),
