@@ -24,7 +24,7 @@ pub struct Guard {
 impl Guard {
     pub(super) fn new(mut joined: JoinedClaim, sent: Instant, grant: Grant) -> Self {
         joined.lease = grant.lease;
-        Self { renewer: Renewer::new(joined.target.clone(), sent, grant), joined }
+        Self { renewer: Renewer::start(joined.target.clone(), sent, grant), joined }
     }
 
     /// The fencing token. Send it with each write, so that the resource can refuse a lower one.

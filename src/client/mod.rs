@@ -22,7 +22,6 @@ pub use self::guard::Guard;
 #[cfg(feature = "remote")]
 pub use self::remote::{Remote, RemoteConfig};
 pub use self::renewer::LeaseState;
-use self::renewer::PendingRenewers;
 use crate::host::Host;
 use crate::store::Claims;
 
@@ -39,7 +38,6 @@ struct ClientInner {
     host: Arc<dyn Host>,
     /// Releases that go on in the background.
     leaving: TaskTracker,
-    pending_renewers: PendingRenewers,
 }
 
 impl Client {
@@ -57,12 +55,7 @@ impl Client {
         let holder = if name.is_empty() { "unnamed".into() } else { name.into() };
         let leaving = TaskTracker::new();
         leaving.close();
-        let shared = Arc::new(ClientInner {
-            claims,
-            host,
-            leaving,
-            pending_renewers: PendingRenewers::default(),
-        });
+        let shared = Arc::new(ClientInner { claims, host, leaving });
         Self { shared, namespace: None, holder }
     }
 
