@@ -13,6 +13,8 @@ lint: ## Check formatting, and lint the Rust, shell and Python
 	scripts/tools lint
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+	cargo clippy --locked --lib --bins -- -D warnings
+	cargo clippy --locked --package memory-store --all-targets -- -D warnings
 	for feature in remote kubernetes postgres mysql redis zookeeper; do \
 		cargo clippy --locked --lib --no-default-features --features $$feature -- -D warnings || exit; \
 	done

@@ -6,7 +6,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 fn main() -> std::process::ExitCode {
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     resolve_names_without_plugins();
-    dlock::cli::main()
+    dlock::main()
 }
 
 /// The static binary is copied into other images. Their `nsswitch.conf` may name plug-ins, which

@@ -66,6 +66,7 @@ pub struct CatalogSettings {
 }
 
 /// What a replica runs on. A simulation supplies its own.
+#[cfg(feature = "internals")]
 pub struct Platform {
     /// Its clocks and tasks.
     pub host: Arc<dyn Host>,
@@ -120,6 +121,7 @@ pub struct Catalog {
 
 impl Catalog {
     /// Starts the watches, and returns once each has listed its objects, however long that takes.
+    #[cfg(feature = "internals")]
     pub async fn start(platform: Platform, settings: CatalogSettings) -> Arc<Self> {
         let Platform { host, client, built_in, connect } = platform;
         let catalog = Self::start_without_backends(host, client, connect, settings).await;
@@ -234,11 +236,6 @@ impl Catalog {
     /// The lock of this name.
     pub fn lock(&self, name: &LockName) -> Option<Arc<LockObject>> {
         self.locks.read().get(name).cloned()
-    }
-
-    /// Every lock.
-    pub fn locks(&self) -> Vec<Arc<LockObject>> {
-        self.locks.read().values().cloned().collect()
     }
 
     /// Every lock in one namespace.

@@ -119,6 +119,7 @@ impl Lock {
     }
 
     /// Notes where the claim comes from; see [`crate::lock::detail`].
+    #[doc(hidden)]
     pub fn detail(mut self, name: &str, value: &str) -> Self {
         self.request.details.insert(name.into(), value.into());
         self
@@ -132,6 +133,7 @@ impl Lock {
 
     /// Checks the queue at least this often while the claim waits. The default is about three times
     /// per lease. A grant is noticed at once either way.
+    #[doc(hidden)]
     pub fn poll_every(mut self, interval: Duration) -> Self {
         self.longest_poll = interval.max(FIRST_POLL);
         self

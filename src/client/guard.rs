@@ -60,6 +60,7 @@ impl Guard {
     }
 
     /// Receives each new deadline, for a program that enforces the deadline by other means.
+    #[doc(hidden)]
     pub fn lease_state(&self) -> watch::Receiver<LeaseState> {
         self.renewer.lease_state()
     }

@@ -19,11 +19,19 @@ pub use self::builder::ClientBuilder;
 #[cfg(feature = "operator")]
 pub(crate) use self::from_env::variable;
 pub use self::guard::Guard;
+#[cfg(all(feature = "remote", not(feature = "internals")))]
+pub(crate) use self::remote::Remote;
+#[cfg(all(feature = "remote", feature = "internals"))]
+pub use self::remote::Remote;
 #[cfg(feature = "remote")]
-pub use self::remote::{Remote, RemoteConfig};
+pub use self::remote::RemoteConfig;
+#[cfg(not(feature = "internals"))]
+pub(crate) use self::renewer::LeaseState;
+#[cfg(feature = "internals")]
 pub use self::renewer::LeaseState;
+use crate::engine::Engine;
 use crate::host::Host;
-use crate::store::Claims;
+use crate::store::{Claims, Store};
 
 /// A client for taking locks. Clones share connections, and their requests share round trips.
 #[derive(Clone)]
@@ -41,15 +49,25 @@ struct ClientInner {
 }
 
 impl Client {
+    /// A client that keeps its locks in a [store of your own](crate::custom_store).
+    ///
+    /// # Panics
+    /// Outside a Tokio runtime.
+    pub fn from_store(store: Arc<dyn Store>) -> Self {
+        Self::new(Arc::new(Engine::start(store, <dyn Host>::system(), false)))
+    }
+
     /// A client over a backend, or over the operator's claim API.
     ///
     /// # Panics
     /// Outside a Tokio runtime.
+    #[doc(hidden)]
     pub fn new(claims: Arc<dyn Claims>) -> Self {
         Self::on_host(claims, <dyn Host>::system())
     }
 
     /// A client that takes its clocks and tasks from `host`.
+    #[doc(hidden)]
     pub fn on_host(claims: Arc<dyn Claims>, host: Arc<dyn Host>) -> Self {
         let name = crate::host::name();
         let holder = if name.is_empty() { "unnamed".into() } else { name.into() };

@@ -31,6 +31,7 @@ pub use self::connect::connect;
 #[cfg(feature = "kubernetes")]
 pub use self::connect::connect_to_cluster;
 use self::core::Core;
+#[cfg(feature = "internals")]
 pub use self::key::record_of;
 use crate::host::Host;
 use crate::lock::{

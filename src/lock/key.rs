@@ -50,6 +50,7 @@ impl Key {
     }
 
     /// The key of the heartbeat that `owner` renews for its claims with this namespace and lease.
+    #[doc(hidden)]
     pub fn heartbeat(namespace: &str, owner: &str, lease: Duration) -> Self {
         let ms = lease.as_millis();
         Self(format!("{namespace}/{HEARTBEAT}{TAG_SEPARATOR}{owner}/{ms}").into())

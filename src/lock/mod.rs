@@ -17,8 +17,8 @@ mod time;
 mod tests;
 
 pub use claim::{
-    Claim, ClaimMode, Ending, HeartbeatRef, Holding, MAX_CLAIMS, MAX_DETAILS_BYTES,
-    MAX_HOLDER_BYTES, MAX_ID_BYTES, MIN_LEASE, Request, Ticket, Token, detail,
+    Claim, ClaimMode, Ending, HeartbeatRef, Holding, MAX_CLAIMS, MAX_HOLDER_BYTES, MAX_ID_BYTES,
+    MIN_LEASE, Request, Ticket, Token, detail,
 };
 pub use codec::{StoredClaim, seal, unseal};
 pub use deadline::{Deadline, Grant};

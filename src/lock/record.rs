@@ -84,6 +84,7 @@ pub enum ClaimStatus {
 
 /// What stands between a claim and the lock.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct QueueStatus {
     /// The claim's position among the waiters, from 1.
     pub position: usize,
@@ -123,6 +124,7 @@ impl fmt::Display for QueueStatus {
 
 /// A holder, as others may see it: without the id that would release it.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct HolderInfo {
     /// The name that the holder gave.
     pub name: String,

@@ -26,6 +26,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::auth::Authenticator;
 use self::listener::HttpsListener;
+#[cfg(feature = "internals")]
 pub use self::listener::raise_open_file_limit;
 use self::locks::Locks;
 pub use self::openapi::openapi;

@@ -154,7 +154,7 @@ pub struct HeartbeatRenewal {
 }
 
 /// What a reachable server says of itself.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Health {
     /// Such as `PostgreSQL 18.1`.
     pub server_version: String,

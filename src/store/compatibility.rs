@@ -12,11 +12,17 @@ use crate::lock::{Error, Result, printable};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[cfg_attr(feature = "operator", derive(schemars::JsonSchema))]
 #[allow(missing_docs, reason = "a structural schema cannot describe each value")]
+#[non_exhaustive]
 pub enum Compatibility {
+    #[cfg_attr(doc, doc = "A table with a row for each held lock, on PostgreSQL or MySQL.")]
     LockTable,
+    #[cfg_attr(doc, doc = "ShedLock's table, on PostgreSQL or MySQL.")]
     ShedLock,
+    #[cfg_attr(doc, doc = "A key that is set with `SET NX`, on Redis.")]
     SetNX,
+    #[cfg_attr(doc, doc = "Curator's mutex, on ZooKeeper.")]
     Curator,
+    #[cfg_attr(doc, doc = "client-go's leader election, on Kubernetes.")]
     ClientGo,
 }
 

@@ -16,7 +16,8 @@ pub struct EntryId {
     pub version: Version,
     /// Whatever else the store needs to find the entry again, such as its name.
     pub handle: CompactString,
-    /// What to add to the position to get the token. See [`super::TokenOffsets`].
+    /// What to add to the position to get the token. It is 0 unless the store cannot raise its
+    /// positions when locks move to it.
     pub token_offset: Token,
 }
 
@@ -31,6 +32,7 @@ pub struct Entry {
 
 /// What an entry holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Content {
     /// The [`Value::bytes`] that were written.
     Claim(Bytes),
@@ -51,6 +53,7 @@ pub struct Value {
     pub bytes: Bytes,
     /// The claim's request, for a store that shows people the holder's name, the mode and the
     /// lease.
+    #[doc(hidden)]
     pub request: Arc<Request>,
     /// How long the entry must last, for a store whose entries can end with a session.
     pub lifetime: Lifetime,
@@ -75,6 +78,7 @@ pub enum Lifetime {
 
 impl Value {
     /// The value with which a claim's owner writes it.
+    #[doc(hidden)]
     pub fn new(stored: &StoredClaim) -> Self {
         let claim = &stored.claim;
         let lifetime = match claim.ending() {
@@ -91,6 +95,7 @@ impl Value {
     /// The store must give them rising positions in this order. Each comes with whether its claim
     /// holds the lock. A holder keeps its token at any position; a waiter needs a position above
     /// `version`.
+    #[doc(hidden)]
     pub fn from_format_1(record: &[u8], version: Version) -> Result<Vec<(Self, bool)>> {
         let convert = |claim: crate::lock::Claim| {
             let holds = claim.holding.is_some();

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use futures::stream::BoxStream;
 
 use super::{Content, Entry, EntryId, Health, Move, Value};
-use crate::lock::{Key, Result, StoredClaim, Token, Version};
+use crate::lock::{Error, Key, Result, StoredClaim, Token, Version};
 
 /// Appends, updates, removes and reads entries in batches. It knows nothing of locks.
 ///
@@ -57,17 +57,22 @@ pub trait Store: Send + Sync + 'static {
         None
     }
 
-    /// See [`super::Backend::health`].
+    /// Asks the server for its version and state.
     async fn health(&self) -> Result<Health>;
 
-    /// See [`super::Backend::init`].
-    async fn init(&self) -> Result<()>;
+    /// Prepares empty storage, on an administrator's word that nobody holds a lock in it.
+    async fn init(&self) -> Result<()> {
+        Ok(())
+    }
 
-    /// See [`super::Backend::record_move`].
-    async fn record_move(&self, end: &Move) -> Result<Token>;
+    /// Records that the locks move from or to this storage, and returns a token that no earlier
+    /// grant here exceeds. Only the operator calls it, so only a built-in store needs it.
+    async fn record_move(&self, _end: &Move) -> Result<Token> {
+        Err(Error::Invalid("locks cannot move from or to this backend".into()))
+    }
 
-    /// See [`super::Claims::flush`].
-    async fn flush(&self);
+    /// Sends anything that is still pending, such as a notification, before the process ends.
+    async fn flush(&self) {}
 }
 
 /// A store's limits and abilities.
@@ -89,6 +94,7 @@ pub struct Capabilities {
 
 /// How a store reports changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum ChangeFeed {
     /// The store reports every change of interest, or else [`Change::Resync`]. No polling is
     /// needed.
@@ -264,6 +270,7 @@ pub type ChangeSink = Arc<dyn Fn(Change) + Send + Sync>;
 /// A change that a store reports. Reports may be late, repeated or out of order, so no grant
 /// depends on them.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Change {
     /// The entry at this position was written or appended, with this version if that is known.
     Written(Key, Token, Option<Version>),

@@ -71,6 +71,7 @@ impl TokenOffsets {
 
 impl Outcome {
     /// The id of every entry in this outcome.
+    #[doc(hidden)]
     pub fn ids_mut(&mut self) -> impl Iterator<Item = &mut EntryId> {
         let (written, read) = match self {
             Self::Written(id, ahead) => (Some(id), ahead.as_mut()),

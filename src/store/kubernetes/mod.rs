@@ -34,7 +34,7 @@ use kube::api::ListParams;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use self::connection::Connection;
-pub use self::connection::{client, describe};
+pub use self::connection::client;
 pub use self::foreign::ClientGo;
 use self::format::{FORMAT_LABEL, LeaseContents, LeaseDraft, LeaseLocation};
 use self::index::LeaseIndex;

@@ -248,7 +248,7 @@ impl Database {
         let announced = match (self.shape.feed, step.notify) {
             (ChangeFeed::Complete, _) | (ChangeFeed::Hints, Notify::Always) => true,
             (ChangeFeed::Hints, Notify::IfQueued) => queued,
-            (ChangeFeed::Hints, Notify::No) | (ChangeFeed::None, _) => false,
+            _ => false,
         };
         if announced {
             let removed = removed.map(|position| (position, None));

@@ -4,16 +4,16 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use dlock::Error;
-use dlock::lock::Ticket;
 use futures::future::join_all;
 
-use crate::site::*;
+use super::fixture::*;
+use crate::Error;
+use crate::lock::Ticket;
 
-pub async fn contenders_never_overlap_and_tokens_rise(site: Site) {
+pub async fn contenders_never_overlap_and_tokens_rise(fixture: Fixture) {
     let (inside, tokens) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
-    let clients = [site.client().await, site.client().await, site.client().await];
-    let contend = async |client: &dlock::Client| {
+    let clients = [fixture.client(), fixture.client(), fixture.client()];
+    let contend = async |client: &crate::Client| {
         for _ in 0..5 {
             let guard = client.lock("counter").acquire().await.unwrap();
             assert_eq!(inside.fetch_add(1, SeqCst), 0);
@@ -24,16 +24,16 @@ pub async fn contenders_never_overlap_and_tokens_rise(site: Site) {
         }
     };
     join_all(clients.iter().chain(&clients).map(contend)).await;
-    assert_eq!(names(&site.process().await, &site.key("counter")).await, [""; 0]);
+    assert_eq!(names(&fixture.process(), &fixture.key("counter")).await, [""; 0]);
     // The key is idle and has left nothing behind, yet the next token is higher still.
-    contend(&site.client().await).await;
+    contend(&fixture.client()).await;
     let tokens = tokens.into_inner().unwrap();
     assert_eq!(tokens.len(), 35);
     assert!(tokens.is_sorted_by(|a, b| a < b) && tokens[34] < 1 << 53, "{tokens:?}");
 }
 
-pub async fn a_repeated_join_is_one_claim_and_a_late_release_spares_the_next(site: Site) {
-    let (backend, key) = (site.process().await, site.key("lock"));
+pub async fn a_repeated_join_is_one_claim_and_a_late_release_spares_the_next(fixture: Fixture) {
+    let (backend, key) = (fixture.process(), fixture.key("lock"));
     let (first, second) = (request("same", LONG), request("same", LONG));
     let grant = hold(&backend, &key, &first).await;
     assert_eq!(grant.lease, LONG);
@@ -54,8 +54,8 @@ pub async fn a_repeated_join_is_one_claim_and_a_late_release_spares_the_next(sit
     ));
 }
 
-pub async fn only_the_owner_renews_or_releases_and_from_any_process(site: Site) {
-    let (here, there, key) = (site.process().await, site.process().await, site.key("lock"));
+pub async fn only_the_owner_renews_or_releases_and_from_any_process(fixture: Fixture) {
+    let (here, there, key) = (fixture.process(), fixture.process(), fixture.key("lock"));
     let mine = request_with("mine", |request| request.ticket.owner = "me".into());
     let token = hold(&here, &key, &mine).await.token;
 
@@ -70,8 +70,8 @@ pub async fn only_the_owner_renews_or_releases_and_from_any_process(site: Site) 
     assert_eq!(names(&here, &key).await, [""; 0]);
 }
 
-pub async fn a_silent_holder_is_replaced_and_never_comes_back(site: Site) {
-    let (here, there, key) = (site.process().await, site.process().await, site.key("lock"));
+pub async fn a_silent_holder_is_replaced_and_never_comes_back(fixture: Fixture) {
+    let (here, there, key) = (fixture.process(), fixture.process(), fixture.key("lock"));
     let (silent, next) = (request("silent", SHORT), request("next", LONG));
     let sent = Instant::now();
     let first = hold(&here, &key, &silent).await;
@@ -87,11 +87,11 @@ pub async fn a_silent_holder_is_replaced_and_never_comes_back(site: Site) {
     assert_eq!(names(&there, &key).await, ["next"]);
 }
 
-pub async fn a_guard_renews_until_it_is_revoked(site: Site) {
-    let (client, admin, key) = (site.client().await, site.process().await, site.key("lock"));
+pub async fn a_guard_renews_until_it_is_revoked(fixture: Fixture) {
+    let (client, admin, key) = (fixture.client(), fixture.process(), fixture.key("lock"));
     let lease = Duration::from_secs(3);
     let guard = client.lock("lock").holder("stuck").lease(lease).acquire().await.unwrap();
-    let refused = site.client().await.lock("lock").acquire_within(lease + lease / 6).await;
+    let refused = fixture.client().lock("lock").acquire_within(lease + lease / 6).await;
     assert!(
         matches!(&refused, Err(Error::NotAcquired(queue)) if queue.holders[0].name == "stuck"),
         "{refused:?}"
@@ -103,7 +103,7 @@ pub async fn a_guard_renews_until_it_is_revoked(site: Site) {
     let next = request("next", LONG);
     let successor = async {
         let grant = hold(&admin, &key, &next).await;
-        (grant, dlock::host::now())
+        (grant, crate::host::now())
     };
     let (cause, (grant, granted_at)) = tokio::join!(guard.lost(), successor);
     assert_eq!(cause, Error::Revoked("it hangs".into()));
@@ -111,8 +111,8 @@ pub async fn a_guard_renews_until_it_is_revoked(site: Site) {
     assert!(granted_at > guard.lease_state().borrow().deadline.stop_by);
 }
 
-pub async fn a_semaphore_admits_its_smallest_permits(site: Site) {
-    let (backend, key) = (site.process().await, site.key("pool"));
+pub async fn a_semaphore_admits_its_smallest_permits(fixture: Fixture) {
+    let (backend, key) = (fixture.process(), fixture.key("pool"));
     let [a, b, c, d] =
         ["a", "b", "c", "d"].map(|name| request_with(name, |request| request.permits = 3));
     let grants = join_all([&a, &b, &c].map(|request| hold(&backend, &key, request))).await;
@@ -129,8 +129,8 @@ pub async fn a_semaphore_admits_its_smallest_permits(site: Site) {
     queue(&backend, &key, &request_with("late", |request| request.permits = 3)).await;
 }
 
-pub async fn a_finished_lock_stays_taken_for_its_minimum(site: Site) {
-    let (client, other) = (site.client().await, site.client().await);
+pub async fn a_finished_lock_stays_taken_for_its_minimum(fixture: Fixture) {
+    let (client, other) = (fixture.client(), fixture.client());
     let (started, minimum) = (Instant::now(), Duration::from_secs(4));
     let guard = client.lock("nightly").lease(SHORT).acquire().await.unwrap();
     guard.release_after(minimum).await.unwrap();

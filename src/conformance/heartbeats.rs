@@ -3,10 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use dlock::lock::ClaimStatus;
-use dlock::store::{Heartbeat, HeartbeatRenewal, Pace, Wait};
-
-use crate::site::*;
+use super::fixture::*;
+use crate::lock::ClaimStatus;
+use crate::store::{Heartbeat, HeartbeatRenewal, Pace, Wait};
 
 const LEASE: Duration = Duration::from_secs(3);
 
@@ -14,11 +13,11 @@ async fn renewal(heartbeat: &mut Heartbeat) -> HeartbeatRenewal {
     heartbeat.wait_for(Option::is_some).await.unwrap().clone().unwrap()
 }
 
-pub async fn claims_live_as_long_as_any_replica_keeps_the_heartbeat(site: Site) {
-    let (first, second, rival) = (site.process().await, site.process().await, site.process().await);
-    let key = site.key("lock");
-    let mut first_beat = first.heartbeat(&site.namespace, "cluster", LEASE);
-    let mut second_beat = second.heartbeat(&site.namespace, "cluster", LEASE);
+pub async fn claims_live_as_long_as_any_replica_keeps_the_heartbeat(fixture: Fixture) {
+    let (first, second, rival) = (fixture.process(), fixture.process(), fixture.process());
+    let key = fixture.key("lock");
+    let mut first_beat = first.heartbeat(&fixture.namespace, "cluster", LEASE);
+    let mut second_beat = second.heartbeat(&fixture.namespace, "cluster", LEASE);
     let reference = renewal(&mut first_beat).await.reference;
     let elected = request_with("elected", |request| {
         (request.lease, request.heartbeat) = (LEASE, Some(reference));
@@ -38,5 +37,5 @@ pub async fn claims_live_as_long_as_any_replica_keeps_the_heartbeat(site: Site) 
     let promised = renewal(&mut second_beat).await.deadline.stop_by;
     drop((second_beat, second, _following));
     assert!(hold(&rival, &key, &waiter).await.token > token);
-    assert!(dlock::host::now() > promised);
+    assert!(crate::host::now() > promised);
 }

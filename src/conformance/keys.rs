@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use dlock::Error;
-use dlock::lock::{Key, MAX_NAME_BYTES, MAX_TAG_BYTES};
 use futures::TryStreamExt;
 
-use crate::site::*;
+use super::fixture::*;
+use crate::Error;
+use crate::lock::{Key, MAX_NAME_BYTES, MAX_TAG_BYTES};
 
-pub async fn similar_keys_are_distinct_locks(site: Site) {
-    let backend = site.process().await;
-    let longest_name = "n".repeat(MAX_NAME_BYTES - site.namespace.len() - 1);
+pub async fn similar_keys_are_distinct_locks(fixture: Fixture) {
+    let backend = fixture.process();
+    let longest_name = "n".repeat(MAX_NAME_BYTES - fixture.namespace.len() - 1);
     let longest_tag = "é".repeat(MAX_TAG_BYTES / 2);
     let plain = [
         "cafe",
@@ -49,7 +49,7 @@ pub async fn similar_keys_are_distinct_locks(site: Site) {
         .into_iter()
         .chain(tagged.map(|(name, tag)| (name, Some(tag))));
     let keys: BTreeSet<Key> =
-        parts.map(|(name, tag)| Key::new(Some(&site.namespace), name, tag).unwrap()).collect();
+        parts.map(|(name, tag)| Key::new(Some(&fixture.namespace), name, tag).unwrap()).collect();
     let hostile = "'\"\\\u{1b}[0m\n锁";
     let holder = request_with("any", |request| request.holder = hostile.into());
     for key in &keys {
@@ -58,7 +58,7 @@ pub async fn similar_keys_are_distinct_locks(site: Site) {
     }
 
     let list = async |prefix: &str| {
-        let listing = backend.list(&format!("{}/{prefix}", site.namespace));
+        let listing = backend.list(&format!("{}/{prefix}", fixture.namespace));
         let checked = listing.map_ok(|(key, record)| {
             assert_eq!(record.unwrap().holders()[0].request.holder, hostile);
             key
@@ -79,12 +79,12 @@ pub async fn similar_keys_are_distinct_locks(site: Site) {
     assert_eq!(list("").await, BTreeSet::new());
 }
 
-pub async fn bad_requests_are_refused_with_the_cause(site: Site) {
-    let (backend, key) = (site.process().await, site.key("lock"));
+pub async fn bad_requests_are_refused_with_the_cause(fixture: Fixture) {
+    let (backend, key) = (fixture.process(), fixture.key("lock"));
     let health = backend.health().await.unwrap();
     assert_eq!(
         (health.paused_for, &health.storage_id),
-        (None, &site.process().await.health().await.unwrap().storage_id)
+        (None, &fixture.process().health().await.unwrap().storage_id)
     );
     for (bad, cause) in [
         (request("short", Duration::from_millis(999)), "minimum"),

@@ -3,14 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use dlock::lock::{ClaimMode, ClaimStatus};
-use dlock::store::{Pace, Wait};
+use super::fixture::*;
+use crate::lock::{ClaimMode, ClaimStatus};
+use crate::store::{Pace, Wait};
 
-use crate::site::*;
-use crate::support::eventually;
-
-pub async fn waiters_are_served_by_priority_then_arrival(site: Site) {
-    let (here, there, key) = (site.process().await, site.process().await, site.key("lock"));
+pub async fn waiters_are_served_by_priority_then_arrival(fixture: Fixture) {
+    let (here, there, key) = (fixture.process(), fixture.process(), fixture.key("lock"));
     let [holder, low, first, urgent, second] =
         [("holder", 0), ("low", -1), ("first", 0), ("urgent", 5), ("second", 0)]
             .map(|(name, priority)| request_with(name, |request| request.priority = priority));
@@ -28,8 +26,8 @@ pub async fn waiters_are_served_by_priority_then_arrival(site: Site) {
     }
 }
 
-pub async fn a_writer_gets_its_turn_among_readers(site: Site) {
-    let (backend, key) = (site.process().await, site.key("lock"));
+pub async fn a_writer_gets_its_turn_among_readers(fixture: Fixture) {
+    let (backend, key) = (fixture.process(), fixture.key("lock"));
     let [one, two, late] =
         ["one", "two", "late"].map(|name| request_with(name, |r| r.mode = ClaimMode::Shared));
     let writer = request("writer", LONG);
@@ -47,8 +45,8 @@ pub async fn a_writer_gets_its_turn_among_readers(site: Site) {
     hold(&backend, &key, &late).await;
 }
 
-pub async fn giving_up_leaves_nothing_behind(site: Site) {
-    let (backend, client, key) = (site.process().await, site.client().await, site.key("lock"));
+pub async fn giving_up_leaves_nothing_behind(fixture: Fixture) {
+    let (backend, client, key) = (fixture.process(), fixture.client(), fixture.key("lock"));
     let holder = request("holder", LONG);
     hold(&backend, &key, &holder).await;
     for wait in [Duration::ZERO, Duration::from_millis(100)] {
@@ -63,7 +61,7 @@ pub async fn giving_up_leaves_nothing_behind(site: Site) {
     // A wait that is abandoned just as it is granted passes the lock on, long before it expires.
     let mut waiting = Box::pin(client.lock("lock").holder("fickle").lease(LONG).acquire());
     let queued =
-        eventually("the waiter", PATIENCE, async || names(&backend, &key).await.len() == 2);
+        eventually("the waiter", async || (names(&backend, &key).await.len() == 2).then_some(()));
     tokio::select! {
         early = &mut waiting => panic!("it did not wait: {early:?}"),
         () = queued => {}
@@ -74,23 +72,23 @@ pub async fn giving_up_leaves_nothing_behind(site: Site) {
     assert_eq!(names(&backend, &key).await, [""; 0]);
 }
 
-pub async fn a_waiter_that_stops_asking_is_dropped(site: Site) {
-    let (backend, key) = (site.process().await, site.key("lock"));
+pub async fn a_waiter_that_stops_asking_is_dropped(fixture: Fixture) {
+    let (backend, key) = (fixture.process(), fixture.key("lock"));
     let (holder, absent, patient) =
         (request("holder", LONG), request("absent", SHORT), request("patient", LONG));
     hold(&backend, &key, &holder).await;
     queue(&backend, &key, &absent).await;
     queue(&backend, &key, &patient).await;
-    let dropped = async || names(&backend, &key).await == ["holder", "patient"];
-    eventually("the absent waiter to expire", PATIENCE, dropped).await;
+    let dropped = async || (names(&backend, &key).await == ["holder", "patient"]).then_some(());
+    eventually("the absent waiter to expire", dropped).await;
 
     release(&backend, &key, &holder).await;
     assert_eq!(queue(&backend, &key, &absent).await.position, 1);
     hold(&backend, &key, &patient).await;
 }
 
-pub async fn a_follower_hears_each_change(site: Site) {
-    let (backend, observer, key) = (site.process().await, site.process().await, site.key("lock"));
+pub async fn a_follower_hears_each_change(fixture: Fixture) {
+    let (backend, observer, key) = (fixture.process(), fixture.process(), fixture.key("lock"));
     let (tell, mut heard) = tokio::sync::watch::channel(None);
     let _following = observer.follow(
         &key,
