@@ -21,10 +21,16 @@ lint: ## Check formatting, and lint the Rust, shell and Python
 	scripts/lint-scripts
 	clients/go/lint
 
-test: ## Run every test against real servers
+.PHONY: client-libraries
+# The example brings in the tests' features, so that the dependencies are built only once.
+client-libraries: ## Build the debug libraries of the Python and Java clients, and dlock itself
+	cargo build --locked --workspace --lib --bins --example guard
+
+test: client-libraries ## Run every test against real servers
 	scripts/tools test
 	scripts/mutations.py --check
 	clients/go/test
+	scripts/with-services clients/python/test
 	DLOCK_RELEASED=$$(scripts/build-released) scripts/with-services cargo test --locked --workspace --no-fail-fast
 
 .PHONY: mutations
@@ -45,6 +51,9 @@ bench: ## Measure dlock beside its peers (only some sections: ONLY="cycles-redis
 	scripts/build-static
 	cargo build --locked --target-dir target --profile peers --features bench --bin bench
 	cp target/release/dlock target/peers/dlock
+	rm -rf target/peers/python
+	clients/python/build target/peers/python
+	python3 -m zipfile --extract target/peers/python/*.whl target/peers/python
 	scripts/with-services target/peers/bench $(ONLY)
 
 services-up: ## Start the test servers on 127.0.0.1 (only some: SERVICES="kubernetes redis")

@@ -50,9 +50,11 @@ impl Contender {
         Self::new(name, vec![this.into(), "worker".into(), recipe.into(), url.into()], 500)
     }
 
-    pub fn python(name: &str, script: &str, url: &str) -> Self {
+    pub fn python(name: &str, script: &str, arguments: &[&str]) -> Self {
         let script = env::repository_path("benches/peers").join(script);
-        Self::new(name, vec!["test-python".into(), script.into(), url.into()], 500)
+        let mut command = vec!["test-python".into(), "-B".into(), script.into()];
+        command.extend(arguments.iter().map(OsString::from));
+        Self::new(name, command, 500)
     }
 
     pub fn curator(url: &str) -> Self {

@@ -3,6 +3,7 @@
 pub mod compat;
 pub mod contender;
 mod features;
+pub mod python;
 mod recipes;
 pub mod worker;
 
@@ -30,7 +31,7 @@ pub async fn redis(report: &mut Report) {
     let url = env::redis_url();
     let peers = vec![
         (Role::Unfair, Contender::rust("SET NX PX", "set-nx", &url)),
-        (Role::Unfair, Contender::python("redis-py", "redis_py.py", &url)),
+        (Role::Unfair, Contender::python("redis-py", "redis_py.py", &[&url])),
     ];
     compare(report, "Redis", &url, &unique("bench"), peers).await;
 }

@@ -31,11 +31,11 @@ async fn in_pod(site: &Site, mut command: Command) -> Process {
 }
 
 #[tokio::test]
-async fn curl_python_and_java_wait_work_and_release() {
+async fn curl_and_java_wait_work_and_release() {
     let site = Site::start().await;
     let api = &site.caller;
     site.lock("nightly", json!({"leaseDuration": "10m"})).await;
-    for (program, file) in [("bash", "claim.sh"), ("python3", "claim.py"), ("java", "Claim.java")] {
+    for (program, file) in [("bash", "claim.sh"), ("java", "Claim.java")] {
         let blocker = format!("nightly/claims/before-{program}");
         let before = api.put(&blocker).await.held();
         let mut command = Command::new(program);

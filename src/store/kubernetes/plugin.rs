@@ -72,7 +72,8 @@ impl Plugin {
             || user.auth_provider.is_some()
             || others.iter().any(|it| it.is_some());
         let exec = user.exec.as_ref().filter(|_| !has_other)?;
-        let name = json!([cluster.cluster_url.to_string(), exec]).to_string();
+        // A forked child must not wait for a run that its parent began.
+        let name = json!([std::process::id(), cluster.cluster_url.to_string(), exec]).to_string();
         let new = || Arc::new(Self { exec: exec.clone(), state: Mutex::default() });
         Some(PLUGINS.lock().entry(name).or_insert_with(new).clone())
     }

@@ -1,0 +1,82 @@
+"""The Python client's driver; ../../README.md gives the protocol."""
+
+import socket
+import sys
+import time
+from contextlib import suppress
+
+import dlock
+
+KINDS = {
+    dlock.NotAcquired: "not-acquired",
+    dlock.LockLost: "lost",
+    dlock.LockRevoked: "revoked",
+    dlock.Unreachable: "unreachable",
+    dlock.Invalid: "invalid",
+    dlock.Full: "full",
+    dlock.Refused: "refused",
+    dlock.NotOwner: "not-owner",
+    dlock.Corrupt: "corrupt",
+}
+
+
+class Driver:
+    def connect(self, url=None):
+        self.client = dlock.from_env() if url is None else dlock.connect(url)
+        return "ok"
+
+    def acquire(self, name, *options):
+        self.guard = self.lock(name, options).acquire()
+        return f"held\t{self.guard.token}"
+
+    def check(self):
+        return "yes" if self.guard.held else "no"
+
+    def await_loss(self):
+        raise self.guard.wait_lost()
+
+    def release(self):
+        guard, self.guard = self.guard, None
+        guard.release()
+        return "ok"
+
+    def count(self, port, name, *options):
+        lock = self.lock(name, options)
+        while True:
+            with (
+                suppress(dlock.LockLost, dlock.Unreachable, dlock.NotAcquired),
+                lock as guard,
+                socket.create_connection(("127.0.0.1", int(port))) as connection,
+                connection.makefile("rw") as counter,
+            ):
+                print("read", guard.token, file=counter, flush=True)
+                value = int(counter.readline())
+                time.sleep(0.02)
+                print("write", guard.token, value + 1, file=counter, flush=True)
+                counter.readline()
+
+    def lock(self, name, options):
+        def seconds(millis):
+            return int(millis) / 1000
+
+        parsers = {"timeout": seconds, "lease": seconds, "permits": int}
+        arguments = {}
+        for option in options:
+            key, _, text = option.partition("=")
+            arguments[key] = key == "shared" or parsers.get(key, str)(text)
+        return self.client.lock(name, **arguments)
+
+
+def main():
+    driver = Driver()
+    for line in sys.stdin:
+        command, *fields = line.removesuffix("\n").split("\t")
+        try:
+            answer = getattr(driver, command.replace("-", "_"))(*fields)
+        except dlock.Error as error:
+            answer = f"error\t{KINDS[type(error)]}\t{' '.join(str(error).split())}"
+        print(answer, flush=True)
+
+
+if __name__ == "__main__":
+    main()
