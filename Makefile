@@ -19,6 +19,7 @@ lint: ## Check formatting, and lint the Rust, shell and Python
 		cargo clippy --locked --lib --no-default-features --features $$feature -- -D warnings || exit; \
 	done
 	scripts/lint-scripts
+	scripts/lint-java
 	clients/go/lint
 
 .PHONY: client-libraries
@@ -31,6 +32,7 @@ test: client-libraries ## Run every test against real servers
 	scripts/mutations.py --check
 	clients/go/test
 	scripts/with-services clients/python/test
+	scripts/with-services clients/java/test
 	DLOCK_RELEASED=$$(scripts/build-released) scripts/with-services cargo test --locked --workspace --no-fail-fast
 
 .PHONY: mutations
@@ -51,7 +53,8 @@ bench: ## Measure dlock beside its peers (only some sections: ONLY="cycles-redis
 	scripts/build-static
 	cargo build --locked --target-dir target --profile peers --features bench --bin bench
 	cp target/release/dlock target/peers/dlock
-	rm -rf target/peers/python
+	rm -rf target/peers/python target/peers/java
+	clients/java/build target/peers/java
 	clients/python/build target/peers/python
 	python3 -m zipfile --extract target/peers/python/*.whl target/peers/python
 	scripts/with-services target/peers/bench $(ONLY)

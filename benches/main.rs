@@ -31,6 +31,7 @@ const SECTIONS: &[Section] = &[
     ("cycles-zookeeper", |report| cycles::zookeeper(report).boxed_local()),
     ("cycles-kubernetes", |report| cycles::kubernetes(report).boxed_local()),
     ("cycles-python", |report| cycles::python::run(report).boxed_local()),
+    ("cycles-java", |report| cycles::java::run(report).boxed_local()),
     ("compatibility", |report| cycles::compat::run(report).boxed_local()),
     ("processes", |report| processes::run(report).boxed_local()),
     ("claim-api", |report| operator::claim_api::run(report).boxed_local()),

@@ -57,17 +57,20 @@ impl Contender {
         Self::new(name, command, 500)
     }
 
-    pub fn curator(url: &str) -> Self {
-        let source = env::repository_path("benches/peers/CuratorWorker.java");
+    pub fn java(name: &str, library: &str, url: &str) -> Self {
+        let source = env::repository_path("benches/peers/JavaWorker.java");
+        // `make bench` puts dlock's jar there.
+        let jars = env::repository_path("target/peers/java/*");
         let command = [
             "java".into(),
             "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn".into(),
             "-cp".into(),
-            env::curator_classpath().into(),
+            format!("{}:{}", env::curator_classpath(), jars.display()).into(),
             source.into(),
+            library.into(),
             url.into(),
         ];
-        Self::new("Curator", command.into(), 5000)
+        Self::new(name, command.into(), 5000)
     }
 
     async fn round(&mut self, load: Load, prefix: &str, millis: u64) -> Round {

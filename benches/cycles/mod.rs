@@ -3,6 +3,7 @@
 pub mod compat;
 pub mod contender;
 mod features;
+pub mod java;
 pub mod python;
 mod recipes;
 pub mod worker;
@@ -56,7 +57,7 @@ pub async fn zookeeper(report: &mut Report) {
     let url = env::zookeeper_url();
     let prefix = unique("bench");
     let in_rust = || (Role::Fair, Contender::rust("zookeeper-client", "zookeeper-client", &url));
-    let peers = vec![in_rust(), (Role::Fair, Contender::curator(&url))];
+    let peers = vec![in_rust(), (Role::Fair, Contender::java("Curator", "curator", &url))];
     compare(report, "ZooKeeper", &url, &prefix, peers).await;
     // That peer cannot wait for its release, so here dlock does not either.
     let dropping = Contender::rust("dlock", "dlock-dropping", &url);

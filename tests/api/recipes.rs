@@ -31,25 +31,23 @@ async fn in_pod(site: &Site, mut command: Command) -> Process {
 }
 
 #[tokio::test]
-async fn curl_and_java_wait_work_and_release() {
+async fn curl_waits_works_and_releases() {
     let site = Site::start().await;
     let api = &site.caller;
     site.lock("nightly", json!({"leaseDuration": "10m"})).await;
-    for (program, file) in [("bash", "claim.sh"), ("java", "Claim.java")] {
-        let blocker = format!("nightly/claims/before-{program}");
-        let before = api.put(&blocker).await.held();
-        let mut command = Command::new(program);
-        command.arg(env::repository_path("examples").join(file)).arg("nightly");
-        let recipe = in_pod(&site, command).await;
-        api.wait_for_waiters("nightly", 1).await;
-        assert_eq!(recipe.stdout(), "");
-        api.delete(&blocker).await.expect(204);
-        assert!(recipe.wait(PATIENCE).await.success(), "{file} failed");
-        let output = recipe.stdout();
-        let token = output.lines().next().unwrap().strip_prefix("working with token ").unwrap();
-        assert!(token.parse::<u64>().unwrap() > before);
-        assert_eq!(api.get("nightly").await.expect(200)["holders"], json!([]));
-    }
+    let blocker = "nightly/claims/before";
+    let before = api.put(blocker).await.held();
+    let mut command = Command::new("bash");
+    command.arg(env::repository_path("examples/claim.sh")).arg("nightly");
+    let recipe = in_pod(&site, command).await;
+    api.wait_for_waiters("nightly", 1).await;
+    assert_eq!(recipe.stdout(), "");
+    api.delete(blocker).await.expect(204);
+    assert!(recipe.wait(PATIENCE).await.success());
+    let output = recipe.stdout();
+    let token = output.lines().next().unwrap().strip_prefix("working with token ").unwrap();
+    assert!(token.parse::<u64>().unwrap() > before);
+    assert_eq!(api.get("nightly").await.expect(200)["holders"], json!([]));
 }
 
 /// The examples read their environment, so each runs in a copy of this process.
