@@ -112,19 +112,19 @@ impl From<Problem> for Error {
             ProblemType::Invalid | ProblemType::TooLarge => Self::Invalid(why),
             ProblemType::Busy => match problem.queue {
                 Some(queue) => Self::NotAcquired(Box::new((*queue).into())),
-                None => Self::Refused(why),
+                None => Self::refused(why),
             },
             ProblemType::Lost => Self::Lost(why),
             ProblemType::Revoked => Self::Revoked(why),
             ProblemType::NotOwner => Self::NotOwner,
             ProblemType::Full => Self::Full(why),
-            ProblemType::Unavailable => Self::Unreachable(why),
+            ProblemType::Unavailable => Self::unreachable(why),
             ProblemType::Corrupt => Self::Corrupt(why),
             ProblemType::Unauthenticated
             | ProblemType::Forbidden
             | ProblemType::NotFound
             | ProblemType::MethodNotAllowed
-            | ProblemType::Refused => Self::Refused(why),
+            | ProblemType::Refused => Self::refused(why),
         }
     }
 }
@@ -161,8 +161,8 @@ mod tests {
             Error::Revoked(why()),
             Error::NotOwner,
             Error::Full(why()),
-            Error::Unreachable(why()),
-            Error::Refused(why()),
+            Error::unreachable(why()),
+            Error::refused(why()),
             Error::Corrupt(why()),
         ] {
             let json = serde_json::to_string(&Problem::from(error.clone())).unwrap();

@@ -116,7 +116,7 @@ impl BackendController {
         let paused_until = self.state.paused_until.take();
         self.state.health = None;
         let connection = self.connect(source).await?;
-        let silent = || Error::Unreachable(format!("no answer in {CHECK_TIMEOUT:?}"));
+        let silent = || Error::unreachable(format!("no answer in {CHECK_TIMEOUT:?}"));
         let health = timeout(CHECK_TIMEOUT, connection.backend.health()).await;
         let health = health.unwrap_or_else(|_| Err(silent()))?;
         self.state.paused_until =

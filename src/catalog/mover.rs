@@ -223,6 +223,6 @@ impl StorageMover {
 }
 
 async fn within(limit: Duration, work: impl Future<Output = Result<Token>>) -> Result<Token> {
-    let late = |_| Err(Error::Unreachable(format!("no answer in {limit:?}")));
+    let late = |_| Err(Error::unreachable(format!("no answer in {limit:?}")));
     timeout(limit, work).await.unwrap_or_else(late)
 }

@@ -119,7 +119,7 @@ pub async fn find_lock(client: &kube::Client, typed: &str) -> Result<Distributed
 /// The error for a lock that was not found. A `namespace` of `None` means that all were searched.
 pub fn no_such_lock(typed: &str, namespace: Option<&str>) -> Error {
     let place = namespace.map_or("any namespace".into(), |name| format!("namespace {name}"));
-    Error::Refused(format!(
+    Error::refused(format!(
         "there is no DistributedLock with the name or key \"{typed}\" in {place}; for a key in a backend, give --backend"
     ))
 }
@@ -143,7 +143,7 @@ where
 /// Converts a kube error. For a refusal it keeps only the API server's message.
 pub fn explain(error: kube::Error) -> Error {
     match error {
-        kube::Error::Api(status) => Error::Refused(status.message.trim().to_owned()),
-        error => Error::Unreachable(format!("{:#}", anyhow::Error::from(error))),
+        kube::Error::Api(status) => Error::refused(status.message.trim()),
+        error => Error::unreachable(format!("{:#}", anyhow::Error::from(error))),
     }
 }

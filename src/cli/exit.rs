@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use crate::lock::Error;
+use crate::lock::{Error, with_causes};
 use crate::stderr::say;
 
 /// Any failure that has no status of its own.
@@ -18,7 +18,7 @@ pub const LOST: u8 = 76;
 
 /// Prints an error with its causes, and gives the status for its kind.
 pub fn report(error: &anyhow::Error) -> ExitCode {
-    say(format_args!("{error:#}"));
+    say(format_args!("{}", with_causes(&**error)));
     ExitCode::from(match error.downcast_ref::<Error>() {
         Some(Error::Invalid(_)) => USAGE,
         Some(Error::NotAcquired(_)) => NOT_ACQUIRED,

@@ -82,7 +82,7 @@ impl Args {
         let token = successor.fencing_token;
         super::print(&format!("{name} moved from {holder} to {shown}, fencing token {token}\n"))?;
         match to.filter(|to| is_elsewhere || *to != successor.name) {
-            Some(to) => Err(Error::Refused(format!("{to} was no longer a candidate")).into()),
+            Some(to) => Err(Error::refused(format!("{to} was no longer a candidate")).into()),
             None => Ok(ExitCode::SUCCESS),
         }
     }
@@ -125,9 +125,9 @@ fn outgoing_holder<'a>(
                 "pod \"{from}\" in this cluster does not hold {name}: it is held by {held_by}"
             )),
             (None, true) => {
-                Error::Refused(format!("no pod holds {name}: see kubectl describe dlock {name}"))
+                Error::refused(format!("no pod holds {name}: see kubectl describe dlock {name}"))
             }
-            (None, false) => Error::Refused(format!(
+            (None, false) => Error::refused(format!(
                 "{name} is held by {held_by}, and not by a pod that this object elected: \
                  run dlock handover where the holder was elected, or use dlock revoke"
             )),
@@ -149,7 +149,7 @@ fn check_successor(lock: &DistributedLock, pods: &[Pod], to: Option<&str>) -> Re
             let to = printable(to);
             Err(Error::Invalid(format!("pod \"{to}\" cannot take {name}: {rule}{advice}")))
         }
-        None => Err(Error::Refused(format!("no other pod can take {name}: {rule}{advice}"))),
+        None => Err(Error::refused(format!("no other pod can take {name}: {rule}{advice}"))),
     }
 }
 
@@ -170,7 +170,7 @@ async fn successor(
     loop {
         let lock = match states.try_next().await {
             Ok(Some(Some(lock))) => lock,
-            Ok(_) => return Err(Error::Refused(format!("{name} was deleted")).into()),
+            Ok(_) => return Err(Error::refused(format!("{name} was deleted")).into()),
             Err(_) => continue,
         };
         let mut holders = lock.status.into_iter().flat_map(|status| status.holders);

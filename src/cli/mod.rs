@@ -129,7 +129,7 @@ async fn in_time<T, E: Into<anyhow::Error>>(
     work: impl Future<Output = Result<T, E>>,
 ) -> anyhow::Result<T> {
     const TIMEOUT: Duration = Duration::from_secs(20);
-    let silence = |_| Error::Unreachable(format!("no answer came within {TIMEOUT:?}"));
+    let silence = |_| Error::unreachable(format!("no answer came within {TIMEOUT:?}"));
     tokio::time::timeout(TIMEOUT, work).await.map_err(silence)?.map_err(Into::into)
 }
 

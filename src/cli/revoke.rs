@@ -14,7 +14,7 @@ use super::cluster::{self, ClusterArgs};
 use super::{in_time, print};
 use crate::api::DistributedLock;
 use crate::api::revocation::{PREFIX, Revocation, Stage};
-use crate::lock::{Error, Key, printable};
+use crate::lock::{Error, Key, printable, with_causes};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -93,12 +93,15 @@ impl Args {
         let answer =
             answer.context("the operator did not confirm it; if it is down, give --backend");
         if let Err(error) = withdrawn {
-            crate::stderr::say(format_args!("remove the annotation {name} by hand: {error:#}"));
+            crate::stderr::say(format_args!(
+                "remove the annotation {name} by hand: {}",
+                with_causes(&*error)
+            ));
         }
         let error = match stage(answer?.as_ref()) {
             Some(Stage::Done) => return Ok(key),
             Some(Stage::Invalid(cause)) => Error::Invalid(cause),
-            Some(Stage::Failed(cause)) => Error::Refused(cause),
+            Some(Stage::Failed(cause)) => Error::refused(cause),
             _ => Error::Refused("the lock or the request was deleted meanwhile".into()),
         };
         Err(error).context(key)

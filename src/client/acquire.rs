@@ -232,7 +232,7 @@ impl Lock {
                         wait_end = WaitEnd::ByCaller;
                     }
                     answer_timeout = (answer_timeout * 2).min(DEFAULT_LEASE);
-                    Error::Unreachable(format!("no answer came within {allowed:.1?}"))
+                    Error::unreachable(format!("no answer came within {allowed:.1?}"))
                 }
             };
             failures += 1;
@@ -242,7 +242,7 @@ impl Lock {
             // another try can tell that from an outage.
             let must_ask = gives_up && wait_end == WaitEnd::ByCaller;
             if has_passed(last_answer_by) || (has_tried_enough && !must_ask) {
-                return Err(Error::Unreachable(error.to_string()));
+                return Err(Error::unreachable(error));
             }
             self.report(Progress::Retrying(&error));
             let left = end.map(|end| (end - host.now()).max(FIRST_RETRY * 2));

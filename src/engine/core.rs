@@ -199,7 +199,7 @@ impl Core {
 }
 
 pub fn no_answer(waited: Duration) -> Error {
-    Error::Unreachable(format!("the backend did not answer within {waited:.1?}"))
+    Error::unreachable(format!("the backend did not answer within {waited:.1?}"))
 }
 
 /// The sending end of each lane's inbox. Sending to a stopped engine does nothing.

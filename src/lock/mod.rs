@@ -22,7 +22,7 @@ pub use claim::{
 };
 pub use codec::{StoredClaim, seal, unseal};
 pub use deadline::{Deadline, Grant};
-pub use error::{Error, Result};
+pub use error::{Error, Message, Result, with_causes};
 pub use grant::{Rank, admitted, in_the_way, out_of_turn};
 pub use key::{Key, MAX_NAME_BYTES, MAX_TAG_BYTES};
 pub use record::{ClaimStatus, HolderInfo, QueueStatus, Record, Version};

@@ -74,7 +74,7 @@ impl RevocationRequest {
         let Revocation { holder, tag, reason, .. } = &self.revocation;
         let place = catalog
             .locate(&self.lock)
-            .map_err(|cause| Error::Refused(cause.message.to_string()))?;
+            .map_err(|cause| Error::refused(cause.message.to_string()))?;
         let key = place.key_for(tag.as_deref())?;
         place.backend.revoke(&key, holder, reason).await?;
         tracing::info!(%key, ?holder, ?reason, "revoked");

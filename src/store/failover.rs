@@ -226,7 +226,7 @@ pub fn take_successor<T>(
     let latest = (0..candidates.len()).max_set_by_key(|&index| candidates[index].generation);
     match latest[..] {
         [index] if storages.all_equal() => Ok(primaries.remove(index)),
-        _ => Err(Error::Unreachable(format!(
+        _ => Err(Error::unreachable(format!(
             "the hosts {} are each a primary: make all but one a replica",
             candidates.iter().map(|one| &one.host).sorted().format(" and ")
         ))),

@@ -8,9 +8,10 @@ use crate::lock::{Error, Result, printable};
 pub fn read(path: &Path) -> Result<String> {
     // The program that rotates the password may not have written the file yet, so this is an error
     // that callers retry.
-    let unreadable = |error| {
+    let unreadable = |error: std::io::Error| {
         let path = path.to_string_lossy();
-        Error::Unreachable(format!("cannot read the password file {}: {error}", printable(&path)))
+        Error::unreachable(format!("cannot read the password file {}: {error}", printable(&path)))
+            .with_source(error)
     };
     let text = std::fs::read_to_string(path).map_err(unreadable)?;
     Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())

@@ -83,7 +83,7 @@ async fn the_client_takes_up_a_new_token_and_ca_and_tells_errors_apart() {
     std::fs::copy(&crate::support::TestCa::generate().ca_file, &ca_file).unwrap();
     let client = Client::remote(config).unwrap();
     let refusal = async |lock: &str| match client.lock(lock).acquire().await {
-        Err(Error::Refused(why)) => why,
+        Err(Error::Refused(why)) => why.to_string(),
         other => panic!("{other:?}"),
     };
     assert!(refusal("jobs").await.contains("CA file"));

@@ -12,7 +12,7 @@ use crate::support::{TestCa, env, eventually, free_port};
 
 async fn refusal(config: &Config) -> String {
     match dlock::store::redis::open(config).unwrap().health().await {
-        Err(Error::Refused(why)) => why,
+        Err(Error::Refused(why)) => why.to_string(),
         other => panic!("not refused: {other:?}"),
     }
 }

@@ -135,7 +135,7 @@ async fn look_alikes_and_several_primaries_are_refused_by_name() {
         let store = open(&front.url);
         let refused = async || match store.init().await {
             Err(Error::Unreachable(why)) => Err(why),
-            Err(Error::Refused(why)) => Ok(why),
+            Err(Error::Refused(why)) => Ok(why.to_string()),
             other => panic!("{cause} was not refused: {other:?}"),
         };
         let why = eventually("a refusal", PATIENCE, refused).await;

@@ -85,6 +85,7 @@ pub async fn a_database_that_allows_no_connections_is_waited_for(kind: Kind) {
     allow(false).await;
     let error = process.store.exchange(0, &[append("a", "held")]).await.unwrap_err();
     assert!(matches!(&error, Error::Unreachable(why) if why.contains("accepting")), "{error:?}");
+    assert!(std::error::Error::source(&error).is_some_and(|source| source.is::<sqlx::Error>()));
     allow(true).await;
     process.write(append("a", "held")).await;
     database.remove().await;

@@ -76,7 +76,7 @@ impl Process {
     /// Why the server turns this process away.
     pub async fn refusal(&self) -> String {
         let refused = async || match self.store.health().await {
-            Err(Error::Refused(why)) => Ok(why),
+            Err(Error::Refused(why)) => Ok(why.to_string()),
             Err(Error::Unreachable(why)) => Err(why),
             other => panic!("not refused: {other:?}"),
         };

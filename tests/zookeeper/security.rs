@@ -11,7 +11,7 @@ use crate::support::{Kind, Server, TestCa, free_port};
 
 async fn refusal(backend: &Shared) -> String {
     match answered(async || backend.health().await).await {
-        Err(Error::Refused(why)) => why,
+        Err(Error::Refused(why)) => why.to_string(),
         other => panic!("it was not refused: {other:?}"),
     }
 }

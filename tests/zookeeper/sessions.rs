@@ -75,7 +75,7 @@ async fn a_server_with_no_connection_to_spare_is_waited_for_with_back_off() {
     let started = host::now();
     for _ in 0..8 {
         let refused = late.init().await;
-        let names_it = |why: &String| why.contains("maxClientCnxns");
+        let names_it = |why: &str| why.contains("maxClientCnxns");
         assert!(matches!(&refused, Err(Error::Unreachable(why)) if names_it(why)), "{refused:?}");
     }
     assert!(host::now() - started > Duration::from_secs(1));

@@ -21,7 +21,7 @@ use super::backend::BackendArgs;
 use super::cluster::ClusterArgs;
 use super::server::ServerArgs;
 use super::{exit, in_time, print};
-use crate::lock::{Error, is_unsafe_to_print};
+use crate::lock::{Error, is_unsafe_to_print, with_causes};
 
 const REFRESH: Duration = Duration::from_secs(1);
 /// How long to wait for the API server before falling back to the operator.
@@ -123,7 +123,7 @@ impl Args {
             let report = match in_time(gather()).await {
                 // Once `--watch` has shown a report, an error is displayed and the watch goes on.
                 Err(error) if shown.is_some() => {
-                    StatusReport { problems: vec![format!("{error:#}")], ..StatusReport::default() }
+                    StatusReport { problems: vec![with_causes(&*error)], ..StatusReport::default() }
                 }
                 result => result?,
             };
@@ -163,7 +163,7 @@ async fn from_either(
     let gathering = source.gather(lock, Some(operator));
     let cause = match tokio::time::timeout(BEFORE_ASKING_OPERATOR, gathering).await {
         Ok(Ok(report)) => return Ok(report),
-        Ok(Err(error)) => format!("{error:#}"),
+        Ok(Err(error)) => with_causes(&*error),
         Err(_) => format!("no answer came within {BEFORE_ASKING_OPERATOR:?}"),
     };
     let report = operator.gather(lock).await;

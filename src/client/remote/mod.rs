@@ -117,9 +117,9 @@ impl Remote {
                     if untried_servers > 0 {
                         continue;
                     }
-                    transport_error(&route, &error)
+                    transport_error(&route, error)
                 }
-                Err(error) => return Err(transport_error(&route, &error)),
+                Err(error) => return Err(transport_error(&route, error)),
             };
             // The token or the CA may have been replaced a moment ago.
             if !(std::mem::take(&mut may_reload) && self.routes.has_newer_files_than(&route)) {
@@ -268,21 +268,21 @@ fn interpret(route: &Route, status: StatusCode, body: Bytes) -> Result<Bytes> {
     let message = format!("{} answered {status}: {}", route.server, printable(text.trim()));
     let passing = [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS];
     Err(if status.is_server_error() || passing.contains(&status) {
-        Error::Unreachable(message)
+        Error::unreachable(message)
     } else {
-        Error::Refused(message)
+        Error::refused(message)
     })
 }
 
 fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     serde_json::from_slice(body).map_err(|error| {
         let error = error.to_string();
-        Error::Refused(format!("the server does not answer as dlock does: {}", printable(&error)))
+        Error::refused(format!("the server does not answer as dlock does: {}", printable(&error)))
     })
 }
 
-fn transport_error(route: &Route, error: &reqwest::Error) -> Error {
-    let mut cause = error.source().unwrap_or(error);
+fn transport_error(route: &Route, error: reqwest::Error) -> Error {
+    let mut cause = error.source().unwrap_or(&error);
     // An I/O error's `source` skips the error that it wraps.
     while let Some(deeper) = match cause.downcast_ref::<std::io::Error>() {
         Some(io) => io.get_ref().map(|inner| inner as _),
@@ -291,10 +291,11 @@ fn transport_error(route: &Route, error: &reqwest::Error) -> Error {
         cause = deeper;
     }
     let server = &route.server;
-    match cause.downcast_ref::<rustls::Error>() {
-        Some(rustls::Error::InvalidCertificate(_)) => Error::Refused(format!(
+    let described = match cause.downcast_ref::<rustls::Error>() {
+        Some(rustls::Error::InvalidCertificate(_)) => Error::refused(format!(
             "cannot trust the operator at {server}: {cause}; check the CA file"
         )),
-        _ => Error::Unreachable(format!("cannot reach the operator at {server}: {cause}")),
-    }
+        _ => Error::unreachable(format!("cannot reach the operator at {server}: {cause}")),
+    };
+    described.with_source(error)
 }

@@ -106,7 +106,7 @@ async fn why_orphaned(spec: &LockSpec, key: &Key, catalog: &Catalog) -> Result<O
     // Ask the API server, because our cache may not yet have a lock that an earlier reconciler saw.
     let locks = Api::<DistributedLock>::namespaced(catalog.client(), &spec.namespace);
     let found = calls::ask("", "cannot read a lock", locks.get_metadata_opt(&spec.name)).await;
-    let found = found.map_err(|failure| Error::Unreachable(failure.message))?;
+    let found = found.map_err(|failure| Error::unreachable(failure.message))?;
     let exists = found.is_some_and(|lock| lock.metadata.uid.as_deref() == Some(&spec.uid));
     Ok((!exists).then_some(Cause::LockDeleted))
 }

@@ -296,21 +296,24 @@ pub fn is_status(error: &kube::Error, code: u16) -> bool {
 
 /// What an error from the API server means for a lock.
 pub fn describe(error: kube::Error) -> Error {
-    match &error {
+    let described = match &error {
         kube::Error::Api(status) if matches!(status.code, 408 | 410 | 429 | 500..) => {
-            Error::Unreachable(format!(
+            Error::unreachable(format!(
                 "the API server answered {}: {}",
                 status.code, status.message
             ))
         }
         kube::Error::Api(status) => {
-            Error::Refused(format!("the API server refused: {}", status.message))
+            Error::refused(format!("the API server refused: {}", status.message))
         }
-        kube::Error::Service(cause) if let Some(own) = cause.downcast_ref::<Error>() => own.clone(),
+        kube::Error::Service(cause) if let Some(own) = cause.downcast_ref::<Error>() => {
+            return own.clone();
+        }
         _ => {
             let cause = std::iter::successors(error.source(), |cause| (*cause).source()).last();
             let cause = cause.map_or_else(|| error.to_string(), ToString::to_string);
-            Error::Unreachable(format!("the API server cannot be reached: {cause}"))
+            Error::unreachable(format!("the API server cannot be reached: {cause}"))
         }
-    }
+    };
+    described.with_source(error)
 }

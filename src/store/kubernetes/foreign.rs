@@ -115,7 +115,7 @@ impl ClientGo {
                 return Ok(ForeignOutcome::Ours);
             }
         }
-        Err(Error::Unreachable(format!("the Lease {} keeps changing", printable(lock))))
+        Err(Error::unreachable(format!("the Lease {} keeps changing", printable(lock))))
     }
 
     /// Writes over the version `over`, or else creates the Lease. Returns false if somebody else

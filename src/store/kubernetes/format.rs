@@ -98,7 +98,7 @@ pub fn namespace_of(key: &str) -> Option<&str> {
 pub fn version(resource_version: &Option<String>) -> Result<Version> {
     let text = resource_version.as_deref().unwrap_or_default();
     text.parse().ok().filter(|version| *version < 1 << 53).ok_or_else(|| {
-        Error::Refused(format!("the resourceVersion {text:?} cannot serve as a fencing token"))
+        Error::refused(format!("the resourceVersion {text:?} cannot serve as a fencing token"))
     })
 }
 

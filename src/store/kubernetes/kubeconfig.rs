@@ -22,7 +22,7 @@ pub async fn infer_cluster() -> Result<kube::Config> {
 ///
 /// Any credential plugin is run here, so that its first run does not use up part of a lease.
 pub async fn load_cluster(file: Option<&Path>, context: Option<&str>) -> Result<kube::Config> {
-    let no_cluster = |why: String| Error::Refused(format!("no cluster to use: {why}"));
+    let no_cluster = |why: String| Error::refused(format!("no cluster to use: {why}"));
     let cluster = match from_files(file, context).await {
         Err(error) if file.is_none() && context.is_none() => {
             kube::Config::incluster().map_err(|_| {

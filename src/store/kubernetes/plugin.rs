@@ -141,8 +141,9 @@ impl Plugin {
         let ExecConfig { api_version, args, env, drop_env, .. } = &self.exec;
         let program = self.exec.command.as_deref().unwrap_or_default();
         let failed = |why: &str| {
-            Error::Refused(
-                printable(&format!("the kubeconfig's credential plugin {program} {why}")).into(),
+            Error::refused(
+                printable(&format!("the kubeconfig's credential plugin {program} {why}"))
+                    .into_owned(),
             )
         };
         let interactive = self.exec.interactive_mode != Some(ExecInteractiveMode::Never)

@@ -45,9 +45,9 @@ impl<'a> KeySteps<'a> {
     /// is starting refuses everybody until it has loaded its RBAC rules.
     pub async fn take(&mut self, action: &Action) -> Result<Outcome> {
         match self.try_action(action).await {
-            Err(Error::Refused(why)) if self.shared.requests.connection.is_unready().await => {
-                Err(Error::Unreachable(format!("{why}; it does not report itself ready")))
-            }
+            Err(Error::Refused(why)) if self.shared.requests.connection.is_unready().await => Err(
+                Error::Unreachable(why.reworded(format!("{why}; it does not report itself ready"))),
+            ),
             // The server may have become ready only since it refused, so try once more.
             Err(Error::Refused(_)) => Box::pin(self.try_action(action)).await,
             outcome => outcome,

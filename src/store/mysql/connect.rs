@@ -8,7 +8,7 @@ use sqlx::mysql::{MySqlConnectOptions, MySqlDatabaseError, MySqlSslMode};
 use sqlx::{ConnectOptions, MySqlConnection};
 
 use super::tls::relay_login;
-use crate::lock::{Error, Result};
+use crate::lock::{Error, Message, Result};
 use crate::store::sql::relay::{self, Endpoint, Relay};
 use crate::store::sql::{
     self, Address, Connection, Fault, HostPort, StatementResult, TlsMode, TlsSettings,
@@ -118,7 +118,7 @@ fn fault(error: sqlx::Error) -> Fault {
     Fault::new(error, sort)
 }
 
-fn sort(error: &dyn DatabaseError, message: String) -> Fault {
+fn sort(error: &dyn DatabaseError, message: Message) -> Fault {
     match error.try_downcast_ref().map_or(0, MySqlDatabaseError::number) {
         1146 => Fault::Missing(message),
         // A write aborts itself by putting a null into a NOT NULL column: `position` if the counter

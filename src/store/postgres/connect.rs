@@ -9,7 +9,7 @@ use sqlx::postgres::{PgConnectOptions, PgSslMode};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::connection;
-use crate::lock::{Error, Result};
+use crate::lock::{Error, Message, Result};
 use crate::store::sql::relay::{self, Endpoint, Relay};
 use crate::store::sql::{Address, Connection, Fault, HostPort, TlsSettings};
 use crate::store::{Config, password};
@@ -122,7 +122,7 @@ pub fn fault(error: sqlx::Error) -> Fault {
     Fault::new(error, sort)
 }
 
-fn sort(error: &dyn DatabaseError, message: String) -> Fault {
+fn sort(error: &dyn DatabaseError, message: Message) -> Fault {
     // PgBouncer uses one code for all of its own errors, so only the message tells them apart.
     const POOLER_REFUSALS: [&str; 6] =
         ["authentication", "no such", "does not exist", "unsupported", "SSL req", "not allowed"];

@@ -65,7 +65,8 @@ impl Dialer {
     /// Connects to `address`. AUTH and SELECT are only queued, and go out with the first command to
     /// save a round trip.
     pub async fn dial(&self, address: &HostPort) -> Result<Connection> {
-        let socket = self.open(address).await.map_err(|error| broken(address, &error))?;
+        let socket =
+            self.open(address).await.map_err(|error| broken(address, &error).with_source(error))?;
         let mut connection = Connection {
             address: address.clone(),
             asking: false,
@@ -126,9 +127,9 @@ impl Connection {
     pub async fn receive(&mut self) -> Result<Value> {
         let answer = poll_fn(|cx| self.poll_answer(cx)).await;
         match (answer, std::mem::take(&mut self.may_need_tls)) {
-            (Err(Error::Unreachable(why)), true) => {
-                Err(Error::Unreachable(format!("{why}; if it uses TLS, the URL needs rediss")))
-            }
+            (Err(Error::Unreachable(why)), true) => Err(Error::Unreachable(
+                why.reworded(format!("{why}; if it uses TLS, the URL needs rediss")),
+            )),
             (answer, _) => answer,
         }
     }
@@ -147,7 +148,7 @@ impl Connection {
 
     fn poll_answer(&mut self, cx: &mut Context) -> Poll<Result<Value>> {
         if let Poll::Ready(Err(error)) = self.frames.poll_flush_unpin(cx) {
-            return Poll::Ready(Err(self.failed(&error)));
+            return Poll::Ready(Err(self.failed(error)));
         }
         self.poll_received(cx)
     }
@@ -155,7 +156,7 @@ impl Connection {
     fn poll_received(&mut self, cx: &mut Context) -> Poll<Result<Value>> {
         loop {
             let value = match ready!(self.frames.poll_next_unpin(cx)) {
-                Some(value) => value.map_err(|error| self.failed(&error))?,
+                Some(value) => value.map_err(|error| self.failed(error))?,
                 None => Err(unreachable(&self.address, "closed the connection"))?,
             };
             if let Value::Push { kind, data } = &value {
@@ -255,14 +256,21 @@ impl Connection {
         }
     }
 
-    fn failed(&self, error: &RedisError) -> Error {
-        match io_cause(error) {
+    fn failed(&self, error: RedisError) -> Error {
+        let failure = match io_cause(&error) {
             Some(cause) => broken(&self.address, cause),
             None if error.is_io_error() => {
                 unreachable(&self.address, format!("is unreachable: {error}"))
             }
-            None => unreachable(&self.address, "broke off, or does not speak the Redis protocol"),
-        }
+            // The parser's error is no source, because it quotes what the server sent.
+            None => {
+                return unreachable(
+                    &self.address,
+                    "broke off, or does not speak the Redis protocol",
+                );
+            }
+        };
+        failure.with_source(error)
     }
 }
 
@@ -300,9 +308,9 @@ fn broken(address: &HostPort, error: &io::Error) -> Error {
 }
 
 pub fn unreachable(address: &HostPort, what: impl fmt::Display) -> Error {
-    Error::Unreachable(format!("Redis at {address} {what}"))
+    Error::unreachable(format!("Redis at {address} {what}"))
 }
 
 pub fn refused(address: &HostPort, what: impl fmt::Display) -> Error {
-    Error::Refused(format!("Redis at {address} {what}"))
+    Error::refused(format!("Redis at {address} {what}"))
 }

@@ -150,7 +150,7 @@ impl Sessions {
         }
         let opened = opening.get_or_insert_with(|| open(&self.shared)).await;
         *opening = None;
-        let stopped = |error| Error::Unreachable(format!("connecting to Redis stopped: {error}"));
+        let stopped = |error| Error::unreachable(format!("connecting to Redis stopped: {error}"));
         let mut session = Box::new(opened.map_err(stopped)??);
         let shared = self.shared.clone();
         shared.feed.restart();

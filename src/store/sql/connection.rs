@@ -3,6 +3,7 @@
 //! Nothing is prepared, so a pooler may pass each script to a different server process, and a new
 //! connection is ready at once. Users' text enters a script only through [`hex`].
 
+use std::fmt::Display;
 use std::io::ErrorKind;
 use std::str::FromStr;
 #[cfg(feature = "postgres")]
@@ -13,7 +14,7 @@ use futures::TryStreamExt;
 use sqlx::error::DatabaseError;
 use sqlx::{AssertSqlSafe, ColumnIndex, Database, Decode, Either, Executor, Row as _};
 
-use crate::lock::{Error, Result, printable};
+use crate::lock::{Error, Message, Result, printable};
 
 /// A connection to one server. It must not be used again after a call was cancelled. After a
 /// statement has failed, it must be rolled back first.
@@ -95,39 +96,48 @@ pub fn hex(bytes: impl AsRef<[u8]>) -> String {
 #[derive(Debug)]
 pub enum Fault {
     /// A table or function is not there.
-    Missing(String),
+    Missing(Message),
     /// The tables have schema version 1, or their upgrade is not finished.
     Outdated,
     /// Nothing was written, because the counter of positions gave one from before the epoch began.
     CounterWasReset,
     /// Nothing was written, because a lock or a statement took too long.
-    Busy(String),
+    Busy(Message),
     /// The server has no connection to spare.
-    Full(String),
+    Full(Message),
     /// Nothing was written, and another try may work: a deadlock, or a marker that changed.
-    Again(String),
+    Again(Message),
     /// The connection broke, or its server is no longer the primary. Another may work.
-    Gone(String),
+    Gone(Message),
     /// Anything else.
     Other(Error),
 }
 
 impl Fault {
     /// Classifies an error of the driver. Errors that the server reported are classified by `sort`.
-    pub fn new(error: sqlx::Error, sort: fn(&dyn DatabaseError, String) -> Self) -> Self {
-        let shown = |error: &dyn std::fmt::Display| printable(&error.to_string()).into_owned();
-        match &error {
-            sqlx::Error::Database(error) => sort(error.as_ref(), shown(&error.message())),
+    pub fn new(error: sqlx::Error, sort: fn(&dyn DatabaseError, Message) -> Self) -> Self {
+        let shown = |error: &dyn Display| printable(&error.to_string()).into_owned();
+        let tls_failed =
+            |error: &dyn Display| Error::refused(format!("TLS failed: {}", shown(error)));
+        let fault = match &error {
+            sqlx::Error::Database(error) => sort(error.as_ref(), shown(&error.message()).into()),
             // This is how rustls reports a certificate that either side rejects.
             sqlx::Error::Io(error) if error.kind() == ErrorKind::InvalidData => {
-                Error::Refused(format!("TLS failed: {}", shown(error))).into()
+                tls_failed(error).into()
             }
-            sqlx::Error::Io(error) => Self::Gone(shown(error)),
-            sqlx::Error::Tls(error) => {
-                Error::Refused(format!("TLS failed: {}", shown(error))).into()
-            }
-            sqlx::Error::Configuration(error) => Error::Refused(shown(error)).into(),
-            error => Self::Gone(shown(error)),
+            sqlx::Error::Io(error) => Self::Gone(shown(error).into()),
+            sqlx::Error::Tls(error) => tls_failed(error).into(),
+            sqlx::Error::Configuration(error) => Error::refused(shown(error)).into(),
+            error => Self::Gone(shown(error).into()),
+        };
+        match fault {
+            Self::Missing(message) => Self::Missing(message.with_source(error)),
+            Self::Busy(message) => Self::Busy(message.with_source(error)),
+            Self::Full(message) => Self::Full(message.with_source(error)),
+            Self::Again(message) => Self::Again(message.with_source(error)),
+            Self::Gone(message) => Self::Gone(message.with_source(error)),
+            Self::Other(other) => Self::Other(other.with_source(error)),
+            Self::Outdated | Self::CounterWasReset => fault,
         }
     }
 }

@@ -9,6 +9,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::primary::Session;
 use super::{Fault, Primary};
+use crate::lock::Message;
 
 /// An unfinished attempt that is older than this is abandoned rather than taken over by the next
 /// caller. The limit doubles with each abandoned attempt, up to 16 times this.
@@ -39,14 +40,14 @@ enum Connected {
     Session(Box<Session>),
     /// The attempt got the server's last free connection and closed it again. The process should
     /// leave that connection to others for this long.
-    Yielded(Duration, String),
+    Yielded(Duration, Message),
 }
 
 /// The delay before the next attempt, after the server had no connection to spare.
 struct BackOff {
     length: Duration,
     until: Instant,
-    why: String,
+    why: Message,
 }
 
 struct ConnectAttempt {

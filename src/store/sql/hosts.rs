@@ -7,7 +7,7 @@ use tokio::time::timeout;
 
 use super::survey::ServerFacts;
 use super::{Connection, Dialect, Fault, Marker, Survey};
-use crate::lock::Error;
+use crate::lock::{Error, Message};
 use crate::store::all_hosts::{LONG_OTHER_HOSTS_TIMEOUT, ask_all};
 use crate::store::failover::{self, DEPOSED, FencingEvidence, PrimaryCandidate};
 
@@ -98,7 +98,7 @@ pub async fn choose(
 }
 
 pub async fn in_time<T>(work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
-    let silent = |_| Err(Fault::Gone(format!("no answer in {CONNECT_TIMEOUT:?}")));
+    let silent = |_| Err(Fault::Gone(format!("no answer in {CONNECT_TIMEOUT:?}").into()));
     timeout(CONNECT_TIMEOUT, work).await.unwrap_or_else(silent)
 }
 
@@ -137,14 +137,16 @@ pub fn summarize(dialect: &dyn Dialect, mut faults: Vec<(usize, Fault)>) -> Faul
     faults.sort_by_key(|(host, _)| *host);
     let is_full = faults.iter().any(|(_, fault)| matches!(fault, Fault::Full(_)));
     let errors = faults.into_iter().map(|(host, fault)| (host, Error::from(fault))).collect_vec();
-    let message = errors
+    let text = errors
         .iter()
         .map(|(host, error)| format!("{}: {error}", dialect.hosts()[*host]))
         .join("; ");
-    match errors.iter().find(|(_, error)| !matches!(error, Error::Unreachable(_))) {
-        None if is_full => Fault::Full(message),
-        None => Error::Unreachable(message).into(),
-        Some((_, Error::Corrupt(_))) => Error::Corrupt(message).into(),
-        Some(_) => Error::Refused(message).into(),
+    let errors = errors.into_iter().map(|(_, error)| error);
+    match errors.min_by_key(|error| matches!(error, Error::Unreachable(_))) {
+        None => Error::unreachable(text).into(),
+        Some(Error::Unreachable(first)) if is_full => Fault::Full(first.reworded(text)),
+        Some(Error::Unreachable(first)) => Error::Unreachable(first.reworded(text)).into(),
+        Some(Error::Corrupt(_)) => Error::Corrupt(text).into(),
+        Some(error) => Error::Refused(Message::from(error).reworded(text)).into(),
     }
 }

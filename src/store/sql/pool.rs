@@ -138,7 +138,7 @@ impl Pool {
         &self,
         work: impl Future<Output = Result<T, Fault>>,
     ) -> Result<T, Fault> {
-        let silent = || Error::Unreachable(format!("the database did not answer in {TIMEOUT:?}"));
+        let silent = || Error::unreachable(format!("the database did not answer in {TIMEOUT:?}"));
         tokio::select! {
             done = timeout(TIMEOUT, work) => done.unwrap_or_else(|_| Err(silent().into())),
             () = self.interrupted.notified() => Err(Fault::Gone("the database is silent".into())),

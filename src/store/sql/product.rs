@@ -36,13 +36,13 @@ pub fn check(description: &str) -> Result<()> {
         list.iter().find(|(word, _)| description.contains(word)).map(|(_, name)| *name)
     };
     if let Some(name) = find(&SEVERAL_PRIMARIES) {
-        return Err(Error::Refused(format!(
+        return Err(Error::refused(format!(
             "{name} is not supported: several of its servers take writes, so two could grant the \
              same lock; use a database with one primary, or another backend"
         )));
     }
     find(&LOOK_ALIKES).map_or(Ok(()), |name| {
-        Err(Error::Refused(format!(
+        Err(Error::refused(format!(
             "{name} is not supported: dlock relies on the locks, counters and failover of \
              PostgreSQL, MySQL or MariaDB itself; use one of those, or another backend"
         )))

@@ -40,9 +40,11 @@ pub async fn upgrade(dialect: &dyn Dialect, link: &mut dyn Connection) -> Result
 
 fn name_remedy(fault: Fault, work: &str, remedy: &str) -> Fault {
     match fault {
-        Fault::Other(Error::Refused(why)) | Fault::Missing(why) => Fault::Other(Error::Refused(
-            format!("cannot {work} dlock's tables ({why}): have an administrator {remedy}"),
-        )),
+        Fault::Other(Error::Refused(why)) | Fault::Missing(why) => {
+            Fault::Other(Error::Refused(why.reworded(format!(
+                "cannot {work} dlock's tables ({why}): have an administrator {remedy}"
+            ))))
+        }
         fault => fault,
     }
 }

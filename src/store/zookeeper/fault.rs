@@ -7,8 +7,8 @@ use crate::lock::{Error, Result};
 impl From<zk::Error> for Error {
     fn from(error: zk::Error) -> Self {
         use zk::Error::*;
-        let refused = |cause: &str| Self::Refused(format!("ZooKeeper {cause}"));
-        match error {
+        let refused = |cause: &str| Self::refused(format!("ZooKeeper {cause}"));
+        let described = match &error {
             NoNode | NodeExists | BadVersion => {
                 Self::Unreachable("the lock's nodes kept changing".into())
             }
@@ -19,13 +19,14 @@ impl From<zk::Error> for Error {
             NoChildrenForEphemerals => refused("has an ephemeral node where the lock should be"),
             QuotaExceeded => Self::Full("a ZooKeeper quota is used up".into()),
             BadArguments(_) => Self::Invalid(format!("ZooKeeper: {error}")),
-            _ => no_answer(error),
-        }
+            _ => no_answer(&error),
+        };
+        described.with_source(error)
     }
 }
 
 pub fn no_answer(cause: impl std::fmt::Display) -> Error {
-    Error::Unreachable(format!("ZooKeeper did not answer: {cause}"))
+    Error::unreachable(format!("ZooKeeper did not answer: {cause}"))
 }
 
 /// Whether a write failed because another client had changed the nodes.

@@ -16,7 +16,7 @@ pub fn check_node(parent: &str, name: &str, data: &[u8]) -> Result<()> {
         if data.ends_with(KAZOO_SEES_DLOCK.as_bytes()) {
             return Ok(());
         }
-        return Err(Error::Refused(format!(
+        return Err(Error::refused(format!(
             "a kazoo lock on {} may not wait for dlock: give it extra_lock_patterns=[\"-lock-\"], \
              and end its identifier with {KAZOO_SEES_DLOCK} to say that it has them",
             printable(parent)
@@ -61,7 +61,7 @@ fn if_readable<T>(answer: Result<T, zk::Error>) -> Result<Option<T>> {
 }
 
 fn refusal(parent: &str, recipe: &str) -> Error {
-    Error::Refused(format!(
+    Error::refused(format!(
         "{} is used by {recipe}, which cannot share a path with dlock: only Curator's \
          InterProcessMutex and LeaderSelector, and kazoo's locks, can",
         printable(parent)

@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::address::Address;
-use crate::lock::{Error, printable};
+use crate::lock::{Error, Message, printable};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_ANSWER_BYTES: usize = 256;
@@ -35,7 +35,7 @@ impl Address {
     pub async fn diagnose(&self) -> Error {
         let hosts = &self.hosts;
         let asks = hosts.split(',').map(|host| self.ask(host));
-        let mut cause = String::new();
+        let mut cause = Message::from("");
         for answer in futures::future::join_all(asks).await {
             cause = match answer {
                 Ok(answer) if answer.contains("not currently serving") => {
@@ -48,14 +48,15 @@ impl Address {
                 }
                 Ok(_) => "no server took a session".into(),
                 Err(error) if error.get_ref().is_some_and(|cause| cause.is::<rustls::Error>()) => {
-                    return Error::Refused(format!(
+                    return Error::refused(format!(
                         "TLS with ZooKeeper at {hosts} failed: {error}"
-                    ));
+                    ))
+                    .with_source(error);
                 }
-                Err(error) => error.to_string(),
+                Err(error) => Message::from(error.to_string()).with_source(error),
             };
         }
-        Error::Unreachable(format!("cannot reach ZooKeeper at {hosts}: {cause}"))
+        Error::Unreachable(cause.reworded(format!("cannot reach ZooKeeper at {hosts}: {cause}")))
     }
 
     async fn ask(&self, host: &str) -> io::Result<String> {

@@ -119,7 +119,14 @@ pub async fn in_time<T>(address: &HostPort, work: impl Future<Output = Result<T>
 /// Combines the errors from several servers. An error other than `Unreachable` is preferred,
 /// because it says more about what is wrong.
 fn summarize(errors: Vec<Error>) -> Error {
-    let answered = errors.iter().find(|error| !matches!(error, Error::Unreachable(_)));
-    let all = || errors.iter().map(Error::to_string).unique().join("; ");
-    answered.cloned().unwrap_or_else(|| Error::Unreachable(all()))
+    let all = errors.iter().map(Error::to_string).unique().join("; ");
+    // Among unreachable servers, one whose error has a source is preferred.
+    let rank = |error: &Error| match error {
+        Error::Unreachable(_) => 1 + u8::from(std::error::Error::source(error).is_none()),
+        _ => 0,
+    };
+    match errors.into_iter().min_by_key(rank) {
+        Some(Error::Unreachable(first)) => Error::Unreachable(first.reworded(all)),
+        answered => answered.unwrap_or_else(|| Error::unreachable(all)),
+    }
 }

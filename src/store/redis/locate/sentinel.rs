@@ -58,7 +58,7 @@ pub async fn primary(locator: &Locator, dialer: &Dialer, name: &str) -> Result<L
     let agreed = tally.values().map(Vec::len).max().unwrap_or(0);
     let name = printable(name);
     let shortfall = format!("only {agreed} of {total} Sentinels agree on the primary \"{name}\"");
-    errors.insert(0, Error::Unreachable(shortfall));
+    errors.insert(0, Error::unreachable(shortfall));
     Err(summarize(errors))
 }
 

@@ -95,7 +95,9 @@ impl Table {
 
     pub(super) fn refuse(&self, fault: &str) -> Error {
         let name = self.setting.path.join(".");
-        Error::Refused(printable(&format!("the {} table \"{name}\" {fault}", self.kind)).into())
+        Error::refused(
+            printable(&format!("the {} table \"{name}\" {fault}", self.kind)).into_owned(),
+        )
     }
 
     fn read_layout(&self, table: String, columns: &[Column]) -> Result<TableLayout> {
