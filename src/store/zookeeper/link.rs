@@ -16,6 +16,7 @@ use super::fault::no_answer;
 use super::layout::Layout;
 use super::session::Session;
 use super::settings::{Origin, RootHistory, RootSettings};
+use super::spawner::on_tokio;
 use crate::host::Host;
 use crate::lock::{Error, Result};
 use crate::store::{Change, ChangeSink, Config, DEFAULT_MAX_LEASE, PauseTimer};
@@ -130,8 +131,8 @@ impl SessionLink {
             .with_connection_timeout(CONNECTION_TIMEOUT)
             .with_session_timeout(2 * max_lease);
         let connected = match tls {
-            Some((tls, _)) => connector.with_tls(tls.clone()).secure_connect(hosts).await,
-            None => connector.connect(hosts).await,
+            Some((tls, _)) => on_tokio(connector.with_tls(tls.clone()).secure_connect(hosts)).await,
+            None => on_tokio(connector.connect(hosts)).await,
         };
         match connected.map_err(Error::from) {
             Err(Error::Unreachable(_)) => Err(self.address.diagnose().await),

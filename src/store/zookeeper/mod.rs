@@ -18,6 +18,7 @@ mod queue;
 mod reader;
 mod session;
 mod settings;
+mod spawner;
 mod store;
 mod watcher;
 mod writer;
