@@ -76,8 +76,12 @@ image: ## Build the OCI image in target/image (from a static binary of your own:
 	$(if $(BINARY),,scripts/build-static)
 	scripts/image $(or $(BINARY),target/release/dlock) target/image
 
-push: ## Push the image that `make image` built: IMAGE=REPOSITORY:TAG
-	"$$(scripts/tools --bin)/crane" push target/image $(or $(IMAGE),$(error set IMAGE=REPOSITORY:TAG))
+.PHONY: dist
+dist: ## Build a release's archives, chart, image and clients in target/dist (TARGETS="..." PROFILE=dev)
+	scripts/dist
+
+push: ## Push the image that `make image` built: IMAGE=REPOSITORY:TAG (another: LAYOUT=target/dist/image)
+	"$$(scripts/tools --bin)/crane" push $(or $(LAYOUT),target/image) $(or $(IMAGE),$(error set IMAGE=REPOSITORY:TAG))
 
 .PHONY: e2e
 e2e: $(if $(E2E_KUBECONFIG),,image) ## Run real pods, in E2E_KUBECONFIG's cluster or a QEMU guest (ONLY="run-* holder")
