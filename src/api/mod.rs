@@ -11,6 +11,7 @@ pub mod duration;
 pub mod injection;
 #[cfg(feature = "operator")]
 mod lock;
+mod mode;
 pub mod overview;
 pub mod problem;
 #[cfg(feature = "operator")]

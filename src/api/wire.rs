@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
+pub use super::mode::Mode;
 use super::overview::Overview;
 use crate::lock::{self, Grant, Record, Token};
 
@@ -40,27 +41,6 @@ pub struct ClaimRequest {
     /// False keeps the pod unmarked until a renewal says otherwise. By default true.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ready: Option<bool>,
-}
-
-/// Whom a holder tolerates beside itself.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[cfg_attr(feature = "operator", derive(utoipa::ToSchema))]
-pub enum Mode {
-    /// Takes one of the lock's permits.
-    #[default]
-    Exclusive,
-    /// Holds beside other shared holders.
-    Shared,
-}
-
-impl<'de> Deserialize<'de> for Mode {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match String::deserialize(deserializer)?.trim().to_ascii_lowercase().as_str() {
-            "exclusive" => Ok(Self::Exclusive),
-            "shared" => Ok(Self::Shared),
-            _ => Err(serde::de::Error::custom("the mode must be Exclusive or Shared")),
-        }
-    }
 }
 
 /// Where a claim stands.
@@ -182,15 +162,6 @@ impl From<&Record> for LockState {
 /// Rounds down, so that a client is never told that it has more time than it does.
 fn millis(duration: Duration) -> u64 {
     duration.as_millis().try_into().unwrap_or(u64::MAX)
-}
-
-impl From<lock::ClaimMode> for Mode {
-    fn from(mode: lock::ClaimMode) -> Self {
-        match mode {
-            lock::ClaimMode::Exclusive => Self::Exclusive,
-            lock::ClaimMode::Shared => Self::Shared,
-        }
-    }
 }
 
 impl From<Mode> for lock::ClaimMode {

@@ -7,12 +7,12 @@ use jiff::Timestamp;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::backend::ConnectionSettings;
+use super::backend::{BackendObject, ConnectionSettings, Secrets};
 use super::binding::{BindingWait, DesiredBinding, Registry, StorageLocation};
 use super::link::BackendLink;
-use super::measured::MeasuredBackend;
+use super::measured::{BackendMetrics, Operation};
 use super::mover::{FormerStorage, StorageMover};
-use super::state::{BackendRoute, BackendState, DesiredBackend};
+use super::state::{BackendRoute, BackendState, ControllerHandle, DesiredBackend};
 use super::{Catalog, NotReady, Reason};
 use crate::lock::Error;
 use crate::store::{Backend, Health, moved_away};
@@ -27,6 +27,7 @@ const CONFIRM_BINDING_EVERY: Duration = Duration::from_secs(120);
 struct OpenBackend {
     source: ConnectionSettings,
     backend: Arc<dyn Backend>,
+    metrics: BackendMetrics,
 }
 
 /// The connection that claims go through.
@@ -117,7 +118,8 @@ impl BackendController {
         self.state.health = None;
         let connection = self.connect(source).await?;
         let silent = || Error::unreachable(format!("no answer in {CHECK_TIMEOUT:?}"));
-        let health = timeout(CHECK_TIMEOUT, connection.backend.health()).await;
+        let health = connection.metrics.timed(Operation::Health, connection.backend.health());
+        let health = timeout(CHECK_TIMEOUT, health).await;
         let health = health.unwrap_or_else(|_| Err(silent()))?;
         self.state.paused_until =
             pause_end(paused_until, health.paused_for, self.catalog.host.wall().timestamp());
@@ -149,7 +151,8 @@ impl BackendController {
                 let backend = (self.catalog.connect)(source.config()).await?;
                 OpenBackend {
                     source: source.clone(),
-                    backend: MeasuredBackend::wrap(&self.name, backend),
+                    backend,
+                    metrics: BackendMetrics::new(&self.name),
                 }
             }
         };
@@ -211,7 +214,7 @@ impl BackendController {
         }
 
         let link = match self.active.take() {
-            None => Arc::new(BackendLink::new(new.backend.clone())),
+            None => Arc::new(BackendLink::new(new.backend.clone(), new.metrics.clone())),
             Some(old) if desired.in_use => old.link,
             Some(old) => {
                 old.link.switch_to(new.backend.clone());
@@ -296,4 +299,66 @@ fn pause_end(
 ) -> Option<Timestamp> {
     let end = now.checked_add(left? + Duration::from_secs(1)).ok()?;
     announced.filter(|old| old.duration_since(end).abs().as_secs() < 2).or(Some(end))
+}
+
+impl Catalog {
+    /// Sends each backend controller its current settings, and starts one for each new backend.
+    pub(super) fn update_controllers(self: &Arc<Self>) {
+        if self.built_in.get().is_none() {
+            return;
+        }
+        let mut controllers = self.controllers.write();
+        let (backends, secrets) = (self.backends.read(), self.secrets.read());
+        let secrets = Secrets { namespace: &self.settings.namespace, by_name: &secrets };
+        let wanted_of = |object: &Arc<BackendObject>| DesiredBackend {
+            version: (object.uid.clone(), object.generation),
+            source: match &object.spec {
+                Ok((spec, _)) => ConnectionSettings::new(spec, &secrets),
+                Err(problem) => Err(problem.clone()),
+            },
+        };
+        for (name, controller) in controllers.iter() {
+            let wanted = backends.get(name).map(wanted_of);
+            if *controller.wanted.borrow() != wanted {
+                controller.wanted.send_replace(wanted);
+            }
+        }
+        for (name, object) in backends.iter() {
+            controllers.entry(name.clone()).or_insert_with(|| {
+                let (wanted, receiver) = watch::channel(Some(wanted_of(object)));
+                self.spawn(BackendController::new(self.clone(), name.clone()).run(receiver));
+                ControllerHandle { wanted, state: BackendState::connecting() }
+            });
+        }
+    }
+
+    pub(super) fn publish(&self, name: &str, state: BackendState) {
+        let old = {
+            let mut controllers = self.controllers.write();
+            let Some(controller) = controllers.get_mut(name) else { return };
+            std::mem::replace(&mut controller.state, state.clone())
+        };
+        if old.failure != state.failure {
+            match &state.failure {
+                Some(why) if why.reason == Reason::Connecting => {}
+                Some(why) => tracing::warn!(backend = name, cause = %why, "a backend is not ready"),
+                None => tracing::info!(backend = name, "a backend is ready"),
+            }
+        }
+        if (&old.route, &old.failure) != (&state.route, &state.failure) {
+            self.notify_locks(|lock| lock.backend_ref() == Some(name));
+        }
+        if old != state {
+            self.backends_changed.send_replace(());
+        }
+    }
+
+    /// Removes the controller of a deleted backend, and returns true. If the backend has been
+    /// created again meanwhile, returns false, and the controller must carry on.
+    pub(super) fn forget_backend(&self, name: &str) -> bool {
+        let mut controllers = self.controllers.write();
+        let deleted =
+            controllers.get(name).is_some_and(|controller| controller.wanted.borrow().is_none());
+        deleted && controllers.remove(name).is_some()
+    }
 }

@@ -1,4 +1,5 @@
-//! A backend whose connection can be replaced under its users, or taken away from them.
+//! A backend as the operator uses it: its calls are measured, and its connection can be replaced
+//! under its users, or taken away from them.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use super::measured::{BackendMetrics, Operation};
 use crate::lock::{
     ClaimStatus, Error, Grant, HeartbeatRef, Key, Record, Request, Result, Ticket, Token,
 };
@@ -30,6 +32,7 @@ pub(super) struct BackendLink {
     for_releases: Mutex<Arc<dyn Backend>>,
     closed: CancellationToken,
     followers: Arc<Mutex<LinkFollowers>>,
+    metrics: BackendMetrics,
 }
 
 #[derive(Default)]
@@ -62,12 +65,13 @@ fn closed() -> Error {
 }
 
 impl BackendLink {
-    pub fn new(connection: Arc<dyn Backend>) -> Self {
+    pub fn new(connection: Arc<dyn Backend>, metrics: BackendMetrics) -> Self {
         Self {
             connection: watch::Sender::new(Some(connection.clone())),
             for_releases: Mutex::new(connection),
             closed: CancellationToken::new(),
             followers: Arc::default(),
+            metrics,
         }
     }
 
@@ -103,16 +107,24 @@ impl BackendLink {
 #[async_trait]
 impl Claims for BackendLink {
     async fn claim(&self, key: &Key, request: &Arc<Request>, wait: Wait) -> Result<ClaimStatus> {
-        self.while_open(self.connection()?.claim(key, request, wait)).await
+        let connection = self.connection()?;
+        let call = connection.claim(key, request, wait);
+        if wait.duration().is_zero() {
+            self.while_open(self.metrics.timed(Operation::Claim, call)).await
+        } else {
+            self.while_open(async { self.metrics.counted(call.await) }).await
+        }
     }
 
     async fn renew(&self, key: &Key, ticket: &Ticket, token: Token, ready: bool) -> Result<Grant> {
-        self.while_open(self.connection()?.renew(key, ticket, token, ready)).await
+        let connection = self.connection()?;
+        let call = connection.renew(key, ticket, token, ready);
+        self.while_open(self.metrics.timed(Operation::Renew, call)).await
     }
 
     async fn release(&self, key: &Key, ticket: &Ticket, keep_for: Option<Duration>) -> Result<()> {
         let connection = self.for_releases.lock().clone();
-        connection.release(key, ticket, keep_for).await
+        self.metrics.timed(Operation::Release, connection.release(key, ticket, keep_for)).await
     }
 
     async fn flush(&self) {
@@ -125,7 +137,7 @@ impl Claims for BackendLink {
 #[async_trait]
 impl Backend for BackendLink {
     async fn inspect(&self, key: &Key) -> Result<Arc<Record>> {
-        self.connection()?.inspect(key).await
+        self.metrics.timed(Operation::Inspect, self.connection()?.inspect(key)).await
     }
 
     fn list(&self, prefix: &str) -> BoxStream<'static, Result<(Key, Result<Arc<Record>>)>> {
@@ -150,7 +162,7 @@ impl Backend for BackendLink {
     }
 
     async fn revoke(&self, key: &Key, holder: &str, reason: &str) -> Result<()> {
-        self.connection()?.revoke(key, holder, reason).await
+        self.metrics.timed(Operation::Revoke, self.connection()?.revoke(key, holder, reason)).await
     }
 
     fn heartbeat(&self, namespace: &str, owner: &str, lease: Duration) -> Heartbeat {
@@ -166,11 +178,13 @@ impl Backend for BackendLink {
     }
 
     async fn adopt(&self, key: &Key, ticket: &Ticket, heartbeat: &HeartbeatRef) -> Result<()> {
-        self.while_open(self.connection()?.adopt(key, ticket, heartbeat)).await
+        let connection = self.connection()?;
+        let call = connection.adopt(key, ticket, heartbeat);
+        self.while_open(self.metrics.timed(Operation::Adopt, call)).await
     }
 
     async fn health(&self) -> Result<Health> {
-        self.connection()?.health().await
+        self.metrics.timed(Operation::Health, self.connection()?.health()).await
     }
 
     async fn record_move(&self, end: &Move) -> Result<Token> {

@@ -1,19 +1,12 @@
 //! The metrics of a backend.
 
-use std::sync::{Arc, LazyLock};
-use std::time::{Duration, Instant};
+use std::sync::LazyLock;
+use std::time::Instant;
 
-use async_trait::async_trait;
-use futures::stream::BoxStream;
 use prometheus::{Histogram, HistogramVec, IntCounter, IntCounterVec, IntGaugeVec};
 
-use crate::lock::{
-    ClaimStatus, Error, Grant, HeartbeatRef, Key, Record, Request, Result, Ticket, Token,
-};
+use crate::lock::{Error, Result};
 use crate::metrics;
-use crate::store::{
-    Backend, Claims, FollowHandle, Health, Heartbeat, Move, Pace, RecordListener, Wait,
-};
 
 static LATENCY: LazyLock<HistogramVec> = LazyLock::new(|| {
     let help = "How long a backend took over a request. Claims that may wait are left out.";
@@ -35,7 +28,7 @@ static PAUSED: LazyLock<IntGaugeVec> = LazyLock::new(|| {
 });
 
 #[derive(Clone, Copy)]
-enum Operation {
+pub(super) enum Operation {
     Claim,
     Renew,
     Release,
@@ -67,29 +60,32 @@ pub(super) fn forget(backend: &str) {
 }
 
 /// Times a backend's calls, and counts its failures.
-pub(super) struct MeasuredBackend {
-    inner: Arc<dyn Backend>,
+#[derive(Clone)]
+pub(super) struct BackendMetrics {
     latency: [Histogram; OPERATIONS.len()],
     errors: [IntCounter; ERROR_KINDS.len()],
 }
 
-impl MeasuredBackend {
-    pub fn wrap(name: &str, inner: Arc<dyn Backend>) -> Arc<dyn Backend> {
-        Arc::new(Self {
-            inner,
+impl BackendMetrics {
+    pub fn new(name: &str) -> Self {
+        Self {
             latency: OPERATIONS.map(|operation| LATENCY.with_label_values(&[name, operation])),
             errors: ERROR_KINDS.map(|kind| ERRORS.with_label_values(&[name, kind])),
-        })
+        }
     }
 
-    async fn timed<T>(&self, of: Operation, call: impl Future<Output = Result<T>>) -> Result<T> {
+    pub async fn timed<T>(
+        &self,
+        of: Operation,
+        call: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         let start = Instant::now();
         let result = call.await;
         self.latency[of as usize].observe(start.elapsed().as_secs_f64());
         self.counted(result)
     }
 
-    fn counted<T>(&self, result: Result<T>) -> Result<T> {
+    pub fn counted<T>(&self, result: Result<T>) -> Result<T> {
         let [unreachable, refused, corrupt] = &self.errors;
         match result {
             Err(Error::Unreachable(_)) => unreachable.inc(),
@@ -98,68 +94,5 @@ impl MeasuredBackend {
             _ => {}
         }
         result
-    }
-}
-
-#[async_trait]
-impl Claims for MeasuredBackend {
-    async fn claim(&self, key: &Key, request: &Arc<Request>, wait: Wait) -> Result<ClaimStatus> {
-        let call = self.inner.claim(key, request, wait);
-        if wait.duration().is_zero() {
-            self.timed(Operation::Claim, call).await
-        } else {
-            self.counted(call.await)
-        }
-    }
-
-    async fn renew(&self, key: &Key, ticket: &Ticket, token: Token, ready: bool) -> Result<Grant> {
-        self.timed(Operation::Renew, self.inner.renew(key, ticket, token, ready)).await
-    }
-
-    async fn release(&self, key: &Key, ticket: &Ticket, keep_for: Option<Duration>) -> Result<()> {
-        self.timed(Operation::Release, self.inner.release(key, ticket, keep_for)).await
-    }
-
-    async fn flush(&self) {
-        self.inner.flush().await;
-    }
-}
-
-#[async_trait]
-impl Backend for MeasuredBackend {
-    async fn inspect(&self, key: &Key) -> Result<Arc<Record>> {
-        self.timed(Operation::Inspect, self.inner.inspect(key)).await
-    }
-
-    fn list(&self, prefix: &str) -> BoxStream<'static, Result<(Key, Result<Arc<Record>>)>> {
-        self.inner.list(prefix)
-    }
-
-    fn follow(&self, key: &Key, pace: Pace, listener: RecordListener) -> FollowHandle {
-        self.inner.follow(key, pace, listener)
-    }
-
-    async fn revoke(&self, key: &Key, holder: &str, reason: &str) -> Result<()> {
-        self.timed(Operation::Revoke, self.inner.revoke(key, holder, reason)).await
-    }
-
-    fn heartbeat(&self, namespace: &str, owner: &str, lease: Duration) -> Heartbeat {
-        self.inner.heartbeat(namespace, owner, lease)
-    }
-
-    async fn adopt(&self, key: &Key, ticket: &Ticket, heartbeat: &HeartbeatRef) -> Result<()> {
-        self.timed(Operation::Adopt, self.inner.adopt(key, ticket, heartbeat)).await
-    }
-
-    async fn health(&self) -> Result<Health> {
-        self.timed(Operation::Health, self.inner.health()).await
-    }
-
-    async fn record_move(&self, end: &Move) -> Result<Token> {
-        self.inner.record_move(end).await
-    }
-
-    async fn init(&self) -> Result<()> {
-        self.inner.init().await
     }
 }

@@ -13,12 +13,12 @@ mod mover;
 mod not_ready;
 mod report;
 mod resolve;
+mod start;
 mod state;
 mod watches;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use compact_str::CompactString;
 use futures::future::{BoxFuture, OptionFuture};
@@ -39,14 +39,9 @@ use changes::Subscribers;
 pub use limits::Limits;
 use limits::Ranking;
 pub use lock::{BUILT_IN, LockName, LockObject};
-use measured::MeasuredBackend;
 pub use not_ready::{NotReady, Reason};
 pub use resolve::ResolvedLock;
 use state::ControllerHandle;
-
-/// How long a starting replica waits for the first check of each backend. It should start out
-/// serving every backend that works, but must not be held up by one that hangs.
-const LONGEST_WAIT_FOR_BACKENDS: Duration = Duration::from_secs(3);
 
 /// Which objects this replica serves, and who it is.
 #[derive(Clone, Debug)]
@@ -120,68 +115,6 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    /// Starts the watches, and returns once each has listed its objects, however long that takes.
-    #[cfg(feature = "internals")]
-    pub async fn start(platform: Platform, settings: CatalogSettings) -> Arc<Self> {
-        let Platform { host, client, built_in, connect } = platform;
-        let catalog = Self::start_without_backends(host, client, connect, settings).await;
-        catalog.open_backends(built_in).await;
-        catalog
-    }
-
-    /// Like [`Catalog::start`], but every lock is `Connecting` until [`Catalog::open_backends`].
-    pub async fn start_without_backends(
-        host: Arc<dyn Host>,
-        client: Client,
-        connect: Connect,
-        settings: CatalogSettings,
-    ) -> Arc<Self> {
-        let id = watches::cluster_id(&client).await;
-        let name = settings.cluster_name.clone().unwrap_or_else(|| id.chars().take(8).collect());
-        let catalog = Arc::new(Self {
-            host,
-            connect,
-            client,
-            cluster: Cluster { id, name },
-            replica: Replica::this_process(settings.pod_name.clone()),
-            ranking: RwLock::new(Ranking::new(settings.limits)),
-            settings,
-            leaving_pods: RwLock::default(),
-            built_in: OnceLock::new(),
-            locks: Cache::default(),
-            backends: Cache::default(),
-            secrets: Cache::default(),
-            namespaces: Cache::default(),
-            controllers: RwLock::default(),
-            subscribers: Subscribers::default(),
-            backends_changed: watch::Sender::new(()),
-            closing: CancellationToken::new(),
-            tasks: TaskTracker::new(),
-        });
-        catalog.start_watches().await;
-        catalog
-    }
-
-    /// Begins to use the built-in backend, and connects to the others.
-    pub async fn open_backends(self: &Arc<Self>, built_in: Arc<dyn Backend>) {
-        self.built_in.get_or_init(|| MeasuredBackend::wrap(BUILT_IN, built_in));
-        self.update_controllers();
-        self.notify_locks(|_| true);
-        let _ = tokio::time::timeout(LONGEST_WAIT_FOR_BACKENDS, self.backends_checked()).await;
-    }
-
-    async fn backends_checked(&self) {
-        let mut changes = self.backends_changed.subscribe();
-        while self
-            .controllers
-            .read()
-            .values()
-            .any(|controller| controller.state.describes.is_none())
-        {
-            let _ = changes.changed().await;
-        }
-    }
-
     /// This replica's clocks and tasks.
     pub fn host(&self) -> &Arc<dyn Host> {
         &self.host

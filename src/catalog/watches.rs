@@ -1,32 +1,16 @@
 //! Fills the catalog's caches from the API server.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::{Namespace, Secret};
 use kube::core::DeserializeGuard;
 use kube::runtime::watcher::Config;
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, ResourceExt};
 
 use super::backend::BackendObject;
 use super::{Catalog, LockName, LockObject};
 use crate::api::DistributedLock;
-
-/// `kube-system` cannot be deleted, so its UID lasts as long as the cluster.
-pub(super) async fn cluster_id(client: &Client) -> String {
-    let namespaces = Api::<Namespace>::all(client.clone());
-    loop {
-        let request = namespaces.get_metadata("kube-system");
-        let error = match tokio::time::timeout(Duration::from_secs(10), request).await {
-            Ok(Ok(system)) => return system.uid().unwrap_or_default(),
-            Ok(Err(error)) => format!("{:#}", anyhow::Error::from(error)),
-            Err(error) => error.to_string(),
-        };
-        tracing::warn!(error, "cannot read the namespace kube-system; will try again");
-        tokio::time::sleep(Duration::from_secs(1)).await;
-    }
-}
 
 impl Catalog {
     /// Returns once every cache is filled.

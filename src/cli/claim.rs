@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use super::backend::BackendArgs;
 use super::cluster::{self, Kubeconfig, namespace_variable, object_name};
-use super::duration;
 use super::server::ServerArgs;
 use crate::agent::target::{LockRoute, LockTarget};
+use crate::api::duration;
 use crate::client::{Client, DEFAULT_LEASE, variable};
 use crate::lock::{ClaimMode, Error, Key, Request, Result, detail};
 

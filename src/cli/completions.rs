@@ -2,6 +2,8 @@
 
 use std::process::ExitCode;
 
+use super::output::print;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The shell to complete in
@@ -10,10 +12,10 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
+    pub fn run(self, mut command: clap::Command) -> anyhow::Result<ExitCode> {
         let mut script = Vec::new();
-        clap_complete::generate(self.shell, &mut super::command(), "dlock", &mut script);
-        super::print(&String::from_utf8(script)?)?;
+        clap_complete::generate(self.shell, &mut command, "dlock", &mut script);
+        print(&String::from_utf8(script)?)?;
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -12,7 +12,9 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use super::cluster::{ClusterArgs, explain, find_lock};
-use super::{exit, in_time};
+use super::exit;
+use super::output::print;
+use super::runtime::{block_on, in_time};
 use crate::api::{DistributedLock, HolderStatus};
 use crate::lock::{Error, Token, printable};
 use crate::operator::{Handover, Pod, WirePod};
@@ -28,7 +30,7 @@ pub struct Args {
     #[arg(long, value_name = "POD")]
     from: Option<String>,
     /// How long to wait for the move [default: two leases and 30s]
-    #[arg(short, long, value_name = "DURATION", value_parser = super::duration::parse)]
+    #[arg(short, long, value_name = "DURATION", value_parser = crate::api::duration::parse)]
     wait: Option<Duration>,
     #[command(flatten)]
     cluster: ClusterArgs,
@@ -36,7 +38,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<ExitCode> {
-        super::block_on(self.hand_over())
+        block_on(self.hand_over())
     }
 
     async fn hand_over(self) -> Result<ExitCode> {
@@ -47,7 +49,7 @@ impl Args {
             .map(|pod| pod.as_deref().map(|pod| pod.trim().trim_start_matches("pod/")));
         if let Some(to) = to.filter(|to| pods.iter().any(|p| p.id.name == to && p.is_marked(&name)))
         {
-            super::print(&format!("{to} holds {name} already\n"))?;
+            print(&format!("{to} holds {name} already\n"))?;
             return Ok(ExitCode::SUCCESS);
         }
         let (holder, token) = outgoing_holder(&lock, &pods, from)?;
@@ -80,7 +82,7 @@ impl Args {
         let shown =
             if is_elsewhere { with_cluster(&successor) } else { printable(&successor.name).into() };
         let token = successor.fencing_token;
-        super::print(&format!("{name} moved from {holder} to {shown}, fencing token {token}\n"))?;
+        print(&format!("{name} moved from {holder} to {shown}, fencing token {token}\n"))?;
         match to.filter(|to| is_elsewhere || *to != successor.name) {
             Some(to) => Err(Error::refused(format!("{to} was no longer a candidate")).into()),
             None => Ok(ExitCode::SUCCESS),

@@ -4,7 +4,8 @@ use std::process::ExitCode;
 
 use super::backend::BackendArgs;
 use super::cluster::Kubeconfig;
-use super::{in_time, print};
+use super::output::print;
+use super::runtime::{block_on, in_time};
 use crate::lock::{Error, WallTime};
 use crate::stderr::say;
 use crate::store::{self, BackendKind, Config, Move};
@@ -33,7 +34,7 @@ impl Args {
             print(schema(self.backend.config()?.ok_or_else(missing)?.url.kind())?)?;
             return Ok(ExitCode::SUCCESS);
         }
-        super::block_on(async {
+        block_on(async {
             let adjust = |config| Config { promoted: self.promoted, ..config };
             let direct = self.backend.open(&self.kubeconfig, adjust).await?.ok_or_else(missing)?;
             let elects = [BackendKind::Kubernetes, BackendKind::ZooKeeper];

@@ -11,7 +11,9 @@ mod exit;
 mod handover;
 mod init;
 mod interruption;
+mod output;
 mod revoke;
+mod runtime;
 mod server;
 mod setting;
 mod status;
@@ -33,7 +35,6 @@ mod sidecar;
 mod needs_linux;
 
 use std::process::ExitCode;
-use std::time::Duration;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 
@@ -42,8 +43,6 @@ use self::{
     needs_linux as install, needs_linux as operator, needs_linux as probe, needs_linux as run,
     needs_linux as sidecar,
 };
-use crate::api::duration;
-use crate::lock::Error;
 
 /// Locks and leader election, on Kubernetes Leases, PostgreSQL, MySQL, Redis or ZooKeeper
 #[derive(Parser)]
@@ -78,6 +77,9 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            #[cfg(target_os = "linux")]
+            Self::Operator(args) => args.run(check_usage),
+            #[cfg(not(target_os = "linux"))]
             Self::Operator(args) => args.run(),
             Self::Run(args) => args.run(),
             Self::Sidecar(args) => args.run(),
@@ -88,7 +90,7 @@ impl Command {
             Self::Probe(args) => args.run(),
             Self::Handover(args) => args.run(),
             Self::Crds(args) => args.run(),
-            Self::Completions(args) => args.run(),
+            Self::Completions(args) => args.run(command()),
         }
     }
 }
@@ -116,30 +118,14 @@ fn is_kubectl_plugin() -> bool {
         .is_some_and(|arg| std::path::Path::new(&arg).file_stem() == Some("kubectl-dlock".as_ref()))
 }
 
-/// Runs a command's work on this thread, and does not wait for tasks that it leaves behind.
-fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(work);
-    runtime.shutdown_background();
-    result
-}
-
-/// Runs `work` with a time limit, so that a server that does not answer cannot hang the command.
-async fn in_time<T, E: Into<anyhow::Error>>(
-    work: impl Future<Output = Result<T, E>>,
-) -> anyhow::Result<T> {
-    const TIMEOUT: Duration = Duration::from_secs(20);
-    let silence = |_| Error::unreachable(format!("no answer came within {TIMEOUT:?}"));
-    tokio::time::timeout(TIMEOUT, work).await.map_err(silence)?.map_err(Into::into)
-}
-
-/// Writes to standard output, in colour only on a terminal. If the reader has closed the pipe, the
-/// process exits with status 0.
-fn print(text: &str) -> anyhow::Result<()> {
-    use std::io::{ErrorKind, Write};
-    let mut stdout = anstream::stdout().lock();
-    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(0),
-        result => Ok(result?),
-    }
+#[cfg(target_os = "linux")]
+fn check_usage(arguments: &[String]) -> Result<String, String> {
+    let parsed = command().no_binary_name(true).try_get_matches_from(arguments);
+    let parsed = parsed.map_err(|error| {
+        let message = error.to_string();
+        let cause = message.lines().next().and_then(|line| line.strip_prefix("error: "));
+        cause.unwrap_or("with these flags dlock would run nothing").to_owned()
+    })?;
+    let lock = parsed.subcommand().and_then(|(_, flags)| flags.get_one::<String>("lock"));
+    Ok(lock.cloned().unwrap_or_default())
 }

@@ -55,7 +55,7 @@ pub struct Args {
 
     /// How long to go on serving after SIGTERM, while Services stop sending requests here
     #[arg(long, env = "DLOCK_SHUTDOWN_DELAY", value_name = "DURATION", default_value = "0s")]
-    #[arg(value_parser = super::duration::parse)]
+    #[arg(value_parser = crate::api::duration::parse)]
     shutdown_delay: Duration,
 
     /// What to log, as JSON on standard error: a level, or a filter such as warn,dlock=debug
@@ -70,7 +70,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
+    pub fn run(self, check_usage: webhook::UsageCheck) -> anyhow::Result<ExitCode> {
         let filter = EnvFilter::try_new(self.log.trim());
         let filter = filter.map_err(|error| Error::Invalid(format!("--log: {error}")))?;
         let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
@@ -79,12 +79,12 @@ impl Args {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime = runtime.worker_threads(cores.min(MAX_THREADS)).enable_all().build()?;
-        let outcome = runtime.block_on(self.serve());
+        let outcome = runtime.block_on(self.serve(check_usage));
         runtime.shutdown_background();
         outcome.map(|()| ExitCode::SUCCESS)
     }
 
-    async fn serve(self) -> anyhow::Result<()> {
+    async fn serve(self, check_usage: webhook::UsageCheck) -> anyhow::Result<()> {
         let cluster = crate::store::kubernetes::infer_cluster().await?;
         let settings = CatalogSettings {
             namespace: self.namespace.unwrap_or_else(|| cluster.default_namespace.clone()),
@@ -107,17 +107,6 @@ impl Args {
         })
         .await
     }
-}
-
-fn check_usage(arguments: &[String]) -> Result<String, String> {
-    let parsed = super::command().no_binary_name(true).try_get_matches_from(arguments);
-    let parsed = parsed.map_err(|error| {
-        let message = error.to_string();
-        let cause = message.lines().next().and_then(|line| line.strip_prefix("error: "));
-        cause.unwrap_or("with these flags dlock would run nothing").to_owned()
-    })?;
-    let lock = parsed.subcommand().and_then(|(_, flags)| flags.get_one::<String>("lock"));
-    Ok(lock.cloned().unwrap_or_default())
 }
 
 fn namespace(typed: &str) -> Result<String, &'static str> {

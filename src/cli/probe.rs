@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use super::runtime::block_on;
 use crate::agent::probes::{self, ProbeKind};
 
 #[derive(clap::Args)]
@@ -24,7 +25,7 @@ impl Args {
             probes::socket::ask(&socket, kind)?.map_err(anyhow::Error::msg)?;
         }
         if let Some(address) = self.tcp {
-            super::block_on(probes::tcp(&address))?;
+            block_on(probes::tcp(&address))?;
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -3,15 +3,15 @@
 use std::process::ExitCode;
 
 use anyhow::Context;
-use kube::Api;
-use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::wait::await_condition;
+use kube::{Api, ResourceExt};
 use serde_json::json;
 
 use super::backend::BackendArgs;
 use super::cluster::{self, ClusterArgs};
-use super::{in_time, print};
+use super::output::print;
+use super::runtime::{block_on, in_time};
 use crate::api::DistributedLock;
 use crate::api::revocation::{PREFIX, Revocation, Stage};
 use crate::lock::{Error, Key, printable, with_causes};
@@ -37,7 +37,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let key = super::block_on(async {
+        let key = block_on(async {
             let Some(direct) = self.backend.connect(&self.cluster.kubeconfig).await? else {
                 return self.ask_operator().await;
             };

@@ -6,10 +6,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use super::claim::ClaimArgs;
-use super::{duration, exit};
+use super::exit;
+use super::runtime::block_on;
 use crate::agent::probes::{self, Prober, Probes};
 use crate::agent::run::{RunOptions, run};
 use crate::agent::tree::Tree;
+use crate::api::duration;
 use crate::client::variable;
 use crate::lock::{ClaimMode, Error};
 
@@ -93,7 +95,7 @@ impl Args {
         });
         // SAFETY: no thread has been started.
         let tree = unsafe { Tree::prepare(words, self.pid_namespace, self.linger) }?;
-        let result = super::block_on(async {
+        let result = block_on(async {
             let pod_ip = variable("DLOCK_POD_IP").unwrap_or_else(|| "127.0.0.1".into());
             let prober = self.probes.map(|probes| Prober::new(*probes, pod_ip));
             if let Some((prober, socket)) = prober.clone().zip(self.probe_socket) {

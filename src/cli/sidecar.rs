@@ -7,6 +7,7 @@ use anyhow::Context;
 use tokio::net::TcpListener;
 
 use super::claim::ClaimArgs;
+use super::runtime::block_on;
 use crate::agent::sidecar;
 use crate::lock::ClaimMode;
 
@@ -27,7 +28,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        super::block_on(async {
+        block_on(async {
             let target = self.claim.target(ClaimMode::Exclusive).await?;
             let listener = TcpListener::bind(self.listen).await;
             sidecar::run(

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use compact_str::CompactString;
 
+use super::ClientInner;
 use super::extension::{CHECK_INTERVAL, WaitExtension};
 use super::guard::{Guard, JoinedClaim};
-use super::{Client, ClientInner};
 use crate::lock::{
-    ClaimMode, ClaimStatus, Deadline, Error, Instant, Key, QueueStatus, Request, Result,
+    BackOff, ClaimMode, ClaimStatus, Deadline, Error, Instant, Key, QueueStatus, Request, Result,
 };
 use crate::store::Wait;
 
@@ -23,7 +23,7 @@ const FIRST_POLL: Duration = Duration::from_millis(300);
 /// call that gets no answer.
 const FIRST_TIMEOUT: Duration = Duration::from_secs(2);
 const FIRST_RETRY: Duration = Duration::from_millis(20);
-const LONGEST_RETRY: Duration = Duration::from_secs(1);
+const RETRY: BackOff = BackOff::new(FIRST_RETRY, Duration::from_secs(1));
 /// Even a caller that does not wait gets this many tries, so that one stale connection cannot make
 /// it fail.
 const FEWEST_TRIES: u32 = 3;
@@ -60,9 +60,13 @@ pub struct Lock {
 }
 
 impl Lock {
-    pub(super) fn new(client: &Client, name: &str) -> Self {
-        let request = Request::new("", &client.holder, DEFAULT_LEASE);
-        let namespace = client.namespace.as_deref();
+    pub(super) fn new(
+        shared: Arc<ClientInner>,
+        namespace: Option<&str>,
+        name: &str,
+        holder: &str,
+    ) -> Self {
+        let request = Request::new("", holder, DEFAULT_LEASE);
         let key = match name.split_once('/') {
             // It is probably meant as a whole key, and would silently be another lock.
             Some((prefix, _)) if Some(prefix) == namespace => Err(Error::Invalid(format!(
@@ -70,7 +74,6 @@ impl Lock {
             ))),
             _ => Key::new(namespace, name, None),
         };
-        let shared = client.shared.clone();
         Self { shared, key, tag: None, request, reporter: None, longest_poll: Duration::MAX }
     }
 
@@ -165,7 +168,7 @@ impl Lock {
         let key = self.key.clone()?.with_tag(self.tag.as_deref())?;
         let mut joined = self.join(&key);
         let mut poll = if self.reporter.is_some() { Duration::ZERO } else { FIRST_POLL };
-        let (mut answer_timeout, mut retry, mut failures) = (FIRST_TIMEOUT, FIRST_RETRY, 0);
+        let (mut answer_timeout, mut failures) = (FIRST_TIMEOUT, 0);
         let only_tries = end.is_some_and(|end| end <= host.now());
         let mut wait_end = if only_tries { WaitEnd::ByBackend } else { WaitEnd::ByCaller };
         let mut extension = WaitExtension::default();
@@ -218,7 +221,7 @@ impl Lock {
                     // hangs leaves time for another within the lease.
                     poll = self.longest_poll.min(queue.lease * 3 / 10);
                     answer_timeout = (queue.lease / 4).max(FIRST_POLL);
-                    (retry, failures) = (FIRST_RETRY, 0);
+                    failures = 0;
                     continue;
                 }
                 Some(Err(error @ (Error::Lost(_) | Error::Revoked(_)))) => {
@@ -245,12 +248,12 @@ impl Lock {
                 return Err(Error::unreachable(error));
             }
             self.report(Progress::Retrying(&error));
+            let retry = RETRY.delay(failures - 1).min(poll.max(FIRST_POLL));
             let left = end.map(|end| (end - host.now()).max(FIRST_RETRY * 2));
             // The time spent on a try counts as its back-off, since a waiter's claim is not renewed
             // between tries.
             host.sleep(left.map_or(retry, |left| left.min(retry)).saturating_sub(host.now() - due))
                 .await;
-            retry = (retry * 2).min(LONGEST_RETRY).min(poll.max(FIRST_POLL));
         }
     }
 

@@ -8,6 +8,7 @@ mod guard;
 #[cfg(feature = "remote")]
 mod remote;
 mod renewer;
+mod target;
 
 use std::sync::Arc;
 
@@ -86,7 +87,7 @@ impl Client {
 
     /// Starts to describe a claim on the lock `name`.
     pub fn lock(&self, name: &str) -> Lock {
-        Lock::new(self, name)
+        Lock::new(self.shared.clone(), self.namespace.as_deref(), name, &self.holder)
     }
 
     /// Waits until the claims of dropped guards and abandoned waits are released, and other

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use tokio::sync::{Notify, watch};
 
-use super::guard::ClaimTarget;
+use super::target::ClaimTarget;
 use crate::engine::renewal;
 use crate::lock::{Deadline, Error, Grant, Instant, Token};
 

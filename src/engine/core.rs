@@ -10,23 +10,21 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::call::{ClaimOutcome, Follower, KeyCommand, LaneCommand, Op, Reply, WaitingCall};
-use super::lane::Lane;
-use super::monitor::{self, HeartbeatMonitors};
+use super::timeout::with_timeout;
 use crate::host::Host;
 use crate::lock::{
-    ClaimStatus, Error, Grant, HeartbeatRef, Key, Record, Request, Result, Ticket, Token,
+    ClaimStatus, Error, Grant, HeartbeatRef, Key, Record, Request, Result, Ticket, Token, WallTime,
 };
 use crate::store::{Capabilities, Change, FollowHandle, Pace, RecordListener, Store, Wait};
 
-/// The longest that anything waits for a store.
-pub const LONGEST_TRY: Duration = Duration::from_secs(10);
+/// Heartbeats' last renewals, remembered across the records of one listing.
+pub type LastRenewals = HashMap<HeartbeatRef, Option<WallTime>>;
 
 pub struct Core {
     pub store: Arc<dyn Store>,
     pub capabilities: Capabilities,
     pub host: Arc<dyn Host>,
     pub serves_cluster: bool,
-    pub monitors: HeartbeatMonitors,
     /// The keys of the heartbeats that this process renews, each with its number of heartbeat
     /// tasks.
     pub heartbeats: Mutex<HashMap<Key, usize>>,
@@ -37,7 +35,12 @@ pub struct Core {
 }
 
 impl Core {
-    pub fn start(store: Arc<dyn Store>, host: Arc<dyn Host>, serves_cluster: bool) -> Arc<Self> {
+    /// Also returns the inbox of each lane, for the caller to serve.
+    pub fn new(
+        store: Arc<dyn Store>,
+        host: Arc<dyn Host>,
+        serves_cluster: bool,
+    ) -> (Arc<Self>, Vec<mpsc::UnboundedReceiver<LaneCommand>>) {
         let capabilities = store.capabilities();
         let (senders, inboxes): (Vec<_>, Vec<_>) =
             (0..capabilities.lanes).map(|_| mpsc::unbounded_channel()).unzip();
@@ -49,17 +52,13 @@ impl Core {
             capabilities,
             host,
             serves_cluster,
-            monitors: HeartbeatMonitors::default(),
             heartbeats: Mutex::default(),
             lanes,
             prepared: AtomicBool::new(false),
             next_follower: AtomicU64::new(0),
             stopped: CancellationToken::new(),
         });
-        for (index, inbox) in inboxes.into_iter().enumerate() {
-            core.spawn(Lane::new(core.clone(), index, inbox).run());
-        }
-        core
+        (core, inboxes)
     }
 
     /// Runs a task until the engine is dropped.
@@ -109,10 +108,10 @@ impl Core {
                 // heartbeat's last renewal is filled in.
                 let mut heartbeats = record.holders().iter().flat_map(|c| &c.request.heartbeat);
                 let has_heartbeat = heartbeats.clone().next().is_some();
-                let may_be_dead = request.heartbeat.is_none() && heartbeats.any(|h| !self.keeps(h));
+                let may_be_dead =
+                    request.heartbeat.is_none() && heartbeats.any(|h| !self.is_renewed_here(h));
                 if gives_up || may_be_dead {
-                    record =
-                        monitor::with_last_renewals(self, record, &mut Default::default()).await?;
+                    record = self.with_last_renewals(record, &mut Default::default()).await?;
                 }
                 let mut queue = record.queue(&request.ticket.id, lease, self.host.wall());
                 queue.paused_for = paused_for;
@@ -136,6 +135,28 @@ impl Core {
 
     pub async fn read(&self, key: &Key) -> Result<Arc<Record>> {
         self.ask(key, Op::Inspect).await
+    }
+
+    /// Sets `renewed_at` on each claim with a heartbeat to that heartbeat's last renewal.
+    pub async fn with_last_renewals(
+        &self,
+        mut record: Arc<Record>,
+        known: &mut LastRenewals,
+    ) -> Result<Arc<Record>> {
+        for index in 0..record.claims.len() {
+            let Some(heartbeat) = record.claims[index].request.heartbeat.clone() else { continue };
+            if !known.contains_key(&heartbeat) {
+                let renewal = self.read(&heartbeat.key).await?;
+                known.insert(
+                    heartbeat.clone(),
+                    renewal.find(heartbeat.claim_id()).map(|claim| claim.renewed_at),
+                );
+            }
+            if let Some(renewed_at) = known[&heartbeat] {
+                Arc::make_mut(&mut record).claims[index].renewed_at = renewed_at;
+            }
+        }
+        Ok(record)
     }
 
     /// The id by which claims refer to the heartbeat whose own claim has `claim_id`.
@@ -162,7 +183,7 @@ impl Core {
     }
 
     /// Whether this process renews the heartbeat.
-    pub fn keeps(&self, heartbeat: &HeartbeatRef) -> bool {
+    pub fn is_renewed_here(&self, heartbeat: &HeartbeatRef) -> bool {
         self.heartbeats.lock().contains_key(&heartbeat.key)
             && self.check_session(Some(heartbeat)).is_ok()
     }
@@ -175,18 +196,12 @@ impl Core {
         FollowHandle::new(move || lanes.send(&key, KeyCommand::Unfollow(id)))
     }
 
-    /// Runs a call to the store, and fails it after [`LONGEST_TRY`].
-    pub async fn with_timeout<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let answer = self.host.before(self.host.now() + LONGEST_TRY, work).await;
-        answer.unwrap_or_else(|| Err(no_answer(LONGEST_TRY)))
-    }
-
     async fn max_lease(&self) -> Result<Duration> {
         // After the first time the answer comes from memory, and is not worth a timer.
         if self.prepared.load(Ordering::Relaxed) {
             return self.store.max_lease().await;
         }
-        let max_lease = self.with_timeout(self.store.max_lease()).await?;
+        let max_lease = with_timeout(&*self.host, self.store.max_lease()).await?;
         self.prepared.store(true, Ordering::Relaxed);
         Ok(max_lease)
     }
@@ -196,10 +211,6 @@ impl Core {
         self.lanes.send(key, KeyCommand::Call(op(reply)));
         answer.await.unwrap_or_else(|_| Err(Error::Unreachable("the backend was closed".into())))
     }
-}
-
-pub fn no_answer(waited: Duration) -> Error {
-    Error::unreachable(format!("the backend did not answer within {waited:.1?}"))
 }
 
 /// The sending end of each lane's inbox. Sending to a stopped engine does nothing.

@@ -9,12 +9,11 @@ use super::call::LaneCommand;
 use super::core::Core;
 use super::renewal;
 use crate::lock::{
-    ClaimStatus, Deadline, Grant, HeartbeatRef, Instant, Key, Request, Result, Ticket,
+    BackOff, ClaimStatus, Deadline, Grant, HeartbeatRef, Instant, Key, Request, Result, Ticket,
 };
 use crate::store::{Heartbeat, HeartbeatRenewal, Wait, heartbeat_with_task};
 
-const FIRST_RETRY: Duration = Duration::from_millis(20);
-const LONGEST_RETRY: Duration = Duration::from_secs(1);
+const RETRY: BackOff = BackOff::new(Duration::from_millis(20), Duration::from_secs(1));
 
 pub fn start(core: &Arc<Core>, key: Key, owner: &str, lease: Duration) -> Heartbeat {
     *core.heartbeats.lock().entry(key.clone()).or_default() += 1;
@@ -43,18 +42,18 @@ impl Drop for HeartbeatTask {
 
 impl HeartbeatTask {
     async fn run(&self, renewals: &watch::Sender<Option<HeartbeatRenewal>>) {
-        let mut retry = FIRST_RETRY;
+        let mut failures = 0;
         loop {
             match self.resume_or_begin().await {
                 Ok(Some((ticket, sent, grant))) => {
                     self.keep(&ticket, sent, grant, renewals).await;
-                    retry = FIRST_RETRY;
+                    failures = 0;
                 }
                 Ok(None) => {}
                 Err(error) => tracing::debug!(key = %self.key, %error, "no heartbeat yet"),
             }
-            self.core.host.sleep(retry).await;
-            retry = (retry * 2).min(LONGEST_RETRY);
+            self.core.host.sleep(RETRY.delay(failures)).await;
+            failures += 1;
         }
     }
 

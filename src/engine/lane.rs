@@ -8,12 +8,13 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::alarm::Alarm;
 use super::call::{KeyCommand, LaneCommand};
-use super::core::{Core, no_answer};
+use super::core::Core;
 use super::key::{Batch, BatchContext, KeyState};
+use super::monitor::HeartbeatMonitors;
 use super::scheduler::{KeyScheduler, KeySlot};
-use super::timeout::{TimeoutEstimator, USUAL_TRY};
+use super::timeout::{TimeoutEstimator, USUAL_TRY, no_answer};
 use crate::lock::{Error, Instant, Key, Result};
-use crate::store::ExchangeResult;
+use crate::store::{ExchangeResult, Interest};
 
 /// An exchange may take the shortest lease that depends on it, divided by this number.
 const TRIES_PER_LEASE: u32 = 5;
@@ -21,6 +22,7 @@ const SHORTEST_TRY: Duration = Duration::from_millis(250);
 
 pub struct Lane {
     core: Arc<Core>,
+    monitors: Arc<HeartbeatMonitors>,
     index: usize,
     inbox: UnboundedReceiver<LaneCommand>,
     /// Commands that came during an exchange.
@@ -35,11 +37,17 @@ pub struct Lane {
 }
 
 impl Lane {
-    pub fn new(core: Arc<Core>, index: usize, inbox: UnboundedReceiver<LaneCommand>) -> Self {
+    pub fn new(
+        core: Arc<Core>,
+        monitors: Arc<HeartbeatMonitors>,
+        index: usize,
+        inbox: UnboundedReceiver<LaneCommand>,
+    ) -> Self {
         Self {
             scheduler: KeyScheduler::new(core.host.random()),
             alarm: Alarm::new(&*core.host),
             core,
+            monitors,
             index,
             inbox,
             arrivals: Vec::new(),
@@ -51,17 +59,17 @@ impl Lane {
     }
 
     pub async fn run(mut self) {
-        let core = self.core.clone();
+        let (core, monitors) = (self.core.clone(), self.monitors.clone());
         loop {
             collect(&mut self.inbox, &mut self.arrivals);
-            let context = context(&core);
+            let context = context(&core, &monitors);
             for command in self.arrivals.drain(..) {
                 accept(&mut self.scheduler, command, &context);
             }
             self.prepare_batch(&context);
             if !self.keys.is_empty() {
                 let answer = self.exchange().await;
-                self.complete_batch(answer, context.now, &self::context(&core));
+                self.complete_batch(answer, context.now, &self::context(&core, &monitors));
                 collect(&mut self.inbox, &mut self.arrivals);
             }
             if self.arrivals.is_empty() && !self.scheduler.has_backlog() {
@@ -170,10 +178,15 @@ impl Lane {
     fn schedule(&mut self, slot: KeySlot, took_steps: bool, context: &BatchContext) {
         let state = self.scheduler.state(slot);
         let Some(time) = state.next_wake(context) else {
-            state.close(context);
+            if state.has_interest() {
+                self.core.store.set_interest(&state.key, Interest::None);
+            }
+            self.core.store.forget(&state.key);
             return self.scheduler.remove(slot);
         };
-        state.declare_interest(context);
+        if let Some(interest) = state.changed_interest() {
+            self.core.store.set_interest(&state.key, interest);
+        }
         if time > context.now {
             self.scheduler.make_due_by(slot, time);
         } else if !took_steps {
@@ -187,8 +200,15 @@ impl Lane {
     }
 }
 
-fn context(core: &Arc<Core>) -> BatchContext<'_> {
-    BatchContext { core, now: core.host.now(), wall: core.host.wall() }
+fn context<'a>(core: &'a Core, monitors: &'a HeartbeatMonitors) -> BatchContext<'a> {
+    BatchContext {
+        now: core.host.now(),
+        wall: core.host.wall(),
+        random: core.host.random(),
+        capabilities: &core.capabilities,
+        serves_cluster: core.serves_cluster,
+        heartbeats: monitors,
+    }
 }
 
 fn collect(inbox: &mut UnboundedReceiver<LaneCommand>, arrivals: &mut Vec<LaneCommand>) {

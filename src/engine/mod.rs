@@ -33,6 +33,9 @@ pub use self::connect::connect_to_cluster;
 use self::core::Core;
 #[cfg(feature = "internals")]
 pub use self::key::record_of;
+use self::lane::Lane;
+use self::monitor::HeartbeatMonitors;
+use self::timeout::with_timeout;
 use crate::host::Host;
 use crate::lock::{
     ClaimStatus, Error, Grant, HeartbeatRef, Key, Record, Request, Result, Ticket, Token,
@@ -50,7 +53,11 @@ pub struct Engine(Arc<Core>);
 impl Engine {
     /// Starts the lanes. For `serves_cluster`, see [`crate::store::Config`].
     pub fn start(store: Arc<dyn Store>, host: Arc<dyn Host>, serves_cluster: bool) -> Self {
-        let core = Core::start(store, host, serves_cluster);
+        let (core, inboxes) = Core::new(store, host, serves_cluster);
+        let monitors = HeartbeatMonitors::new(core.clone());
+        for (index, inbox) in inboxes.into_iter().enumerate() {
+            core.spawn(Lane::new(core.clone(), monitors.clone(), index, inbox).run());
+        }
         core.spawn(sweep::run(core.clone()));
         Self(core)
     }
@@ -86,7 +93,7 @@ impl Claims for Engine {
 impl Backend for Engine {
     async fn inspect(&self, key: &Key) -> Result<Arc<Record>> {
         let record = self.0.read(key).await?;
-        monitor::with_last_renewals(&self.0, record, &mut Default::default()).await
+        self.0.with_last_renewals(record, &mut Default::default()).await
     }
 
     fn list(&self, prefix: &str) -> BoxStream<'static, Result<(Key, Result<Arc<Record>>)>> {
@@ -119,7 +126,7 @@ impl Backend for Engine {
     }
 
     async fn health(&self) -> Result<Health> {
-        self.0.with_timeout(self.0.store.health()).await
+        with_timeout(&*self.0.host, self.0.store.health()).await
     }
 
     async fn record_move(&self, end: &Move) -> Result<Token> {
@@ -127,6 +134,6 @@ impl Backend for Engine {
     }
 
     async fn init(&self) -> Result<()> {
-        self.0.with_timeout(self.0.store.init()).await
+        with_timeout(&*self.0.host, self.0.store.init()).await
     }
 }

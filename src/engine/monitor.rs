@@ -5,43 +5,46 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::sync::CancellationToken;
 
 use super::call::LaneCommand;
 use super::core::Core;
-use crate::lock::{HeartbeatRef, Instant, Record, Result, WallTime};
+use super::key::{HeartbeatMonitor, HeartbeatTracker};
+use crate::lock::{HeartbeatRef, Instant, Record, Result};
 use crate::store::{ChangeFeed, Pace};
 
-#[derive(Default)]
-pub struct HeartbeatMonitors(Mutex<HashMap<HeartbeatRef, Weak<HeartbeatMonitor>>>);
-
-/// Watches one heartbeat for its end, until the monitor is dropped.
-pub struct HeartbeatMonitor {
-    ended: Arc<OnceLock<Instant>>,
-    _stop: DropGuard,
+/// The monitors that are in use, one for each heartbeat. All lanes share them.
+pub struct HeartbeatMonitors {
+    core: Arc<Core>,
+    running: Mutex<HashMap<HeartbeatRef, Weak<HeartbeatMonitor>>>,
 }
 
-impl HeartbeatMonitor {
-    pub fn of(core: &Arc<Core>, heartbeat: &HeartbeatRef) -> Arc<Self> {
-        let mut monitors = core.monitors.0.lock();
-        if let Some(monitor) = monitors.get(heartbeat).and_then(Weak::upgrade) {
+impl HeartbeatMonitors {
+    pub fn new(core: Arc<Core>) -> Arc<Self> {
+        Arc::new(Self { core, running: Mutex::default() })
+    }
+}
+
+impl HeartbeatTracker for HeartbeatMonitors {
+    fn is_renewed_here(&self, heartbeat: &HeartbeatRef) -> bool {
+        self.core.is_renewed_here(heartbeat)
+    }
+
+    fn monitor(&self, heartbeat: &HeartbeatRef) -> Arc<HeartbeatMonitor> {
+        let mut running = self.running.lock();
+        if let Some(monitor) = running.get(heartbeat).and_then(Weak::upgrade) {
             return monitor;
         }
         let (stop, ended) = (CancellationToken::new(), Arc::new(OnceLock::new()));
-        let watching = watch_until_ended(core.clone(), heartbeat.clone(), ended.clone());
+        let watching = watch_until_ended(self.core.clone(), heartbeat.clone(), ended.clone());
         let stopped = stop.clone();
-        core.spawn(async move {
+        self.core.spawn(async move {
             stopped.run_until_cancelled(watching).await;
         });
-        let monitor = Arc::new(Self { ended, _stop: stop.drop_guard() });
-        monitors.retain(|_, monitor| monitor.strong_count() > 0);
-        monitors.insert(heartbeat.clone(), Arc::downgrade(&monitor));
+        let monitor = Arc::new(HeartbeatMonitor::new(ended, stop.drop_guard()));
+        running.retain(|_, monitor| monitor.strong_count() > 0);
+        running.insert(heartbeat.clone(), Arc::downgrade(&monitor));
         monitor
-    }
-
-    /// When the heartbeat was found to have ended, if it was.
-    pub fn ended_at(&self) -> Option<Instant> {
-        self.ended.get().copied()
     }
 }
 
@@ -87,29 +90,4 @@ async fn watch_until_ended(
     }
     ended.get_or_init(|| core.host.now());
     core.lanes.broadcast(|| LaneCommand::HeartbeatsChanged);
-}
-
-/// Heartbeats' last renewals, remembered across the records of one listing.
-pub type LastRenewals = HashMap<HeartbeatRef, Option<WallTime>>;
-
-/// Sets `renewed_at` on each claim with a heartbeat to the time of the heartbeat's last renewal.
-pub async fn with_last_renewals(
-    core: &Core,
-    mut record: Arc<Record>,
-    known: &mut LastRenewals,
-) -> Result<Arc<Record>> {
-    for index in 0..record.claims.len() {
-        let Some(heartbeat) = record.claims[index].request.heartbeat.clone() else { continue };
-        if !known.contains_key(&heartbeat) {
-            let renewal = core.read(&heartbeat.key).await?;
-            known.insert(
-                heartbeat.clone(),
-                renewal.find(heartbeat.claim_id()).map(|claim| claim.renewed_at),
-            );
-        }
-        if let Some(renewed_at) = known[&heartbeat] {
-            Arc::make_mut(&mut record).claims[index].renewed_at = renewed_at;
-        }
-    }
-    Ok(record)
 }

@@ -7,9 +7,9 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
 use super::call::KeyCommand;
-use super::core::Core;
+use super::core::{Core, LastRenewals};
 use super::key::record_of;
-use super::monitor::{self, LastRenewals};
+use super::timeout::with_timeout;
 use crate::lock::{Key, Record, Result};
 
 const OPERATOR_INTERVAL: Duration = Duration::from_secs(60);
@@ -23,11 +23,11 @@ pub fn list(
 ) -> BoxStream<'static, Result<(Key, Result<Arc<Record>>)>> {
     let state = (core.store.list(prefix), core, LastRenewals::new());
     let next = |(mut stored, core, mut known): (BoxStream<'static, _>, Arc<Core>, _)| async move {
-        let Some((key, found)) = core.with_timeout(stored.try_next()).await? else {
+        let Some((key, found)) = with_timeout(&*core.host, stored.try_next()).await? else {
             return Ok(None);
         };
         let record = match Result::and_then(found, record_of) {
-            Ok(record) => monitor::with_last_renewals(&core, Arc::new(record), &mut known).await,
+            Ok(record) => core.with_last_renewals(Arc::new(record), &mut known).await,
             Err(error) => Err(error),
         };
         Ok(Some(((key, record), (stored, core, known))))

@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use super::core::LONGEST_TRY;
+use crate::host::Host;
+use crate::lock::{Error, Result};
+
+/// The longest that anything waits for a store.
+pub const LONGEST_TRY: Duration = Duration::from_secs(10);
 
 /// The time that an exchange usually gets. A slow spell raises the estimate no further than this,
 /// so that a renewal on a default lease still has time for another try after the spell.
@@ -36,6 +40,16 @@ impl TimeoutEstimator {
         let estimate = ((self.mean + self.deviation) * 4).min(USUAL_TRY);
         (self.last * 2).max(estimate).min(LONGEST_TRY)
     }
+}
+
+pub fn no_answer(waited: Duration) -> Error {
+    Error::unreachable(format!("the backend did not answer within {waited:.1?}"))
+}
+
+/// Runs a call to a server, and fails it after [`LONGEST_TRY`].
+pub async fn with_timeout<T>(host: &dyn Host, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let answer = host.before(host.now() + LONGEST_TRY, work).await;
+    answer.unwrap_or_else(|| Err(no_answer(LONGEST_TRY)))
 }
 
 #[cfg(test)]

@@ -9,6 +9,9 @@ use std::time::Duration;
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
+use super::input::check_text;
+use super::mode::ClaimMode;
+use super::token::Token;
 use super::{Error, Key, Result, WallTime, text};
 
 /// The shortest lease.
@@ -24,9 +27,6 @@ pub const MAX_CLAIMS: usize = 4096;
 /// The lease shown for a foreign lock. dlock never counts such a lock as expired.
 const FOREIGN_LEASE: Duration = Duration::from_secs(u32::MAX as u64);
 
-/// A fencing token: below 2^53, and for an exclusive holder above every earlier one of its key.
-pub type Token = u64;
-
 /// Names in [`Request::details`] that more than one part of dlock reads.
 pub mod detail {
     /// The cluster whose operator made the claim.
@@ -37,16 +37,6 @@ pub mod detail {
     pub const POD_UID: &str = "podUid";
     /// The UID of the `DistributedLock` that the claim was made through.
     pub const LOCK_UID: &str = "lockUid";
-}
-
-/// Which other holders a claim may hold the lock together with.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum ClaimMode {
-    /// Takes one of the lock's permits, and never holds beside a shared holder.
-    #[default]
-    Exclusive,
-    /// Holds the lock together with other shared holders.
-    Shared,
 }
 
 /// Names a claim, and says whose it is.
@@ -105,8 +95,8 @@ impl Request {
 
     /// Refuses a request that no backend would accept, or whose lease is above `max_lease`.
     pub fn check(&self, max_lease: Duration) -> Result<()> {
-        text::check("claim id", &self.ticket.id, MAX_ID_BYTES)?;
-        text::check("holder name", &self.holder, MAX_HOLDER_BYTES)?;
+        check_text("claim id", &self.ticket.id, MAX_ID_BYTES)?;
+        check_text("holder name", &self.holder, MAX_HOLDER_BYTES)?;
         let lease = self.lease;
         let details = self.details.iter().map(|(name, value)| name.len() + value.len());
         let fault = if details.sum::<usize>() + self.ticket.owner.len() > MAX_DETAILS_BYTES {

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Result, printable, text};
+use super::input::check_text;
+use super::{Error, Result, printable};
 
 /// The longest name, counting its namespace prefix.
 pub const MAX_NAME_BYTES: usize = 512;
@@ -26,12 +27,12 @@ pub struct Key(Arc<str>);
 impl Key {
     /// The key of the lock `name`, or of one of the independent locks under it.
     pub fn new(namespace: Option<&str>, name: &str, tag: Option<&str>) -> Result<Self> {
-        text::check("key", name, MAX_NAME_BYTES)?;
+        check_text("key", name, MAX_NAME_BYTES)?;
         let key: Arc<str> = match namespace {
             Some(namespace) => [namespace, "/", name].concat().into(),
             None => name.into(),
         };
-        text::check("key", &key, MAX_NAME_BYTES)?;
+        check_text("key", &key, MAX_NAME_BYTES)?;
         // Checking for printable ASCII is many times faster than `is_control`, and is enough for
         // nearly every key.
         let is_plain = key.bytes().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~'));
@@ -45,7 +46,7 @@ impl Key {
     /// Adds a tag to this key, which must not have one yet.
     pub(crate) fn with_tag(self, tag: Option<&str>) -> Result<Self> {
         let Some(tag) = tag else { return Ok(self) };
-        text::check("tag", tag, MAX_TAG_BYTES)?;
+        check_text("tag", tag, MAX_TAG_BYTES)?;
         Ok(Self([&*self.0, TAG_SEPARATOR.encode_utf8(&mut [0]), tag].concat().into()))
     }
 

@@ -1,8 +1,6 @@
-//! Users' text: checking its size, and showing it safely.
+//! Showing users' text safely.
 
 use std::borrow::Cow;
-
-use super::{Error, Result};
 
 /// Escapes the characters that could control a terminal or forge a log line.
 pub fn printable(text: &str) -> Cow<'_, str> {
@@ -24,17 +22,4 @@ pub fn printable(text: &str) -> Cow<'_, str> {
 pub fn is_unsafe_to_print(c: char) -> bool {
     // The ranges are the line separators and the controls of writing direction.
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-pub(super) fn check(what: &str, text: &str, max_bytes: usize) -> Result<()> {
-    let fault = if text.is_empty() {
-        "is empty".to_owned()
-    } else if text.len() > max_bytes {
-        format!("has {} bytes; the limit is {max_bytes}", text.len())
-    } else if text.contains('\0') {
-        "contains a NUL character".to_owned()
-    } else {
-        return Ok(());
-    };
-    Err(Error::Invalid(format!("the {what} {fault}")))
 }

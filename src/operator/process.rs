@@ -90,7 +90,6 @@ async fn start_catalog(
     options: &OperatorOptions,
 ) -> Result<(Arc<Catalog>, Option<EarlierElection>)> {
     let settings = options.settings.clone();
-    crate::store::install_crypto();
     let client = crate::store::kubernetes::client(options.cluster.clone())?;
     let earlier = EarlierElection::find(client.clone(), &settings).await?;
     let connect: Connect = Box::new(|config| async move { engine::connect(&config).await }.boxed());

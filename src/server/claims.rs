@@ -9,11 +9,12 @@ use axum::extract::State;
 use http::{HeaderMap, StatusCode};
 
 use super::auth::{AuthProof, Caller};
+use super::claim_api::ClaimApi;
 use super::input::{self, ClaimPath, ClaimQuery, RawPath, ReleaseQuery};
 use super::listener::assign_connection;
 use super::locks::{LockAccess, RequestTarget};
+use super::paths::CLAIM;
 use super::quota::CallKind;
-use super::{ClaimApi, routes};
 use crate::api::problem::{Problem, ProblemType};
 use crate::api::wire::{ClaimAnswer, ClaimRequest};
 use crate::client::extension::{CHECK_INTERVAL, WaitExtension};
@@ -28,7 +29,7 @@ use crate::store::Wait;
 /// holder that looks dead, or a pause, is in the way.
 #[utoipa::path(
     put,
-    path = routes::CLAIM,
+    path = CLAIM,
     tag = "locks",
     params(ClaimPath, ClaimQuery),
     request_body = Option<ClaimRequest>,
@@ -85,7 +86,7 @@ pub async fn claim(
 /// It is safe to repeat.
 #[utoipa::path(
     delete,
-    path = routes::CLAIM,
+    path = CLAIM,
     tag = "locks",
     params(ClaimPath, ReleaseQuery),
     responses((status = 204, description = "The claim is gone"))

@@ -1,13 +1,16 @@
 //! The operator's HTTPS listener: the claim API, its authentication and TLS, and the webhook.
 
 mod auth;
+mod claim_api;
 mod claims;
+mod clock;
 mod connections;
 mod input;
 mod listener;
 mod locks;
 mod openapi;
 mod options;
+mod paths;
 mod quota;
 mod routes;
 mod state;
@@ -25,6 +28,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use self::auth::Authenticator;
+use self::claim_api::ClaimApi;
 use self::listener::HttpsListener;
 #[cfg(feature = "internals")]
 pub use self::listener::raise_open_file_limit;
@@ -45,15 +49,6 @@ pub struct Server {
     tls: ServerTls,
     /// The background tasks, which end when this is dropped.
     _upkeep: JoinSet<()>,
-}
-
-/// What the requests to one replica share.
-struct ClaimApi {
-    authenticator: Arc<Authenticator>,
-    locks: Arc<Locks>,
-    quotas: Arc<Quotas>,
-    /// Cancelled at shutdown, to end every wait.
-    closing: CancellationToken,
 }
 
 impl Server {
@@ -87,9 +82,4 @@ impl Server {
         let _ = tokio::time::timeout(DRAIN_TIME, all_closed).await;
         Ok(())
     }
-}
-
-/// Seconds since 1970.
-fn wall_clock() -> u64 {
-    jiff::Timestamp::now().as_second().try_into().unwrap_or(0)
 }

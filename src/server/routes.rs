@@ -10,12 +10,12 @@ use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, Method, StatusCode};
 use prometheus::IntCounterVec;
 
-use super::{ClaimApi, claims, listener, openapi, state};
+use super::claim_api::ClaimApi;
+use super::paths::{CLAIM, LOCK};
+use super::{claims, listener, openapi, state};
 use crate::api::problem::{Problem, ProblemType};
 use crate::metrics;
 
-pub const LOCK: &str = "/v1/namespaces/{namespace}/locks/{lock}";
-pub const CLAIM: &str = "/v1/namespaces/{namespace}/locks/{lock}/claims/{id}";
 pub const PROBLEM_JSON: &str = "application/problem+json";
 
 static REQUESTS: LazyLock<IntCounterVec> = LazyLock::new(|| {

@@ -10,11 +10,12 @@ use serde::Deserialize;
 use tokio::sync::Notify;
 use utoipa::IntoParams;
 
+use super::claim_api::ClaimApi;
 use super::input::{self, LockPath, RawPath, StateQuery};
 use super::listener::assign_connection;
 use super::locks::{LockAccess, RequestTarget};
+use super::paths::LOCK;
 use super::quota::CallKind;
-use super::{ClaimApi, routes};
 use crate::api::overview::{Overview, Reader};
 use crate::api::problem::{Problem, ProblemType};
 use crate::api::wire::LockState;
@@ -37,7 +38,7 @@ struct OverviewQuery {
 /// With `after`, answers when the lock has another version, or when `wait` ends.
 #[utoipa::path(
     get,
-    path = routes::LOCK,
+    path = LOCK,
     tag = "locks",
     params(LockPath, StateQuery, OverviewQuery),
     responses((status = 200, description = "The lock as it is now", body = LockState))

@@ -20,6 +20,7 @@ mod moves;
 mod password;
 mod pause;
 pub(crate) mod tls;
+mod token_offsets;
 #[allow(dead_code, reason = "each store uses a part")]
 mod url;
 
@@ -54,6 +55,7 @@ pub use exchange::{
     Outcome, Read, Step, Store,
 };
 pub use foreign::{ForeignHolder, ForeignLocks, ForeignOutcome};
-pub use moves::{Move, TokenOffsets, moved_away};
+pub use moves::{Move, moved_away};
 pub use pause::PauseTimer;
 pub use tls::install_crypto;
+pub use token_offsets::TokenOffsets;

@@ -23,7 +23,7 @@ pub const ATTEMPT: &str = "attempt";
 pub struct World {
     start: tokio::time::Instant,
     chance: Mutex<SmallRng>,
-    story: Mutex<Vec<String>>,
+    events: Mutex<Vec<String>>,
     /// When the database first took each attempt's claim.
     joins: Mutex<BTreeMap<usize, Duration>>,
     /// Whether faults still strike.
@@ -39,7 +39,7 @@ impl World {
         Arc::new(Self {
             start,
             chance,
-            story: Mutex::default(),
+            events: Mutex::default(),
             joins: Mutex::default(),
             stormy: true.into(),
             lossy: PATHS.into(),
@@ -49,11 +49,11 @@ impl World {
     /// Notes what happens, for whoever reads a failure.
     pub fn tell(&self, what: &str) {
         tracing::info!("{what}");
-        self.story.lock().push(format!("{:?}: {what}", self.now()));
+        self.events.lock().push(format!("{:?}: {what}", self.now()));
     }
 
-    pub fn story(&self) -> Vec<String> {
-        self.story.lock().clone()
+    pub fn events(&self) -> Vec<String> {
+        self.events.lock().clone()
     }
 
     pub fn note_join(&self, request: &Request) {

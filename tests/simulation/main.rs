@@ -45,7 +45,7 @@ const FAILURES_SHOWN: usize = 10;
 struct Run {
     history: Vec<Attempt>,
     /// What happened, for whoever reads a failure.
-    story: Vec<String>,
+    events: Vec<String>,
     grants: usize,
     faults: usize,
     longest_idle: Duration,
@@ -55,7 +55,7 @@ impl Run {
     fn of(world: &World, log: &Log, faults: usize, longest_idle: Duration) -> Self {
         let history = log.history();
         let grants = history.iter().filter(|attempt| attempt.work.is_some()).count();
-        Self { history, story: world.story(), grants, faults, longest_idle }
+        Self { history, events: world.events(), grants, faults, longest_idle }
     }
 }
 
@@ -123,8 +123,8 @@ impl Tally {
             only.is_none_or(|name| name == format!("{:?}", violation.promise))
         };
         self.failures.extend(verdict.err().filter(counts).map(|violation| {
-            let story = run.story.join("\n  ");
-            format!("DLOCK_SEEDS={seed}..{}: {violation}\nafter\n  {story}", seed + 1)
+            let events = run.events.join("\n  ");
+            format!("DLOCK_SEEDS={seed}..{}: {violation}\nafter\n  {events}", seed + 1)
         }));
     }
 }

@@ -14,8 +14,7 @@ use tempfile::TempDir;
 
 use super::unique;
 
-/// Two providers are compiled in, so rustls cannot choose by itself.
-#[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
+/// reqwest is built without a provider of its own, and uses the default one.
 pub fn install_crypto_provider() {
     // This fails only if one is installed already.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();

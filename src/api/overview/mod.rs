@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 #[cfg(feature = "operator")]
 pub(crate) use self::read::Reader;
-use super::wire::Mode;
+use super::mode::Mode;
 
 /// A lock's key, with each of its tags that is in use.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

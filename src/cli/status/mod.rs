@@ -19,8 +19,10 @@ use anyhow::Context;
 use self::report::StatusReport;
 use super::backend::BackendArgs;
 use super::cluster::ClusterArgs;
+use super::exit;
+use super::output::print;
+use super::runtime::{block_on, in_time};
 use super::server::ServerArgs;
-use super::{exit, in_time, print};
 use crate::lock::{Error, is_unsafe_to_print, with_causes};
 
 const REFRESH: Duration = Duration::from_secs(1);
@@ -57,7 +59,7 @@ enum Format {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        super::block_on(async {
+        block_on(async {
             let lock = self.lock.as_deref();
             if self.server.is_typed() {
                 return self.show_from_operator().await;

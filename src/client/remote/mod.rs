@@ -1,9 +1,9 @@
 //! Claims through the operator's claim API.
 
+mod config;
 mod route;
 
 use std::error::Error as _;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -15,6 +15,7 @@ use http::{HeaderValue, Method, StatusCode};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 
+pub use self::config::RemoteConfig;
 use self::route::{Route, Routes};
 use crate::api::overview::Overview;
 use crate::api::problem::Problem;
@@ -28,17 +29,6 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 /// A request whose answer is this late is assumed to hang. The limit is lower for a short lease.
 const OVERDUE_MS: u64 = 1500;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
-
-/// How to reach the operator.
-#[derive(Clone, Debug)]
-pub struct RemoteConfig {
-    /// The operator's URL, or several URLs with commas between them.
-    pub server: String,
-    /// A file with a ServiceAccount token for the audience `dlock`.
-    pub token_file: PathBuf,
-    /// A file with the certificates to trust in place of the system's.
-    pub ca_file: Option<PathBuf>,
-}
 
 /// The operator's claim API. A key's name is `<namespace>/<lock>`.
 ///

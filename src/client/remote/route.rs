@@ -8,7 +8,7 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 use url::Url;
 
-use super::RemoteConfig;
+use super::config::RemoteConfig;
 use crate::host;
 use crate::lock::{Error, Instant, Result};
 use crate::store::Tls;

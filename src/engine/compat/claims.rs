@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{Compat, POLL, name, view};
+use super::foreign_lock::{Compat, POLL, name};
+use super::view;
+use crate::engine::timeout::with_timeout;
 use crate::lock::{
     Claim, ClaimMode, ClaimStatus, Deadline, Ending, Error, Grant, Key, QueueStatus, Request,
     Result, Ticket, Token,
@@ -142,7 +144,8 @@ impl Compat {
         if self.acquisition_times.taken_at(mark, grant.token).is_some() {
             return self.extend(key, mark, grant).await.map(|()| ForeignOutcome::Ours);
         }
-        let attempt = self.with_timeout(self.foreign.take(&name(key), mark, grant.lease)).await?;
+        let attempt =
+            with_timeout(&*self.host, self.foreign.take(&name(key), mark, grant.lease)).await?;
         if let ForeignOutcome::Ours = attempt {
             self.acquisition_times.note(mark, grant.token, self.host.now(), grant.lease);
         }
@@ -151,7 +154,7 @@ impl Compat {
 
     async fn extend(&self, key: &Key, mark: &str, grant: &Grant) -> Result<()> {
         self.acquisition_times.keep(mark, grant.token, self.host.now(), grant.lease);
-        match self.with_timeout(self.foreign.extend(&name(key), mark, grant.lease)).await? {
+        match with_timeout(&*self.host, self.foreign.extend(&name(key), mark, grant.lease)).await? {
             ForeignOutcome::Ours => Ok(()),
             ForeignOutcome::Missed(found) => {
                 Err(Error::Lost(view::why_lost(self.kind, found.as_ref())))
@@ -189,7 +192,7 @@ impl Compat {
             };
             after = keep_for.saturating_sub(held_for);
         }
-        self.with_timeout(self.foreign.release(&name(key), &mark, after)).await?;
+        with_timeout(&*self.host, self.foreign.release(&name(key), &mark, after)).await?;
         Ok(keep_for)
     }
 

@@ -9,9 +9,9 @@ use futures::stream::FuturesUnordered;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use super::foreign_lock::{Compat, POLL, name};
 use super::view::{self, ForeignLockState};
-use super::{Compat, POLL, name};
-use crate::engine::core::no_answer;
+use crate::engine::timeout::no_answer;
 use crate::lock::{Claim, Deadline, Error, Grant, Instant, Key, Record, Result, Token};
 use crate::store::{FollowHandle, ForeignHolder, ForeignOutcome, Pace, RecordListener};
 

@@ -6,6 +6,7 @@
 mod acquisition_times;
 mod claims;
 mod follow;
+mod foreign_lock;
 mod view;
 
 use std::sync::Arc;
@@ -15,18 +16,15 @@ use async_trait::async_trait;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 
-use self::acquisition_times::AcquisitionTimes;
-use self::view::ForeignLockState;
-use super::core::{LONGEST_TRY, no_answer};
+use self::foreign_lock::Compat;
+use super::timeout::with_timeout;
 use crate::host::Host;
-use crate::lock::{Error, HeartbeatRef, Key, Record, Result, Ticket, Token};
+use crate::lock::{HeartbeatRef, Key, Record, Result, Ticket, Token};
 use crate::store::{
-    Backend, Compatibility, FollowHandle, ForeignHolder, ForeignLocks, Health, Heartbeat, Move,
-    Pace, RecordListener,
+    Backend, Compatibility, FollowHandle, ForeignLocks, Health, Heartbeat, Move, Pace,
+    RecordListener,
 };
 
-/// How often the claim whose turn it is tries to take the foreign lock.
-const POLL: Duration = Duration::from_millis(200);
 /// How many foreign locks a listing reads concurrently.
 const READS_AT_ONCE: usize = 4;
 
@@ -38,64 +36,6 @@ pub fn with_compatibility(
     host: Arc<dyn Host>,
 ) -> Arc<dyn Backend> {
     Arc::new(Compat { inner, kind, foreign, host, acquisition_times: Arc::default() })
-}
-
-#[derive(Clone)]
-struct Compat {
-    inner: Arc<dyn Backend>,
-    kind: Compatibility,
-    foreign: Arc<dyn ForeignLocks>,
-    host: Arc<dyn Host>,
-    acquisition_times: Arc<AcquisitionTimes>,
-}
-
-/// The other programs' name for a lock.
-fn name(key: &Key) -> String {
-    [key.name(), key.tag().unwrap_or_default()].concat()
-}
-
-impl Compat {
-    /// The owner value that dlock writes into the foreign lock for this claim. It is a hash, so
-    /// every process derives the same value, and nobody can recover the claim's id from it.
-    fn mark(&self, key: &Key, ticket: &Ticket) -> String {
-        let claim = [key.as_stored(), ticket.id.as_str(), ticket.owner.as_str()].join("\0");
-        let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, claim.as_bytes());
-        self.foreign.mark(digest.as_ref().first_chunk().copied().map_or(0, u128::from_be_bytes))
-    }
-
-    async fn with_timeout<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let answer = self.host.before(self.host.now() + LONGEST_TRY, work).await;
-        answer.unwrap_or_else(|| Err(no_answer(LONGEST_TRY)))
-    }
-
-    async fn read_holder(&self, key: &Key) -> Result<Option<ForeignHolder>> {
-        self.with_timeout(self.foreign.read_holder(&name(key))).await
-    }
-
-    /// Reads the foreign lock once, and adjusts the record to show who really holds the lock.
-    async fn with_foreign_holder(&self, key: &Key, record: Arc<Record>) -> Result<Arc<Record>> {
-        if key.is_heartbeat() {
-            return Ok(record);
-        }
-        let mut foreign_holder = match self.read_holder(key).await {
-            // No foreign lock can have this name, so its claims were made without compatibility.
-            Err(Error::Invalid(_)) => return Ok(record),
-            found => found?,
-        };
-        let hold = record.holders().first().map_or(ForeignLockState::Pending, |claim| {
-            let mark = self.mark(key, &claim.request.ticket);
-            match foreign_holder.take_if(|foreign_holder| foreign_holder.mark == mark) {
-                Some(_) => ForeignLockState::Taken,
-                None if view::is_known_taken(claim) => {
-                    ForeignLockState::Lost(view::why_lost(self.kind, foreign_holder.as_ref()))
-                }
-                None => ForeignLockState::Pending,
-            }
-        });
-        let foreign =
-            foreign_holder.map(|found| view::claim_of(self.kind, &found, self.host.wall()));
-        Ok(Arc::new(view::show(&record, &hold, foreign)))
-    }
 }
 
 #[async_trait]
@@ -141,7 +81,7 @@ impl Backend for Compat {
 
     async fn health(&self) -> Result<Health> {
         let health = self.inner.health().await?;
-        self.with_timeout(self.foreign.check()).await?;
+        with_timeout(&*self.host, self.foreign.check()).await?;
         Ok(health)
     }
 
@@ -151,6 +91,6 @@ impl Backend for Compat {
 
     async fn init(&self) -> Result<()> {
         self.inner.init().await?;
-        self.with_timeout(self.foreign.check()).await
+        with_timeout(&*self.host, self.foreign.check()).await
     }
 }

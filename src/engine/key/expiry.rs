@@ -6,7 +6,6 @@ use std::collections::HashSet;
 
 use super::queue::TrackedClaim;
 use super::{BatchContext, KeyPlan, KeyState, SHORT_QUEUE};
-use crate::engine::monitor::HeartbeatMonitor;
 use crate::lock::{Instant, Token};
 
 impl KeyState {
@@ -60,7 +59,7 @@ impl KeyState {
             self.longest_lease = self.longest_lease.max(request.lease);
         }
         if let Some(heartbeat) = request.heartbeat.as_ref().filter(|_| entry.monitor.is_none()) {
-            entry.monitor = Some(HeartbeatMonitor::of(context.core, heartbeat));
+            entry.monitor = Some(context.heartbeats.monitor(heartbeat));
         }
         let expiry = entry.expiry(context.now, context.wall);
         if let Some(expiry) = expiry.filter(|at| entry.timer.is_none_or(|set| *at < set)) {

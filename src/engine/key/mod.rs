@@ -16,10 +16,13 @@
 //! Every other answer is based on an exchange that began after the call arrived.
 
 mod calls;
+mod context;
 mod expiry;
 mod order;
 mod outcomes;
 mod queue;
+mod queue_order;
+mod read_state;
 mod reads;
 mod timing;
 mod waiters;
@@ -30,24 +33,17 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::order::QueueOrder;
+pub use self::context::{BatchContext, HeartbeatMonitor, HeartbeatTracker};
 pub use self::queue::record_of;
 use self::queue::{KnownQueue, TrackedClaim};
-use self::reads::Reads;
+use self::queue_order::QueueOrder;
+use self::read_state::Reads;
 use super::call::{Follower, KeyCommand, Op, WaitingCall};
-use super::core::Core;
-use crate::lock::{Error, Instant, Key, Record, Request, Result, StoredClaim, Token, WallTime};
+use crate::lock::{Error, Instant, Key, Record, Request, Result, StoredClaim, Token};
 use crate::store::{Action, Epoch, Interest, Lifetime, Notify, Step, Value};
 
 /// A key with more entries than this is read only in parts.
 const SHORT_QUEUE: usize = 16;
-
-/// The shared state and the clocks, which are read once for a whole batch.
-pub struct BatchContext<'a> {
-    pub core: &'a Arc<Core>,
-    pub now: Instant,
-    pub wall: WallTime,
-}
 
 /// A lane's next exchange.
 #[derive(Default)]
@@ -182,7 +178,7 @@ impl KeyState {
         if self.calls.is_empty() && context.now < self.retry_at {
             return;
         }
-        let (capabilities, first) = (&context.core.capabilities, batch.steps.len());
+        let (capabilities, first) = (context.capabilities, batch.steps.len());
         let mut writes_left = capabilities.max_batch - first;
         if batch.only_renewals {
             writes_left =
@@ -274,7 +270,7 @@ impl KeyState {
 
     /// Whether other processes follow the key, and so should be notified of a write.
     fn others_show(&self, changes_record: bool, context: &BatchContext) -> bool {
-        changes_record && context.core.serves_cluster && self.key.tag().is_none()
+        changes_record && context.serves_cluster && self.key.tag().is_none()
             || self.key.is_heartbeat()
     }
 

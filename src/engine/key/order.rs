@@ -23,14 +23,14 @@ use std::mem::take;
 use std::time::Duration;
 
 use super::queue::TrackedClaim;
+use super::queue_order::QueueOrder;
 use super::{BatchContext, KeyPlan, KeyState};
-use crate::lock::{self, Instant, Rank, StoredClaim, Token};
+use crate::lock::{self, Rank, StoredClaim};
 use crate::store::{Lifetime, Value};
 
 /// How long the process that should restore the order may make no progress before another takes
 /// over. The delay is shorter on a key with short leases.
 const TAKEOVER_DELAY: Duration = Duration::from_secs(1);
-const SHORTEST_ROUND_TRIP: Duration = Duration::from_millis(4);
 /// After this many tries to move all waiters together, they are moved as they become ready.
 const TRIES_TOGETHER: usize = 6;
 
@@ -41,68 +41,6 @@ enum Rewrite {
     Unmarked,
     Marked,
     Moved,
-}
-
-#[derive(Default)]
-pub struct QueueOrder {
-    /// Some waiter may be ahead of one that should be served before it.
-    pub is_unchecked: bool,
-    /// The check needs a read that includes the entries behind this process's own.
-    pub needs_whole: bool,
-    /// The last exchange read the whole key.
-    pub has_whole_view: bool,
-    /// The positions that must go to the back, in this order.
-    out_of_turn: Vec<Token>,
-    /// When this process takes over moving those entries, unless another has made progress by then.
-    takeover_at: Option<Instant>,
-    /// The positions that are flagged to go to the back, though they are not out of turn.
-    needlessly_marked: Vec<Token>,
-    /// The positions out of turn that this process owns, and has yet to flag.
-    own_unmarked: Vec<Token>,
-    is_restoring: bool,
-    /// This process backs off from restoring the order until this time, because a write missed.
-    retry_at: Instant,
-    /// How many rewrites this process has made since the queue was last in order.
-    rewrites: usize,
-}
-
-impl QueueOrder {
-    pub fn is_fair(&self) -> bool {
-        self.out_of_turn.is_empty() && self.needlessly_marked.is_empty()
-    }
-
-    /// Whether the entry must not be granted yet, since it may be ahead of its turn.
-    pub fn holds_back(&self, position: Token) -> bool {
-        self.is_unchecked
-            || !self.needlessly_marked.is_empty()
-            || self.out_of_turn.contains(&position)
-    }
-
-    /// Whether an entry at or ahead of `position` is yet to go to the back.
-    pub fn is_unfair_to(&self, position: Token) -> bool {
-        self.holds_back(position) || self.out_of_turn.iter().any(|late| *late <= position)
-    }
-
-    pub fn note_move(&mut self, position: Token) {
-        self.out_of_turn.retain(|late| *late != position);
-        // A waiter that joined meanwhile is now ahead of those that were moved.
-        self.is_unchecked |= self.out_of_turn.is_empty();
-    }
-
-    /// Backs off for a random time of up to three round trips after a write has missed. Otherwise
-    /// two processes that restore the order at once could undo each other's steps for ever.
-    pub fn note_miss(&mut self, round_trip: Duration, context: &BatchContext) {
-        let eighths = (context.core.host.random() % 25) as u32;
-        self.retry_at = context.now + round_trip.max(SHORTEST_ROUND_TRIP) * eighths / 8;
-    }
-
-    pub fn next_step_at(&self, now: Instant) -> Option<Instant> {
-        let has_work = self.is_restoring && !self.is_fair() || !self.needlessly_marked.is_empty();
-        if !self.own_unmarked.is_empty() {
-            return Some(now);
-        }
-        if has_work { Some(now.max(self.retry_at)) } else { self.takeover_at }
-    }
 }
 
 impl KeyState {
@@ -169,7 +107,7 @@ impl KeyState {
         if !is_stuck || is_due {
             // The more processes wait, the more their takeovers are spread out.
             let spread = 1024 + 32 * late.len() as u64;
-            let jitter = delay / 1024 * (context.core.host.random() % spread) as u32;
+            let jitter = delay / 1024 * (context.random % spread) as u32;
             order.takeover_at = Some(context.now + delay + jitter);
         }
         (order.is_unchecked, order.out_of_turn, order.own_unmarked) = (false, late, own_unmarked);

@@ -8,7 +8,7 @@ use std::collections::{HashSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::engine::monitor::HeartbeatMonitor;
+use super::context::HeartbeatMonitor;
 use crate::lock::{
     self, Claim, Ending, Error, Holding, Instant, Rank, Record, Request, Result, StoredClaim,
     Token, Version, WallTime,

@@ -4,8 +4,7 @@
 //! entries just ahead of it. It reads everything ahead only when an entry that blocked it has gone.
 //! So neither a renewal nor a handover costs more as the queue grows.
 
-use std::time::Duration;
-
+use super::read_state::FEW;
 use super::{BatchContext, KeyPlan, KeyState, SHORT_QUEUE, StepPurpose};
 use crate::engine::call::WaitingCall;
 use crate::lock::{Instant, MAX_CLAIMS, Result, Token};
@@ -13,78 +12,6 @@ use crate::store::{Action, Change, ChangeFeed, Entry, EntryId, Interest, Notify,
 
 /// How many entries a waiter in a long queue reads just ahead of itself, and at the front.
 const NEIGHBOURS: usize = 3;
-/// The most ranges in one exchange, and the most entries that a read names one by one.
-const FEW: usize = 8;
-
-#[derive(Default)]
-pub struct Reads {
-    /// The ranges of positions to read next, each as `(after, up_to)`.
-    wanted: Vec<(Token, Token)>,
-    /// The next reads must not come from a cache.
-    pub fresh: bool,
-    /// The next reads include the first few entries.
-    wants_head: bool,
-    /// If the store cannot read just the head, the head is read as a range that ends this many
-    /// known entries past the first. The number grows while those entries turn out to be gone.
-    head_span: usize,
-    /// A sweep asked for the next read, so every entry in it is watched for expiry.
-    pub is_sweep: bool,
-    /// When any part of the key was last read.
-    pub any_at: Instant,
-    /// When the whole key was last read.
-    pub whole_at: Option<Instant>,
-    /// When entries were last seen to leave.
-    pub progress_at: Instant,
-    /// The average time that each of those entries took to leave.
-    pub time_per_entry: Duration,
-}
-
-impl Reads {
-    pub fn want(&mut self, after: Token, up_to: Token) {
-        if self.wanted.last() != Some(&(after, up_to)) {
-            self.wanted.push((after, up_to));
-        }
-        // The list must not grow without limit while the store is unreachable.
-        if self.wanted.len() > 1024 {
-            self.join_ranges();
-        }
-    }
-
-    pub fn want_all(&mut self) {
-        self.want(0, Read::END);
-    }
-
-    pub fn are_wanted(&self) -> bool {
-        !self.wanted.is_empty()
-    }
-
-    pub fn has_read_whole(&self) -> bool {
-        self.whole_at.is_some()
-    }
-
-    pub fn forget_whole(&mut self) {
-        self.whole_at = None;
-    }
-
-    pub fn note_progress(&mut self, entries: usize, now: Instant) {
-        self.time_per_entry = (now - self.progress_at) / entries as u32;
-        self.progress_at = now;
-    }
-
-    /// Sorts and merges the wanted ranges into at most [`FEW`] that do not overlap.
-    fn join_ranges(&mut self) {
-        self.wanted.sort_unstable();
-        self.wanted.dedup_by(|(after, up_to), (_, end)| {
-            let overlaps = after <= end;
-            *end = if overlaps { *up_to.max(end) } else { *end };
-            overlaps
-        });
-        if let Some(&(_, end)) = self.wanted.last().filter(|_| self.wanted.len() > FEW) {
-            self.wanted.truncate(FEW);
-            self.wanted[FEW - 1].1 = end;
-        }
-    }
-}
 
 impl KeyState {
     pub(super) fn plan_reads(&mut self, plan: &mut KeyPlan) {
@@ -148,7 +75,7 @@ impl KeyState {
         self.reads.want(nearest, self.at(index).position());
         farther.into_iter().for_each(|(after, up_to)| self.reads.want(after, up_to));
         // The head tells a waiter who holds, which is how `--at-least` learns of a success.
-        if context.core.capabilities.reads_head {
+        if context.capabilities.reads_head {
             self.reads.wants_head = true;
         } else {
             self.reads.want(0, self.at(self.reads.head_span.min(index)).position());
@@ -262,16 +189,14 @@ impl KeyState {
                 let is_blocker = self.blockers.as_ref().is_some_and(|b| b.contains(&position));
                 // The operator's Lease store reads from memory, so reading a heartbeat that another
                 // replica has renewed costs less than a write that misses.
-                let is_free = context.core.serves_cluster && self.key.is_heartbeat();
+                let is_free = context.serves_cluster && self.key.is_heartbeat();
                 match known {
                     Some(known) if Some(known.id.version) == version => {}
                     None if is_followed && position > self.queue.complete_up_to => {
                         self.reads.want(self.queue.complete_up_to, Read::END);
                     }
                     _ if is_followed || is_blocker => self.reads.want(position - 1, position),
-                    Some(_)
-                        if is_free && context.core.capabilities.feed == ChangeFeed::Complete =>
-                    {
+                    Some(_) if is_free && context.capabilities.feed == ChangeFeed::Complete => {
                         self.reads.want_all();
                     }
                     _ => {}
@@ -309,12 +234,12 @@ impl KeyState {
         }
     }
 
-    /// Tells the store which changes this process waits for, if they differ from what it was last
-    /// told.
-    pub fn declare_interest(&mut self, context: &BatchContext) {
+    /// The changes that this process waits for, if they differ from the last that were returned.
+    /// The caller must pass them to the store.
+    pub fn changed_interest(&mut self) -> Option<Interest> {
         // The interest stays after the last waiter has left, since a busy key soon has another.
         if !self.is_awaited() {
-            return;
+            return None;
         }
         let few_wait = self.is_long && self.followers.is_empty() && self.waiters.len() <= FEW / 2;
         let blockers = self.blockers.as_ref().filter(|_| few_wait);
@@ -326,23 +251,20 @@ impl KeyState {
                 if let Interest::Entries(declared) = declared
                     && declared.iter().map(position).eq(ids.clone().map(position))
                 {
-                    return;
+                    return None;
                 }
                 Interest::Entries(ids.cloned().collect())
             }
-            (None, Interest::Key) => return,
-            (None, Interest::Entries(_)) if few_wait && self.blockers.is_none() => return,
+            (None, Interest::Key) => return None,
+            (None, Interest::Entries(_)) if few_wait && self.blockers.is_none() => return None,
             (None, _) => Interest::Key,
         };
-        context.core.store.set_interest(&self.key, interest.clone());
-        self.interest = interest;
+        self.interest = interest.clone();
+        Some(interest)
     }
 
-    /// Tells the store that this process has no more use for the key.
-    pub fn close(&self, context: &BatchContext) {
-        if self.interest != Interest::None {
-            context.core.store.set_interest(&self.key, Interest::None);
-        }
-        context.core.store.forget(&self.key);
+    /// Whether the store was last told to report any changes.
+    pub fn has_interest(&self) -> bool {
+        self.interest != Interest::None
     }
 }

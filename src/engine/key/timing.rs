@@ -88,11 +88,11 @@ impl KeyState {
             // A waiter's renewals are not reported. If the waiter ahead died just as its turn came,
             // one read soon after the handover starts the clock on its last renewal, so that it is
             // replaced within about a lease.
-            Some(0) if context.core.capabilities.feed == ChangeFeed::Hints => {
+            Some(0) if context.capabilities.feed == ChangeFeed::Hints => {
                 let lease = self.at(index).request().lease;
                 return (reads.any_at < reads.progress_at).then(|| reads.progress_at + lease / 16);
             }
-            Some(_) if context.core.capabilities.feed != ChangeFeed::None => return None,
+            Some(_) if context.capabilities.feed != ChangeFeed::None => return None,
             // A lock that has just changed hands is likely to do so again.
             Some(0) => {
                 ((reads.any_at - reads.progress_at) / 4).clamp(FASTEST_POLL, NEXT_IN_LINE_POLL)
@@ -116,7 +116,7 @@ impl KeyState {
         };
         // The longer the queue, the more a read of all of it costs.
         let cost = 1 + (claims.len() / SHORT_QUEUE) as u32;
-        let interval = match context.core.capabilities.feed {
+        let interval = match context.capabilities.feed {
             ChangeFeed::Complete => None,
             ChangeFeed::None if prompt || claims.len() > self.queue.admitted() => {
                 let quiet_for = checked_at - self.reads.progress_at;

@@ -227,7 +227,7 @@ impl KeyState {
         let heartbeat = entry.request().heartbeat.as_ref();
         !self.followers.is_empty()
             && !entry.has_grant()
-            && heartbeat.is_some_and(|heartbeat| context.core.keeps(heartbeat))
+            && heartbeat.is_some_and(|heartbeat| context.heartbeats.is_renewed_here(heartbeat))
     }
 
     /// Whether this process will write a grant in the next exchange, or after the next read.

@@ -3,7 +3,10 @@
 
 use std::time::Duration;
 
-use super::{AcquiredState, Call, Liveness, LockFacts, OwnClaim, Plan, PlanMemory};
+use super::decisions::{AcquiredState, Call, Plan};
+use super::facts::{Liveness, LockFacts};
+use super::memory::PlanMemory;
+use super::own_claim::OwnClaim;
 use crate::lock::{Claim, Ending};
 use crate::operator::cause::Cause;
 use crate::operator::pods::{Marking, Pod, PodPresence, PodRef};

@@ -4,42 +4,19 @@
 //! is fenced: its condition names the claim as ended, so that a late write cannot mark it for that
 //! claim again. The release then waits until the pod has had time to stop.
 
+use super::decisions::{AcquiredState, Call, Plan};
+use super::drain::Drain;
+use super::elected_pod::{Disposition, ElectedPod};
+use super::facts::{Liveness, LockFacts};
+use super::memory::PlanMemory;
+use super::orphans::OrphanedPods;
+use super::own_claim::OwnClaim;
 use super::silent_nodes::{self, SHORT_DRAIN};
-use super::{
-    AcquiredState, Call, Drain, Liveness, LockFacts, OrphanedPods, OwnClaim, Plan, PlanMemory,
-    successors,
-};
+use super::successors;
 use crate::lock::Token;
 use crate::operator::cause::Cause;
 use crate::operator::pods::{Marking, Pod, PodPresence, PodRef};
 use crate::operator::spec::{Election, LockSpec};
-
-/// One of the lock's own claims, with its pod and what this plan does with it.
-pub(super) struct ElectedPod<'a> {
-    pub own: &'a mut OwnClaim,
-    pub id: PodRef,
-    pub pod: PodPresence<'a>,
-    pub disposition: Disposition,
-}
-
-impl ElectedPod<'_> {
-    /// Whether its pod cannot be chosen for a free permit.
-    pub fn is_taken(&self) -> bool {
-        self.own.holds() || self.disposition != Disposition::Stays
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Disposition {
-    Stays,
-    /// The pod is unmarked and its claim released. The cause is `None` if an earlier reconciler
-    /// began this.
-    Leaves(Option<Cause>),
-    /// The pod's second claim, which has more permits and will replace its first.
-    Replaces,
-    /// A duplicate claim that the pod's marks do not depend on, so it is released at once.
-    Spare,
-}
 
 pub(super) fn plan(
     facts: &LockFacts,

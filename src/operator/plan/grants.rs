@@ -3,20 +3,15 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use compact_str::CompactString;
 use itertools::Itertools;
 
-use super::{LockFacts, OwnClaim, Plan, PlanMemory, Verification};
-use crate::lock::{Record, Token};
+use super::decisions::{HolderChange, Plan};
+use super::facts::LockFacts;
+use super::memory::PlanMemory;
+use super::own_claim::{OwnClaim, Verification};
+use crate::lock::Record;
 use crate::operator::cause::Cause;
 use crate::operator::spec::LockKind;
-
-/// A change of holder, for Events and metrics.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum HolderChange {
-    Granted { holder: CompactString, token: Token, waited: Duration },
-    Ended { holder: CompactString, cause: Cause, held: Duration },
-}
 
 /// Updates `memory` to have one [`OwnClaim`] for each of the lock's claims in `record`, in the same
 /// order, and notes the changes of holder in `plan`.

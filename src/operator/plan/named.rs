@@ -8,9 +8,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{
-    AcquiredState, Call, Drain, Liveness, LockFacts, OwnClaim, Plan, PlanMemory, ShownStatus,
-};
+use super::decisions::{AcquiredState, Call, Plan};
+use super::drain::Drain;
+use super::facts::{Liveness, LockFacts, ShownStatus};
+use super::memory::PlanMemory;
+use super::own_claim::OwnClaim;
 use crate::lock::{Instant, Request};
 use crate::operator::cause::Cause;
 use crate::operator::pods::PodPresence;

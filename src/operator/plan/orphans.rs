@@ -2,7 +2,10 @@
 
 use compact_str::CompactString;
 
-use super::{Call, Drain, LockFacts, OwnClaim, Plan};
+use super::decisions::{Call, Plan};
+use super::drain::Drain;
+use super::facts::LockFacts;
+use super::own_claim::OwnClaim;
 use crate::operator::cause::Cause;
 use crate::operator::pods::{Marking, Pod, PodPresence, PodRef};
 use crate::operator::spec::LockSpec;

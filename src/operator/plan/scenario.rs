@@ -1,13 +1,21 @@
 //! A test harness that carries out plans on a record and pods in memory, with a manual clock.
 
 use std::cell::Cell;
+use std::sync::Arc;
+use std::time::Duration;
 
+use compact_str::{CompactString, format_compact};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
 use super::*;
-use crate::lock::{Holding, Key, admitted};
-use crate::operator::pods::{Container, Mark, PodPresence};
-use crate::operator::spec::Election;
+use crate::catalog::Cluster;
+use crate::lock::{
+    Claim, HeartbeatRef, Holding, Instant, Key, Record, Request, Token, WallTime, admitted,
+};
+use crate::operator::cause::Cause;
+use crate::operator::nodes::Nodes;
+use crate::operator::pods::{Container, Mark, Marking, Pod, PodPresence, PodRef, Pods};
+use crate::operator::spec::{Election, LockSpec};
 
 pub const LEASE: Duration = Duration::from_secs(15);
 

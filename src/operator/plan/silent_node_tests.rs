@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::time::Duration;
+
+use compact_str::CompactString;
 
 use super::scenario::{LEASE, Scenario};
-use super::*;
 use crate::operator::nodes::NodeRenewal;
 
 const PERIOD: u64 = 10;

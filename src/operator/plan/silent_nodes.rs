@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
-use super::elected::{Disposition, ElectedPod};
-use super::{LockFacts, Plan};
+use super::decisions::Plan;
+use super::elected_pod::{Disposition, ElectedPod};
+use super::facts::LockFacts;
 use crate::client::DEFAULT_LEASE;
 use crate::operator::cause::Cause;
 use crate::operator::pods::{Pod, PodPresence};

@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use compact_str::format_compact;
 
-use super::elected::{Disposition, ElectedPod};
-use super::{Call, LockFacts, OrphanedPods, Plan};
+use super::decisions::{Call, Plan};
+use super::elected_pod::{Disposition, ElectedPod};
+use super::facts::LockFacts;
+use super::orphans::OrphanedPods;
 use crate::lock::{Request, detail};
 use crate::operator::cause::Cause;
 use crate::operator::pods::{Pod, PodPresence, PodRef};

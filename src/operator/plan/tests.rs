@@ -1,5 +1,10 @@
+use std::sync::Arc;
+use std::time::Duration;
+
 use super::scenario::{LEASE, Scenario, among, heartbeat, pod_ref};
 use super::*;
+use crate::lock::{Claim, Record, Request, detail};
+use crate::operator::cause::Cause;
 use crate::operator::pods::Container;
 use crate::operator::spec::{Handover, NamedHolder};
 
@@ -297,7 +302,7 @@ fn a_new_reconciler_waits_for_an_unmarked_holder_whose_claim_is_lost() {
 }
 
 #[test]
-fn a_grant_waits_for_a_rival_and_then_lasts_its_whole_time() {
+fn a_grant_waits_for_a_conflicting_lock_and_then_lasts_its_whole_time() {
     let holder = NamedHolder { name: "ci".into(), hold_for: Some(LEASE), ..Default::default() };
     let mut scenario = Scenario::new(LockKind::Named(holder));
     scenario.conflicting_lock = Some("ns/other".into());

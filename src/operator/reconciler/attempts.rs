@@ -4,14 +4,13 @@ use std::time::Duration;
 
 use compact_str::CompactString;
 
-use crate::lock::Instant;
+use crate::lock::{BackOff, Instant};
 use crate::operator::plan::Call;
 use crate::operator::status::Failure;
 
 /// How long a successful call is not repeated, so that the record has time to show its effect.
 const SETTLING: Duration = Duration::from_millis(500);
-const FIRST_RETRY: Duration = Duration::from_millis(25);
-const LONGEST_RETRY: Duration = Duration::from_secs(3);
+const RETRY: BackOff = BackOff::new(Duration::from_millis(25), Duration::from_secs(3));
 const LOGGED_FAILURE: u32 = 5;
 
 /// Calls on one subject are made one at a time.
@@ -93,7 +92,7 @@ impl CallAttempts {
     ) -> Option<&Failure> {
         let attempt = self.0.iter_mut().find(|attempt| attempt.subject == *subject)?;
         let rest = match (&failure, subject) {
-            (Some(_), _) => LONGEST_RETRY.min(FIRST_RETRY * (1 << attempt.failures.min(10))),
+            (Some(_), _) => RETRY.delay(attempt.failures),
             // The answers to these calls contain the new state, so there is nothing to wait for.
             (None, CallSubject::Pod(_) | CallSubject::Status) => Duration::ZERO,
             (None, _) => SETTLING,

@@ -8,7 +8,7 @@ use kube::core::DeserializeGuard;
 use kube::{Api, Client};
 use serde_json::json;
 
-use super::LockLocation;
+use super::location::LockLocation;
 use crate::api::{DistributedLock, DistributedLockStatus};
 use crate::catalog::{Catalog, LockObject, NotReady};
 use crate::lock::{ClaimStatus, Error, Token, printable};

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::heartbeats::{Heartbeats, shared_lease};
-use super::tracked_lock::{LockLocation, Role, TrackedLock, version};
-use super::{Inbox, LockId};
+use super::inbox::Inbox;
+use super::location::{LockId, LockLocation};
+use super::tracked_lock::{Role, TrackedLock, version};
 use crate::catalog::{Catalog, LockName, LockObject, Reason};
 use crate::operator::cause::Cause;
 use crate::operator::pods::Pods;

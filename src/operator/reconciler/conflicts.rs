@@ -4,8 +4,8 @@
 //! stopped. But a claim that expires, or that the backend loses, frees the key with no such wait.
 //! The next object's grant must then be held back.
 
-use super::LockId;
 use super::cluster_state::ClusterState;
+use super::location::LockId;
 use super::term::Term;
 use super::tracked_lock::{TrackedLock, version};
 use crate::lock::{Claim, Record};

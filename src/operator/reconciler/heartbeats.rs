@@ -7,7 +7,8 @@ use std::time::Duration;
 use compact_str::CompactString;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Inbox, Input, LockLocation};
+use super::inbox::{Inbox, Input};
+use super::location::LockLocation;
 use crate::catalog::Catalog;
 use crate::host::Host;
 use crate::lock::{Deadline, HeartbeatRef, Instant};

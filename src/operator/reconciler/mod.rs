@@ -8,6 +8,8 @@ mod calls;
 mod cluster_state;
 mod conflicts;
 mod heartbeats;
+mod inbox;
+mod location;
 mod node_leases;
 mod pod_writes;
 mod reporting;
@@ -28,16 +30,14 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use self::cluster_state::ClusterState;
-use self::term::{Term, TermUpdate};
-use self::tracked_lock::LockLocation;
-use super::cause::Cause;
+use self::inbox::{Inbox, Input};
+use self::term::Term;
 use super::leadership::Leadership;
 use super::measures;
 use super::pods::WirePod;
-use super::spec::LockSpec;
 use super::topics::Topic;
 use crate::Guard;
-use crate::catalog::{Catalog, LockName};
+use crate::catalog::Catalog;
 use crate::lock::{Instant, Result};
 
 /// How many inputs are taken before the locks that they concern are planned.
@@ -49,27 +49,6 @@ const WATCH_RETRY: Duration = Duration::from_millis(500);
 const HOUSEKEEPING: Duration = Duration::from_secs(10);
 const BACKEND_CHECK: Duration = Duration::from_millis(200);
 const LONGEST_RESIGNATION: Duration = Duration::from_secs(2);
-
-/// Identifies a tracked lock. An id is never reused.
-type LockId = u64;
-
-enum Input {
-    Lock(LockName),
-    Pod(Box<Event<WirePod>>),
-    Wake(Topic),
-    Orphan(Box<(LockSpec, LockLocation)>, Cause),
-    Term(u64, TermUpdate),
-}
-
-#[derive(Clone)]
-struct Inbox(mpsc::UnboundedSender<Input>);
-
-impl Inbox {
-    fn send(&self, input: Input) {
-        // Nobody listens once the operator is shutting down.
-        let _ = self.0.send(input);
-    }
-}
 
 struct Reconciler {
     state: ClusterState,

@@ -1,6 +1,5 @@
 //! Watching and reading the Leases of the nodes that elections follow.
 
-use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Once;
 use std::time::Duration;
@@ -13,12 +12,12 @@ use kube::runtime::watcher::{self, Event};
 use kube::{Api, ResourceExt};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::calls;
 use super::cluster_state::ClusterState;
-use super::term::{Term, TermUpdate};
-use super::{Input, calls};
+use super::inbox::{Input, NodeUpdate, TermUpdate};
+use super::term::Term;
 use crate::lock::Instant;
 use crate::operator::nodes::NodeRenewal;
-use crate::operator::status::Failure;
 use crate::operator::topics::Topic;
 
 const NAMESPACE: &str = "kube-node-lease";
@@ -30,23 +29,6 @@ const FORBIDDEN_RETRY: Duration = Duration::from_secs(300);
 /// Reads are spaced out, because many Leases become due at once when a zone or a watch fails.
 const READ_SPACING: Duration = Duration::from_millis(20);
 const MOST_READS_IN_FLIGHT: usize = 8;
-
-#[derive(Default)]
-pub struct NodeLeases {
-    /// The running watches, by the node that each selects. The key of the watch of all nodes is
-    /// `None`.
-    watches: BTreeMap<Option<CompactString>, AbortOnDropHandle<()>>,
-    /// Whether the followed nodes have changed since the watches were started.
-    are_outdated: bool,
-    reads_in_flight: usize,
-    not_before: Instant,
-}
-
-/// What a watch or a read found out about a node. `None` means that it has no usable Lease.
-pub enum NodeUpdate {
-    Watched(Option<NodeRenewal>),
-    Read { sent: Instant, outcome: Result<Option<NodeRenewal>, Failure> },
-}
 
 impl Term {
     /// Replaces the nodes that one election follows.

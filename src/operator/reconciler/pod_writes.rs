@@ -10,11 +10,8 @@ use std::time::Duration;
 
 use compact_str::CompactString;
 
-use super::attempts::CallSubject;
-use super::cluster_state::ClusterState;
-use super::term::{Term, TermUpdate};
+use super::location::LockId;
 use super::write_limiter::WriteClass;
-use super::{Input, LockId, calls};
 use crate::lock::Instant;
 use crate::operator::pods::{Marking, Pod};
 
@@ -64,33 +61,19 @@ impl PodWrites {
         None
     }
 
+    /// Takes this round's batches, which count as under way from now on.
+    pub fn take_unsent(&mut self, now: Instant) -> Vec<MarkBatch> {
+        let unsent = std::mem::take(&mut self.unsent);
+        self.in_flight
+            .extend(unsent.iter().map(|(uid, batch)| (uid.clone(), (batch.pod.version, now))));
+        unsent.into_values().collect()
+    }
+
     pub fn note_end(&mut self, pod: &Pod) {
         // The watch can show a write before its answer arrives, and the next write may be under way
         // by then. Comparing versions keeps that one from being forgotten.
         if self.in_flight.get(&pod.id.uid).is_some_and(|(version, _)| *version == pod.version) {
             self.in_flight.remove(&pod.id.uid);
         }
-    }
-}
-
-impl Term {
-    pub(super) fn send_pod_writes(&mut self, state: &ClusterState, now: Instant) {
-        for (uid, batch) in std::mem::take(&mut self.pod_writes.unsent) {
-            self.pod_writes.in_flight.insert(uid, (batch.pod.version, now));
-            self.send_batch(batch, state);
-        }
-    }
-
-    pub(super) fn send_batch(&mut self, batch: MarkBatch, state: &ClusterState) {
-        let (catalog, inbox, term) = (state.catalog.clone(), state.inbox.clone(), self.number);
-        let MarkBatch { pod, markings, callers } = batch;
-        self.tasks.spawn(async move {
-            let outcomes = calls::mark(&pod, &markings, &catalog).await;
-            for ((id, class), outcome) in callers.into_iter().zip(outcomes) {
-                let subject = CallSubject::Pod(pod.id.uid.clone());
-                inbox.send(Input::Term(term, TermUpdate::Done(id, subject, Some(class), outcome)));
-            }
-            inbox.send(Input::Term(term, TermUpdate::PodWriteEnded(pod)));
-        });
     }
 }

@@ -9,12 +9,13 @@ use compact_str::format_compact;
 use super::attempts::CallSubject;
 use super::calls::{self, CallResult};
 use super::cluster_state::ClusterState;
+use super::inbox::{Input, TermUpdate};
+use super::location::LockId;
 use super::pod_writes::MarkBatch;
 use super::reporting::StatusDue;
-use super::term::{Term, TermUpdate};
+use super::term::Term;
 use super::tracked_lock::{LockWork, Role, TrackedLock, version};
 use super::write_limiter::WriteClass;
-use super::{Input, LockId};
 use crate::catalog::LockName;
 use crate::lock::{Instant, WallTime, detail};
 use crate::operator::cause::Cause;
@@ -327,5 +328,26 @@ impl ReconcileStep<'_> {
         let is_unmarked = !self.wanted.iter().any(|subject| matches!(subject, CallSubject::Pod(_)));
         let is_idle = !work.memory.has_claims() && work.attempts.is_empty();
         is_unmarked && (is_idle || gives_up_at.is_some_and(|at| at <= *now))
+    }
+}
+
+impl Term {
+    pub(super) fn send_pod_writes(&mut self, state: &ClusterState, now: Instant) {
+        for batch in self.pod_writes.take_unsent(now) {
+            self.send_batch(batch, state);
+        }
+    }
+
+    pub(super) fn send_batch(&mut self, batch: MarkBatch, state: &ClusterState) {
+        let (catalog, inbox, term) = (state.catalog.clone(), state.inbox.clone(), self.number);
+        let MarkBatch { pod, markings, callers } = batch;
+        self.tasks.spawn(async move {
+            let outcomes = calls::mark(&pod, &markings, &catalog).await;
+            for ((id, class), outcome) in callers.into_iter().zip(outcomes) {
+                let subject = CallSubject::Pod(pod.id.uid.clone());
+                inbox.send(Input::Term(term, TermUpdate::Done(id, subject, Some(class), outcome)));
+            }
+            inbox.send(Input::Term(term, TermUpdate::PodWriteEnded(pod)));
+        });
     }
 }

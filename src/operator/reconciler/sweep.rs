@@ -9,7 +9,9 @@ use compact_str::CompactString;
 use futures::TryStreamExt;
 use kube::Api;
 
-use super::{Inbox, Input, LockLocation, calls};
+use super::calls;
+use super::inbox::{Inbox, Input};
+use super::location::LockLocation;
 use crate::api::DistributedLock;
 use crate::catalog::{Catalog, LockName, LockObject};
 use crate::lock::{Claim, Error, Key, Record, Request, Result, detail};

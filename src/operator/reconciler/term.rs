@@ -9,16 +9,16 @@ use compact_str::CompactString;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::attempts::CallSubject;
-use super::calls::{self, CallOutput, CallResult};
+use super::calls::{self, CallOutput};
 use super::cluster_state::{ClusterState, Synced};
-use super::node_leases::{NodeLeases, NodeUpdate};
+use super::inbox::{Input, TermUpdate};
+use super::location::{LockId, LockLocation};
 use super::pod_writes::PodWrites;
-use super::tracked_lock::{LockLocation, LockWork, Role, version};
+use super::sweep;
+use super::tracked_lock::{LockWork, Role, version};
 use super::write_limiter::{WriteClass, WriteLimiter};
-use super::{Input, LockId, sweep};
 use crate::catalog::LockName;
-use crate::lock::{Instant, Key, Record, Result};
+use crate::lock::{Instant, Key, Record};
 use crate::operator::cause::Cause;
 use crate::operator::events::Event;
 use crate::operator::leadership::replica_name;
@@ -51,17 +51,6 @@ pub struct Term {
     sweeps: HashMap<usize, AbortOnDropHandle<()>>,
     /// The UIDs of the locks whose claims are being checked, to see whether they are orphaned.
     suspects: HashSet<CompactString>,
-}
-
-/// What a term's own listeners and calls report.
-pub enum TermUpdate {
-    Record(LockId, Result<Arc<Record>>),
-    Done(LockId, CallSubject, Option<WriteClass>, CallResult),
-    /// A write to this version of a pod has ended.
-    PodWriteEnded(Arc<Pod>),
-    Node(CompactString, NodeUpdate),
-    Examined(CompactString),
-    EventSent,
 }
 
 impl Term {
@@ -350,4 +339,15 @@ impl Term {
             self.sweeps.insert(address, sweep);
         }
     }
+}
+
+#[derive(Default)]
+pub struct NodeLeases {
+    /// The running watches, by the node that each selects. The key of the watch of all nodes is
+    /// `None`.
+    pub(super) watches: BTreeMap<Option<CompactString>, AbortOnDropHandle<()>>,
+    /// Whether the followed nodes have changed since the watches were started.
+    pub(super) are_outdated: bool,
+    pub(super) reads_in_flight: usize,
+    pub(super) not_before: Instant,
 }

@@ -7,44 +7,20 @@ use compact_str::CompactString;
 
 use super::attempts::CallAttempts;
 use super::heartbeats::HeartbeatHandle;
+use super::location::LockLocation;
 use super::reporting::Reporting;
-use crate::catalog::{Catalog, LockObject, NotReady, Reason};
-use crate::lock::{Error, Instant, Key, Record, Token, detail};
+use crate::catalog::{LockObject, NotReady, Reason};
+use crate::lock::{Error, Instant, Record, Token, detail};
 use crate::operator::cause::Cause;
 use crate::operator::plan::{Liveness, PlanMemory, confirmation_grace};
 use crate::operator::spec::{LockKind, LockSpec};
 use crate::operator::status::{self, Failure};
 use crate::operator::topics::Topic;
-use crate::store::{Backend, FollowHandle};
+use crate::store::FollowHandle;
 
 /// The least time that a heartbeat gets to be confirmed. A replica that was frozen or cut off needs
 /// a moment to resume its renewals.
 const SHORTEST_GRACE: Duration = Duration::from_secs(1);
-
-/// Where a lock's claims are.
-#[derive(Clone)]
-pub struct LockLocation {
-    pub backend: Arc<dyn Backend>,
-    pub name: CompactString,
-    pub key: Key,
-}
-
-impl LockLocation {
-    /// The backend's address in memory, which tells live backends apart.
-    pub fn address(&self) -> usize {
-        Arc::as_ptr(&self.backend).addr()
-    }
-
-    pub fn is_built_in(&self, catalog: &Catalog) -> bool {
-        Arc::ptr_eq(&self.backend, catalog.built_in())
-    }
-}
-
-impl PartialEq for LockLocation {
-    fn eq(&self, other: &Self) -> bool {
-        self.address() == other.address() && self.key == other.key
-    }
-}
 
 pub struct TrackedLock {
     pub spec: LockSpec,

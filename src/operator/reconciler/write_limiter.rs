@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use compact_str::CompactString;
 
-use super::LockId;
+use super::location::LockId;
 use crate::engine::fair_queue::FairQueue;
 use crate::lock::Instant;
 

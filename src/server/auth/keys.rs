@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use tokio::task::JoinSet;
 
 use crate::api::token::TokenPayload;
-use crate::server::wall_clock;
+use crate::server::clock::wall_clock;
 
 const REFRESH_EVERY: Duration = Duration::from_secs(600);
 const RETRY_AFTER: Duration = Duration::from_secs(30);

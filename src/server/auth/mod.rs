@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
 use self::keys::SigningKeys;
-use self::review::{ReviewResult, Reviewer};
+use self::review::{ReviewResult, Reviewer, unauthenticated};
 use super::listener::assign_connection;
 use crate::api::problem::{Problem, ProblemType};
 use crate::api::token::{BoundObject, TokenPayload};
@@ -195,10 +195,6 @@ fn make_room(checks: &mut HashMap<[u8; 32], Arc<TokenCheck>>, now: Instant) {
     checks.retain(|_, check| check.is_accepted() && !check.is_over(now));
     let excess = checks.len().saturating_sub(MAX_REMEMBERED * 9 / 10);
     checks.extract_if(|_, _| true).take(excess).for_each(drop);
-}
-
-fn unauthenticated(why: impl Into<String>) -> Problem {
-    ProblemType::Unauthenticated.because(why)
 }
 
 fn bearer_token(headers: &HeaderMap) -> Result<&str, Problem> {

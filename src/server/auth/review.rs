@@ -10,12 +10,11 @@ use parking_lot::Mutex;
 use prometheus::IntCounterVec;
 use tokio::sync::Semaphore;
 
-use super::unauthenticated;
 use crate::api::problem::{Problem, ProblemType};
 use crate::api::token::TokenPayload;
 use crate::api::wire::AUDIENCE;
 use crate::lock::Instant;
-use crate::server::wall_clock;
+use crate::server::clock::wall_clock;
 use crate::{host, metrics};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -151,4 +150,8 @@ fn judge(status: TokenReviewStatus, payload: &TokenPayload) -> ReviewResult {
 /// than the lifetime that it was issued with.
 fn time_left(payload: &TokenPayload, now: u64) -> Duration {
     Duration::from_secs(payload.exp.saturating_sub(now.max(payload.nbf)))
+}
+
+pub(super) fn unauthenticated(why: impl Into<String>) -> Problem {
+    ProblemType::Unauthenticated.because(why)
 }

@@ -5,7 +5,6 @@ mod publish;
 mod secret;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum_server::tls_rustls::RustlsConfig;
 use futures::StreamExt;
@@ -13,16 +12,9 @@ use kube::runtime::{WatchStreamExt, watcher};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use self::secret::CertificateSource;
+use self::secret::{CertificateSource, RECHECK_EVERY, RETRY_AFTER, named};
 use super::ServerOptions;
 use crate::catalog::Catalog;
-
-/// The bundle's key, in Secrets and ConfigMaps.
-const CA_KEY: &str = "ca.crt";
-const RETRY_AFTER: Duration = Duration::from_secs(2);
-/// The longest time between two checks, in case the wall clock jumps or a copy of the bundle is
-/// deleted.
-const RECHECK_EVERY: Duration = Duration::from_secs(3600);
 
 pub struct ServerTls {
     /// The listener's TLS settings. A change applies to new connections, and leaves open ones
@@ -51,11 +43,6 @@ impl ServerTls {
         }
         Self { config, bundle }
     }
-}
-
-/// Treats an empty flag as unset, since a template may leave it empty.
-fn named(flag: Option<&str>) -> Option<&str> {
-    flag.map(str::trim).filter(|name| !name.is_empty())
 }
 
 async fn load_with_retry(source: &mut CertificateSource) -> secret::Identity {

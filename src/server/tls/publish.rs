@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use compact_str::CompactString;
 use futures::StreamExt;
@@ -15,15 +16,17 @@ use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{CA_KEY, RECHECK_EVERY, RETRY_AFTER};
+use super::secret::{CA_KEY, RECHECK_EVERY, RETRY_AFTER};
 use crate::catalog::{Catalog, LockObject};
+use crate::lock::BackOff;
 
 const CONFIG_MAP: &str = "dlock-ca";
 const FIELD_MANAGER: &str = "dlock";
+const RETRY: BackOff = BackOff::new(RETRY_AFTER, Duration::from_secs(RECHECK_EVERY.as_secs() / 12));
 
 /// Keeps the bundle in a ConfigMap in each namespace that has a lock which takes API claims.
 pub async fn to_namespaces(catalog: Arc<Catalog>, mut bundle: watch::Receiver<Arc<str>>) {
-    let mut pause = RETRY_AFTER;
+    let mut failures = 0;
     loop {
         let pem = bundle.borrow_and_update().clone();
         let (mut changes, mut done) = (catalog.changes(), HashSet::<CompactString>::new());
@@ -39,9 +42,10 @@ pub async fn to_namespaces(catalog: Arc<Catalog>, mut bundle: watch::Receiver<Ar
                 Some(lock) if takes_claims(&lock) && done.insert(namespace.clone()) => {
                     if let Err(error) = apply(&catalog, namespace, &pem).await {
                         tracing::warn!(%namespace, "cannot write ConfigMap {CONFIG_MAP}: {error}");
+                        let pause = RETRY.delay(failures);
                         if again_at > Instant::now() + pause {
                             again_at = Instant::now() + pause;
-                            pause = (pause * 2).min(RECHECK_EVERY / 12);
+                            failures += 1;
                         }
                     }
                 }

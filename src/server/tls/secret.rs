@@ -14,9 +14,16 @@ use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use super::CA_KEY;
 use super::authority::Authorities;
-use crate::server::{ServerOptions, wall_clock};
+use crate::server::ServerOptions;
+use crate::server::clock::wall_clock;
+
+/// The bundle's key, in Secrets and ConfigMaps.
+pub(super) const CA_KEY: &str = "ca.crt";
+pub(super) const RETRY_AFTER: Duration = Duration::from_secs(2);
+/// The longest time between two checks, in case the wall clock jumps or a copy of the bundle is
+/// deleted.
+pub(super) const RECHECK_EVERY: Duration = Duration::from_secs(3600);
 
 const AUTHORITIES_KEY: &str = "authorities.json";
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -155,4 +162,9 @@ fn server_config(chain: &[u8], key: &[u8]) -> anyhow::Result<Arc<ServerConfig>> 
     let mut config = config.context("tls.crt and tls.key do not make a pair")?;
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Ok(Arc::new(config))
+}
+
+/// Treats an empty flag as unset, since a template may leave it empty.
+pub(super) fn named(flag: Option<&str>) -> Option<&str> {
+    flag.map(str::trim).filter(|name| !name.is_empty())
 }

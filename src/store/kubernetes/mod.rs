@@ -4,6 +4,7 @@
 //! dlock empties a Lease before it deletes it. So if a Lease disappears with a claim in it,
 //! somebody else deleted it, and any process that watches it puts it back.
 
+mod cleanup;
 mod connection;
 mod foreign;
 mod format;
@@ -14,9 +15,11 @@ mod offsets;
 mod plugin;
 mod requests;
 mod restore;
+mod shared;
 mod steps;
 mod upgrade;
 mod watch;
+mod watch_task;
 mod watchers;
 
 #[cfg(test)]
@@ -36,46 +39,23 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use self::connection::Connection;
 pub use self::connection::client;
 pub use self::foreign::ClientGo;
-use self::format::{FORMAT_LABEL, LeaseContents, LeaseDraft, LeaseLocation};
+use self::format::{FORMAT_LABEL, LeaseContents};
 use self::index::LeaseIndex;
 use self::janitor::Janitor;
 pub use self::kubeconfig::{infer_cluster, load_cluster};
 use self::offsets::Offsets;
 use self::requests::{ListFreshness, Requests};
-use self::steps::KeySteps;
-use self::watch::Watcher;
-use self::watchers::Watchers;
+use self::shared::{Listed, Shared, Watchers};
+pub use self::shared::{Scope, Watch};
 use super::{
-    Capabilities, Change, ChangeFeed, ChangeSink, Config, Entry, Epoch, ExchangeResult, Health,
-    Interest, Move, Outcome, Read, Step, Store,
+    Capabilities, ChangeFeed, ChangeSink, Config, Entry, Epoch, ExchangeResult, Health, Interest,
+    Move, Read, Step, Store,
 };
-use crate::lock::{Error, Key, Result, Token, Version};
+use crate::lock::{Error, Key, Result, Token};
 
 /// The longest lease allowed. It can be long because the API server never loses a write, so grants
 /// never pause for the length of a lease.
 pub const MAX_LEASE: Duration = Duration::from_secs(60 * 60);
-
-/// Where a store keeps and watches its Leases.
-#[derive(Clone, Debug)]
-pub struct Scope {
-    /// The namespace of keys that do not start with one.
-    pub default_namespace: String,
-    /// What to keep in memory.
-    pub watch: Watch,
-    /// See [`Config::upgrades`].
-    pub upgrades: bool,
-}
-
-/// Which Leases a store keeps in memory. It watches others as it needs them.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Watch {
-    /// Those of every namespace.
-    Cluster,
-    /// Those of one namespace.
-    Namespace(String),
-    /// No Leases, except while they are in use.
-    AsUsed,
-}
 
 /// The store for this cluster.
 pub fn open(config: &Config, cluster: kube::Config) -> Result<Arc<dyn Store>> {
@@ -87,100 +67,10 @@ pub fn open(config: &Config, cluster: kube::Config) -> Result<Arc<dyn Store>> {
     Ok(Arc::new(Leases::new(cluster, scope)?))
 }
 
-type Listed = (Key, Result<Vec<Entry>>);
-
 /// The Lease store.
 pub struct Leases {
     shared: Arc<Shared>,
     _stop: DropGuard,
-}
-
-/// What the store's tasks share.
-struct Shared {
-    requests: Requests,
-    scope: Scope,
-    sink: OnceLock<ChangeSink>,
-    watchers: Watchers,
-    janitor: Janitor,
-    offsets: Offsets,
-    stopped: CancellationToken,
-}
-
-impl Shared {
-    fn location(&self, key: &Key) -> LeaseLocation {
-        LeaseLocation::of(key, &self.scope.default_namespace)
-    }
-
-    fn report(&self, change: Change) {
-        if let Some(sink) = self.sink.get() {
-            sink(change);
-        }
-    }
-
-    /// Ensures that later reads of the key from a watcher's cache are no older than this version of
-    /// one of its Leases.
-    fn expect(self: &Arc<Self>, location: &LeaseLocation, version: Version) {
-        if let Some(cache) = self.watchers.cache(self, location) {
-            cache.expect(version);
-        }
-    }
-
-    /// The watcher that caches all of a key's Leases, if there is one. It is returned once it has
-    /// caught up with every version given to [`Self::expect`].
-    async fn caught_up_cache(
-        self: &Arc<Self>,
-        location: &LeaseLocation,
-    ) -> Result<Option<Arc<Watcher>>> {
-        let of_scope = self.watchers.of_scope(self, Some(&location.namespace));
-        let listed = || self.watchers.cache(self, location).filter(|cache| cache.has_listed());
-        let Some(cache) = of_scope.or_else(listed) else { return Ok(None) };
-        Ok(cache.catch_up().await?.then_some(cache))
-    }
-
-    /// Takes steps that are all on one key.
-    async fn take_steps(self: &Arc<Self>, steps: &[Step]) -> Vec<Result<Outcome>> {
-        let (mut key, mut outcomes) = (KeySteps::new(self, &steps[0].key), Vec::new());
-        for step in steps {
-            outcomes.push(key.take(&step.action).await);
-        }
-        let ids = outcomes.iter_mut().flatten().flat_map(Outcome::ids_mut).collect();
-        if let Err(error) = self.offsets.apply(&self.requests, key.namespace(), ids).await {
-            outcomes.fill(Err(error));
-        }
-        outcomes
-    }
-
-    /// Sets the token offsets of a listed key's entries.
-    async fn with_offsets(&self, (key, mut entries): Listed) -> Listed {
-        let ids = entries.iter_mut().flatten().map(|entry| &mut entry.id).collect();
-        let applied = self.offsets.apply(&self.requests, &self.location(&key).namespace, ids).await;
-        (key, applied.and(entries))
-    }
-
-    /// See [`Requests::write`].
-    async fn write(
-        self: &Arc<Self>,
-        (key, location): (&Key, &LeaseLocation),
-        name: &str,
-        over: Option<Version>,
-        draft: &LeaseDraft<'_>,
-    ) -> Result<Option<Version>> {
-        let written = self.requests.write((key, location), name, over, draft).await?;
-        Ok(written.inspect(|version| self.expect(location, *version)))
-    }
-
-    /// Writes an empty Lease, which the janitor will delete. Returns false if somebody else wrote
-    /// first.
-    async fn empty(
-        self: &Arc<Self>,
-        (key, location): (&Key, &LeaseLocation),
-        name: &str,
-        over: Option<Version>,
-    ) -> Result<bool> {
-        let written = self.write((key, location), name, over, &LeaseDraft::Empty).await?;
-        let note = |version| self.janitor.note(location, name, version, Some(janitor::OWN_DELAY));
-        Ok(written.map(note).is_some())
-    }
 }
 
 impl Leases {
@@ -196,7 +86,7 @@ impl Leases {
             offsets: Offsets::default(),
             stopped: stopped.clone(),
         });
-        let chores = join(janitor::run(shared.clone()), Watchers::narrow_when_idle(shared.clone()));
+        let chores = join(cleanup::run(shared.clone()), Watchers::narrow_when_idle(shared.clone()));
         tokio::spawn(stopped.clone().run_until_cancelled_owned(chores));
         Ok(Self { shared, _stop: stopped.drop_guard() })
     }
@@ -284,7 +174,7 @@ impl Store for Leases {
     }
 
     async fn flush(&self) {
-        janitor::delete_due(&self.shared, janitor::OWN_DELAY).await;
+        cleanup::delete_due(&self.shared, janitor::OWN_DELAY).await;
     }
 }
 

@@ -6,11 +6,11 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
-use super::Shared;
 use super::format::{LeaseDraft, LeaseLocation, StoredLease};
+use super::shared::Shared;
 use super::watch::Watcher;
 use crate::lock::{Error, Key, Result, Token, Version};
-use crate::store::Value;
+use crate::store::{Change, Value};
 
 /// The time limit on putting a Lease back. Reads of its key may be held up for this long.
 const LONGEST_TRY: Duration = Duration::from_secs(10);
@@ -84,6 +84,31 @@ impl DeletedLease {
                 Err(Error::Unreachable(_)) => sleep(RETRY).await,
                 outcome => return outcome,
             }
+        }
+    }
+}
+
+impl Watcher {
+    /// Replaces the cached copy `last` of a Lease that could not be put back with `found`, or
+    /// removes it. Nothing changes if the watch has reported the Lease since.
+    fn correct(
+        &self,
+        shared: &Shared,
+        key: &Key,
+        location: &LeaseLocation,
+        last: &StoredLease,
+        found: Option<StoredLease>,
+    ) {
+        let is_changed = self.state.send_if_modified(|state| {
+            let kept = state.leases.get(location).and_then(|leases| leases.get(&last.name));
+            let is_kept = kept.is_some_and(|kept| kept.version == last.version);
+            if is_kept {
+                state.set(location, &last.name, found);
+            }
+            is_kept
+        });
+        if is_changed {
+            shared.report(Change::Touched(key.clone()));
         }
     }
 }

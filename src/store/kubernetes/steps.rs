@@ -12,10 +12,11 @@ use kube::api::ListParams;
 use super::format::{LeaseContents, LeaseDraft, LeaseLocation, StoredLease};
 use super::index::{KeyLeases, Snapshot};
 use super::requests::{ListFreshness, by_name};
+use super::shared::Shared;
+use super::upgrade;
 use super::watch::Selection;
-use super::{Shared, upgrade};
 use crate::lock::{Error, Key, Result, Token, Version};
-use crate::store::{Action, Entry, EntryId, Outcome, Read, Value};
+use crate::store::{Action, Entry, EntryId, Outcome, Read, Step, Value};
 
 /// Up to this many entries are read by name, one after the other. A list takes one round trip, but
 /// makes the server match every Lease of the namespace.
@@ -323,5 +324,20 @@ impl<'a> KeySteps<'a> {
             }
             return listed.snapshot(location, read);
         }
+    }
+}
+
+impl Shared {
+    /// Takes steps that are all on one key.
+    pub(super) async fn take_steps(self: &Arc<Self>, steps: &[Step]) -> Vec<Result<Outcome>> {
+        let (mut key, mut outcomes) = (KeySteps::new(self, &steps[0].key), Vec::new());
+        for step in steps {
+            outcomes.push(key.take(&step.action).await);
+        }
+        let ids = outcomes.iter_mut().flatten().flat_map(Outcome::ids_mut).collect();
+        if let Err(error) = self.offsets.apply(&self.requests, key.namespace(), ids).await {
+            outcomes.fill(Err(error));
+        }
+        outcomes
     }
 }

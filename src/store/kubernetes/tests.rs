@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 
+use super::steps::KeySteps;
 use super::*;
 use crate::store::Action;
 

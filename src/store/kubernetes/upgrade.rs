@@ -10,9 +10,9 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use kube::api::ListParams;
 
-use super::Shared;
 use super::format::{LeaseContents, LeaseDraft, LeaseLocation, StoredLease};
 use super::requests::ListFreshness;
+use super::shared::Shared;
 use crate::lock::{Key, Result, Token, Version};
 use crate::store::{Content, Entry, EntryId, Read, Value, needs_upgrade};
 

@@ -4,16 +4,14 @@
 //! sent everybody's renewals. A busy process watches the whole namespace, which saves it a list for
 //! every claim.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::format::LeaseLocation;
+use super::shared::{NamespaceWatches, Shared, Watch, WatchedKey, Watchers};
 use super::watch::{RunningWatcher, Selection, Watcher};
-use super::{Shared, Watch};
 use crate::lock::Key;
 use crate::store::Interest;
 
@@ -25,26 +23,6 @@ const MOST_KEYS: usize = 8;
 /// With more than this many entries of interest, one watch on the whole key replaces a watch on
 /// each.
 const MOST_ENTRIES: usize = 8;
-
-#[derive(Default)]
-pub struct Watchers {
-    of_scope: Mutex<Option<RunningWatcher>>,
-    namespaces: Mutex<HashMap<String, NamespaceWatches>>,
-}
-
-#[derive(Default)]
-struct NamespaceWatches {
-    recent_appends: usize,
-    last_append: Option<Instant>,
-    whole: Option<RunningWatcher>,
-    keys: HashMap<LeaseLocation, WatchedKey>,
-}
-
-struct WatchedKey {
-    key: Key,
-    interest: Interest,
-    running: Vec<RunningWatcher>,
-}
 
 impl Watchers {
     /// The watcher that the store's scope asks for, if it covers this namespace.

@@ -4,13 +4,14 @@
 use async_trait::async_trait;
 use itertools::Itertools;
 
+use super::literals::{bytes, text};
 use super::write::{self, BEGIN, COMMIT, FORGET_DRAWN, POSITION_DRAWN};
 use super::{SCHEMA, Servers};
 use crate::lock::{Result, Token};
 use crate::store::Read;
 use crate::store::sql::{
     Connection, Dialect, Effect, Fault, HostPort, Marker, PositionRange, StatementResult, Survey,
-    Write, hex,
+    Write,
 };
 
 /// An expression that identifies the server. MariaDB has no UUID, but servers that replicate from
@@ -216,12 +217,4 @@ fn is_unchanged(Survey { facts, marker, .. }: &Survey) -> String {
         marker.is_unchanged(),
         facts.node
     )
-}
-
-pub(super) fn bytes(bytes: impl AsRef<[u8]>) -> String {
-    format!("x'{}'", hex(bytes))
-}
-
-pub(super) fn text(text: &str) -> String {
-    format!("_utf8mb4 {}", bytes(text))
 }

@@ -2,6 +2,7 @@
 
 mod connect;
 mod dialect;
+mod literals;
 mod tls;
 mod write;
 

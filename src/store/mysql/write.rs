@@ -7,7 +7,7 @@ use std::collections::HashSet;
 
 use itertools::Itertools;
 
-use super::dialect::{bytes, text};
+use super::literals::{bytes, text};
 use crate::lock::{Error, Result, Token};
 use crate::store::EntryId;
 use crate::store::sql::{COLUMNS, Effect, StatementResult, Write, describe};

@@ -15,7 +15,7 @@ use sqlx::postgres::{PgConnectOptions, PgListener, PgPool, PgPoolOptions};
 use tokio::runtime::{Builder, Handle};
 use tokio::time::timeout;
 
-use super::connect::fault;
+use super::fault::fault;
 use crate::store::sql::{self, Connection, Fault, StatementResult};
 
 /// Long enough for the driver's pool to begin its first attempt, and well short of the 10 ms that

@@ -3,6 +3,7 @@
 mod connect;
 mod connection;
 mod dialect;
+mod fault;
 mod listener;
 mod notice;
 

@@ -6,9 +6,12 @@ use redis::{Cmd, Script, Value, cmd};
 
 use super::connection::{Connection, unreachable};
 use super::layout::{self, HASH, KEY_PREFIX};
-use super::survey;
+use super::server_info::primary_state;
 use crate::lock::{Error, Result, Version};
 use crate::store::{Action, Entry, EntryId, Notify, Outcome, Read, Step};
+
+/// A batch's fields go into one Redis command, to which Lua can pass at most 8,000 arguments.
+pub(super) const MAX_BATCH: usize = 256;
 
 const SOURCE: &str = concat!(include_str!("queue.lua"), include_str!("batch.lua"));
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
@@ -68,7 +71,7 @@ impl RedisBatch<'_> {
         connection.queue(cmd("INFO").arg("replication"));
         let sent = connection.receive_with_acks(self.replicas).await?;
         let info: String = connection.receive_as().await?;
-        if survey::primary_state(&info).as_deref() != Some(self.replication) {
+        if primary_state(&info).as_deref() != Some(self.replication) {
             return Err(unreachable(&connection.address, "changed its replication during a write"));
         }
         Ok(sent)

@@ -15,9 +15,9 @@ use tokio::sync::Notify;
 use tokio::time::{MissedTickBehavior, interval_at, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Shared;
 use super::locate::in_time;
 use super::session::Session;
+use super::shared::Shared;
 use crate::host::now;
 use crate::lock::{Error, Instant, Result};
 use crate::store::{Change, ExchangeResult, Health, Step};

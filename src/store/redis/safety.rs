@@ -3,7 +3,7 @@
 
 use super::connection::{refused, unreachable};
 use super::marker::Marker;
-use super::survey::ServerInfo;
+use super::server_info::ServerInfo;
 use super::url::{HostPort, RedisUrl};
 use crate::lock::{Result, printable};
 
@@ -16,29 +16,6 @@ pub enum PrimaryProof {
     Replicas(u32),
     /// The Sentinels or the other Cluster primaries still name this server.
     Witnesses,
-}
-
-/// Refuses, by name, a server whose INFO shows that it cannot keep locks safely.
-pub fn check_product(address: &HostPort, info: &str) -> Result<()> {
-    const SEVERAL_PRIMARIES: [(&str, &str); 2] = [
-        ("crdt_", "a Redis Enterprise Active-Active database"),
-        ("role:active-replica", "a KeyDB active replica"),
-    ];
-    const LOOK_ALIKES: [(&str, &str); 4] = [
-        ("dragonfly_version:", "Dragonfly"),
-        ("garnet_version:", "Garnet"),
-        ("kvrocks_version:", "Kvrocks"),
-        ("upstash_version:", "Upstash"),
-    ];
-    let shows = |(start, _): &&(&str, &str)| info.lines().any(|line| line.starts_with(start));
-    let (name, why) = if let Some((_, name)) = SEVERAL_PRIMARIES.iter().find(shows) {
-        (name, "several of its servers take writes, so two could grant the same lock")
-    } else if let Some((_, name)) = LOOK_ALIKES.iter().find(shows) {
-        (name, "dlock relies on how Redis and Valkey themselves show a restart or a failover")
-    } else {
-        return Ok(());
-    };
-    Err(refused(address, format!("is {name}, which is not supported: {why}; use another backend")))
 }
 
 pub fn check(address: &HostPort, server: &ServerInfo) -> Result<()> {

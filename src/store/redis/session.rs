@@ -8,14 +8,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::Shared;
 use super::batch::RedisBatch;
 use super::connection::{Connection, refused, unreachable};
 use super::locate::witness::{self, Witness};
 use super::locate::{LocatedPrimary, OtherHosts, in_time};
 use super::marker::{Marker, MarkerInput};
 use super::safety::{self, PrimaryProof};
-use super::survey::{ServerInfo, Survey};
+use super::server_info::ServerInfo;
+use super::shared::Shared;
+use super::survey::Survey;
 use super::upgrade;
 use crate::host::now;
 use crate::lock::{Error, Instant, Result, Token};

@@ -2,11 +2,10 @@
 
 use redis::{Cmd, Value, cmd};
 
-use super::connection::{Connection, refused, unreachable};
+use super::connection::{Connection, unreachable};
 use super::layout::{self, HASH};
 use super::marker::Marker;
-use super::safety;
-use super::url::HostPort;
+use super::server_info::{ServerInfo, check_product};
 use crate::lock::{Error, Result, Version};
 
 type OptionalBytes = Option<Vec<u8>>;
@@ -22,22 +21,6 @@ pub struct Survey {
     /// The last version that was given out.
     pub version: Version,
     pub clock_micros: u64,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct ServerInfo {
-    pub name: String,
-    pub is_primary: bool,
-    pub in_cluster: bool,
-    pub run_id: String,
-    pub replication_id: String,
-    /// The replication id that the server had before it was promoted.
-    pub former_replication_id: Option<String>,
-    /// Whether the server has received data from a primary since it started. Redis 6 does not
-    /// report this.
-    pub has_replicated: Option<bool>,
-    pub online_replicas: u32,
-    pub eviction_policy: String,
 }
 
 impl Survey {
@@ -86,7 +69,7 @@ impl Survey {
             // lets dlock name the product instead.
             let info = connection.call(&cmd("INFO")).await;
             let info: String = info.and_then(|info| connection.parse(info)).unwrap_or_default();
-            safety::check_product(&connection.address, &info)?;
+            check_product(&connection.address, &info)?;
         }
         let found = found?;
         if found.4.is_empty() {
@@ -106,7 +89,7 @@ impl Survey {
         let before: Vec<u8> = connection.receive_as().await?;
         // A server may answer with an error for a section that it lacks.
         let crdt: String = connection.parse(crdt).unwrap_or_default();
-        safety::check_product(&connection.address, &crdt)?;
+        check_product(&connection.address, &crdt)?;
         let before = ServerInfo::read(&connection.address, &before)?;
 
         let found = connection.call_on_key(&Self::command(), Some(&cmd("INFO"))).await?;
@@ -132,70 +115,5 @@ impl Survey {
         // marker starts a new epoch.
         let marker = marker.filter(|_| version.is_some() && !stamp.is_empty());
         Ok(Self { server, stamp, marker, version: version.unwrap_or(0), clock_micros })
-    }
-}
-
-impl ServerInfo {
-    fn read(address: &HostPort, info: &[u8]) -> Result<Self> {
-        const HIDDEN: &str = "hides its run_id or master_replid from INFO, as a serverless or \
-            proxied service may, so dlock could not notice a failover: use another backend";
-        let info = String::from_utf8_lossy(info);
-        safety::check_product(address, &info)?;
-        Self::from_info(&info).ok_or_else(|| refused(address, HIDDEN))
-    }
-
-    fn from_info(info: &str) -> Option<Self> {
-        let get = |name| field(info, name);
-        let nonzero = |name| get(name).filter(|value| value.bytes().any(|digit| digit != b'0'));
-        Some(Self {
-            name: match get("valkey_version") {
-                Some(version) => format!("Valkey {version}"),
-                None => format!("Redis {}", get("redis_version")?),
-            },
-            is_primary: get("role")? == "master",
-            in_cluster: get("redis_mode").or(get("server_mode")) == Some("cluster"),
-            run_id: nonzero("run_id")?.into(),
-            replication_id: nonzero("master_replid")?.into(),
-            former_replication_id: nonzero("master_replid2").map(Into::into),
-            has_replicated: get("total_net_repl_input_bytes").map(|bytes| bytes != "0"),
-            online_replicas: online_replicas(info),
-            eviction_policy: get("maxmemory_policy").unwrap_or_default().into(),
-        })
-    }
-
-    /// The replication id and the number of online replicas, in the form that `batch.lua` compares.
-    pub fn replication_state(&self) -> String {
-        format!("{}{}", self.replication_id, self.online_replicas)
-    }
-}
-
-/// [`ServerInfo::replication_state`] from `INFO replication`, or none if the server is no primary.
-pub fn primary_state(info: &str) -> Option<String> {
-    let id = field(info, "master_replid").filter(|_| field(info, "role") == Some("master"))?;
-    Some(format!("{id}{}", online_replicas(info)))
-}
-
-fn field<'a>(info: &'a str, name: &str) -> Option<&'a str> {
-    info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))
-}
-
-fn online_replicas(info: &str) -> u32 {
-    info.matches("state=online").count() as u32
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::fuzz;
-
-    #[test]
-    fn fuzzed_info_never_gives_a_server_without_an_identity() {
-        let info = "redis_version:8.2\r\nrole:master\r\nrun_id:a\r\nmaster_replid:b\r\nmaster_replid2:00\r\n";
-        fuzz::texts(&[info], |info| {
-            let server = ServerInfo::from_info(info);
-            assert!(server.is_none_or(
-                |server| !server.run_id.is_empty() && !server.replication_id.is_empty()
-            ));
-        });
     }
 }

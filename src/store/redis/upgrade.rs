@@ -7,8 +7,8 @@ use redis::cmd;
 
 use super::connection::Connection;
 use super::layout::{self, HASH};
-use super::list::Scan;
 use super::locate::in_time;
+use super::scan::Scan;
 use crate::lock::Result;
 use crate::store::Value;
 

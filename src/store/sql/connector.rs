@@ -9,13 +9,13 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::primary::Session;
 use super::{Fault, Primary};
-use crate::lock::Message;
+use crate::lock::{BackOff, Message};
 
 /// An unfinished attempt that is older than this is abandoned rather than taken over by the next
 /// caller. The limit doubles with each abandoned attempt, up to 16 times this.
-const FIRST_TIMEOUT: Duration = Duration::from_secs(1);
-const FIRST_BACK_OFF: Duration = Duration::from_millis(250);
-const LONGEST_BACK_OFF: Duration = Duration::from_secs(4);
+/// How long an attempt may take, by how many were abandoned before it.
+const TIME_LIMIT: BackOff = BackOff::new(Duration::from_secs(1), Duration::from_secs(16));
+const RETRY: BackOff = BackOff::new(Duration::from_millis(250), Duration::from_secs(4));
 
 /// Runs each attempt to connect as a task. If its caller gives up, the next caller takes the
 /// attempt over. A slow server is thus reached in the end, without a pile of half-open connections.
@@ -27,7 +27,7 @@ struct ConnectorState {
     unclaimed: Vec<ConnectAttempt>,
     /// How many attempts in a row were abandoned as too old.
     abandoned: u32,
-    back_off: Option<BackOff>,
+    back_off: Option<TurnedAway>,
     /// The process has had a connection, and so may have a claim to renew.
     was_connected: bool,
     /// Until this time, the process does not keep the server's last free connection. See
@@ -44,8 +44,9 @@ enum Connected {
 }
 
 /// The delay before the next attempt, after the server had no connection to spare.
-struct BackOff {
-    length: Duration,
+struct TurnedAway {
+    /// How many attempts in a row were turned away.
+    count: u32,
     until: Instant,
     why: Message,
 }
@@ -84,7 +85,7 @@ impl Connector {
 impl ConnectorState {
     fn next_attempt(&mut self, primary: &Arc<Primary>) -> Result<ConnectAttempt, Fault> {
         if let Some(attempt) = self.unclaimed.pop() {
-            let time_limit = FIRST_TIMEOUT * (1 << self.abandoned.min(4));
+            let time_limit = TIME_LIMIT.delay(self.abandoned);
             if attempt.task.is_finished() || attempt.started.elapsed() < time_limit {
                 return Ok(attempt);
             }
@@ -117,11 +118,10 @@ impl ConnectorState {
         };
         // A process that has been connected may hold a lock. It retries sooner, so that it gets in
         // before processes that only want one.
-        let longest = if self.was_connected { FIRST_BACK_OFF } else { LONGEST_BACK_OFF };
-        let length = self.back_off.as_ref().map_or(FIRST_BACK_OFF, |last| last.length * 2);
-        let length = length.min(longest);
+        let earlier = self.back_off.as_ref().map_or(0, |last| last.count);
+        let length = RETRY.delay(if self.was_connected { 0 } else { earlier });
         let until = Instant::now() + length.mul_f64(rand::random_range(0.5..1.0));
-        self.back_off = Some(BackOff { length, until, why: why.clone() });
+        self.back_off = Some(TurnedAway { count: earlier + 1, until, why: why.clone() });
         Err(Fault::Full(why))
     }
 }

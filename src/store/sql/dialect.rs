@@ -6,6 +6,10 @@ use super::{Connection, Fault, HostPort, Marker, StatementResult, Survey};
 use crate::lock::{ClaimMode, Key, Result, Token, Version, printable};
 use crate::store::{Change, EntryId, Value};
 
+/// How many bytes of values fill a script. Doubled by hexadecimal, and with the keys added, the
+/// script stays below a `max_allowed_packet` of 4 MiB.
+pub(super) const SCRIPT_BYTES: usize = 512 * 1024;
+
 /// The columns of `dlock_records`. Their order in the table differs after an upgrade.
 pub const COLUMNS: &str = "lock_key, position, version, holder, mode, record";
 /// The width of the `holder` column.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::connection::unexpected;
+use super::dialect::SCRIPT_BYTES;
 use super::epoch::EpochHint;
 use super::primary::{Session, TRIES};
 use super::{Effect, Fault, Pool, PositionRange, Primary, Row, Write};
@@ -16,9 +17,6 @@ use crate::store::{
 
 /// The width of the `lock_key` column.
 const MAX_KEY_BYTES: usize = 1024;
-/// How many bytes of values fill a script. Doubled by hexadecimal, and with the keys added, the
-/// script stays below a `max_allowed_packet` of 4 MiB.
-pub(super) const SCRIPT_BYTES: usize = 512 * 1024;
 
 pub async fn exchange(pool: &Arc<Pool>, steps: &[Step]) -> Result<ExchangeResult> {
     let mut batch = SqlBatch::new(&pool.primary, steps);

@@ -20,6 +20,7 @@ pub mod relay;
 mod schema;
 mod store;
 mod survey;
+mod take_survey;
 mod tls;
 
 pub use super::url::HostPort;

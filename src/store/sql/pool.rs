@@ -15,9 +15,13 @@ use super::primary::Session;
 use super::{Fault, Primary, StatementResult};
 use crate::lock::{Error, Result};
 
+/// With two lanes, one batch commits while the next is prepared. More would only make batches
+/// smaller.
+pub(super) const LANES: usize = 2;
+
 /// How many idle connections are kept: one for each lane, and two for notifications, listings and
 /// health checks.
-pub(super) const MOST_IDLE: usize = super::store::LANES + 2;
+pub(super) const MOST_IDLE: usize = LANES + 2;
 /// The most connections in use at once, so that a slow server is not flooded with them.
 const MOST_IN_USE: usize = 16;
 const TIMEOUT: Duration = Duration::from_secs(15);

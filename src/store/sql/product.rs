@@ -1,6 +1,5 @@
 //! Refusing, by name, the servers that speak the protocol and cannot keep locks safely.
 
-use super::{Connection, Dialect, Fault};
 use crate::lock::{Error, Result};
 
 /// Words in a server's description, and the name of a set-up that has several writable primaries.
@@ -47,15 +46,4 @@ pub fn check(description: &str) -> Result<()> {
              PostgreSQL, MySQL or MariaDB itself; use one of those, or another backend"
         )))
     })
-}
-
-/// Replaces `fault` with a clear refusal if the server is an unsupported product. Such a server
-/// usually fails the survey, with an error that does not name the product.
-pub async fn explain(dialect: &dyn Dialect, link: &mut dyn Connection, fault: Fault) -> Fault {
-    if !matches!(fault, Fault::Other(_) | Fault::Missing(_)) {
-        return fault;
-    }
-    let answers = link.run(dialect.select_version().into()).await.unwrap_or_default();
-    let version = answers.last().and_then(|answer| answer.rows.first()?.text(0).ok());
-    check(version.unwrap_or_default()).err().map_or(fault, Fault::Other)
 }

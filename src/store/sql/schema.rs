@@ -10,7 +10,7 @@
 //! 3. Each old record is replaced by its entries, in the positions just above its version.
 //! 4. The counter moves past those positions, and the marker gets an ordinary revision.
 
-use super::exchange::SCRIPT_BYTES;
+use super::dialect::SCRIPT_BYTES;
 use super::survey::{SCHEMA_VERSION, ServerFacts, UPGRADING};
 use super::{COLUMNS, Connection, Dialect, Fault, Marker, Row, describe};
 use crate::lock::{Error, Result, Version};

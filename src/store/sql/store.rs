@@ -10,6 +10,7 @@ use tokio::sync::Semaphore;
 
 use super::epoch::EpochHint;
 use super::exchange::{entry, exchange};
+use super::pool::LANES;
 use super::{Dialect, Pool, Primary, Row, Survey};
 use crate::host::now;
 use crate::lock::{Error, Key, Result, Token};
@@ -18,9 +19,6 @@ use crate::store::{
     Step, Store,
 };
 
-/// With two lanes, one batch commits while the next is prepared. More would only make batches
-/// smaller.
-pub(super) const LANES: usize = 2;
 /// How many rows fill a page of a listing. A page runs over to include all entries of its last key.
 const PAGE: usize = 500;
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::connection::unexpected;
-use super::{Connection, Dialect, Fault, Row, StatementResult, product};
+use super::{Fault, Row, StatementResult, product};
 use crate::lock::{Error, Result, Token};
 use crate::store::failover::{Lineage, is_plain};
 
@@ -13,9 +13,9 @@ pub(super) const SCHEMA_VERSION: u32 = 2;
 /// The marker's revision while an upgrade is unfinished.
 pub(super) const UPGRADING: i64 = -1;
 /// The value of [`ServerFacts::table`] when `dlock_state` does not exist.
-const NO_TABLE: &str = "0";
+pub(super) const NO_TABLE: &str = "0";
 /// Separates an Aurora cluster's name from its instance's in [`ServerFacts::server`].
-const AURORA: &str = "-aurora-";
+pub(super) const AURORA: &str = "-aurora-";
 
 /// What a server reports about itself.
 #[derive(Clone, Debug, Default)]
@@ -43,17 +43,7 @@ pub struct ServerFacts {
 }
 
 impl ServerFacts {
-    pub(super) async fn take(
-        dialect: &dyn Dialect,
-        link: &mut dyn Connection,
-    ) -> Result<Self, Fault> {
-        match link.run(dialect.select_facts()).await {
-            Ok(answers) => Self::read(answers.last()),
-            Err(fault) => Err(product::explain(dialect, link, fault).await),
-        }
-    }
-
-    fn read(answer: Option<&StatementResult>) -> Result<Self, Fault> {
+    pub(super) fn read(answer: Option<&StatementResult>) -> Result<Self, Fault> {
         let row = answer.and_then(|answer| answer.rows.first()).ok_or_else(unexpected)?;
         product::check(row.text(11)?)?;
         Ok(Self {
@@ -148,7 +138,7 @@ impl MarkerHistory {
 impl Marker {
     /// Selects the marker. The column `history` does not exist in schema version 1, so it is not
     /// named, but read as the last column of `dlock_state.*`.
-    const SELECT: &str = "SELECT schema_version, revision, storage_id, server, boot, epoch_start, \
+    pub(super) const SELECT: &str = "SELECT schema_version, revision, storage_id, server, boot, epoch_start, \
                           paused, max_lease_ms, longest_lease_ms, \
                           EXISTS (SELECT 1 FROM dlock_records), dlock_state.* \
                           FROM dlock_state;";
@@ -157,7 +147,7 @@ impl Marker {
         rand::random_range(1..i64::MAX)
     }
 
-    fn read(row: &Row) -> Result<Self, Fault> {
+    pub(super) fn read(row: &Row) -> Result<Self, Fault> {
         match (row.parse(0)?, row.parse(1)?) {
             (1, _) | (SCHEMA_VERSION, UPGRADING) => return Err(Fault::Outdated),
             (SCHEMA_VERSION, _) => {}
@@ -216,32 +206,6 @@ pub struct Survey {
 }
 
 impl Survey {
-    pub async fn take(dialect: &dyn Dialect, link: &mut dyn Connection) -> Result<Self, Fault> {
-        let survey = Self::take_once(dialect, link).await?;
-        // The table was created between the survey's two statements. Its missing id would later
-        // look like a restored dump, so survey again.
-        if survey.facts.table == NO_TABLE {
-            return Self::take_once(dialect, link).await;
-        }
-        Ok(survey)
-    }
-
-    async fn take_once(dialect: &dyn Dialect, link: &mut dyn Connection) -> Result<Self, Fault> {
-        let mut answers = match link.run(dialect.select_facts() + Marker::SELECT).await {
-            // A missing table needs no explaining here. It is normal at first use, and the caller
-            // then calls `ServerFacts::take`, which checks the product.
-            Err(fault @ Fault::Other(_)) => Err(product::explain(dialect, link, fault).await),
-            answers => answers,
-        }?;
-        let row = answers.pop().and_then(|mut answer| answer.rows.pop());
-        let mut facts = ServerFacts::read(answers.last())?;
-        // The server may not report its replicas: MySQL shows them only to privileged users, and
-        // Aurora's share storage instead of replicating.
-        facts.has_replicas |= dialect.hosts().len() > 1 || facts.server.contains(AURORA);
-        let row = row.ok_or_else(|| Fault::Missing("the table dlock_state is empty".into()))?;
-        Ok(Self { facts, marker: Marker::read(&row)?, has_records: row.flag(9)? })
-    }
-
     pub fn is_deposed(&self) -> bool {
         let is_own = !self.facts.replaces(&self.marker.server);
         is_own && self.marker.history.lineage.deposed_by.is_some()

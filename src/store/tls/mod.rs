@@ -1,17 +1,19 @@
 //! TLS clients that accept the same certificates as psql, mysql, redis-cli and kubectl do.
 #![allow(dead_code, reason = "each feature uses a part")]
 
+mod pem;
 mod verifier;
 
 use std::sync::Arc;
 
 use rustls::crypto::CryptoProvider;
 use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, InconsistentKeys};
 
+use self::pem::{certificates, not_pem};
 use self::verifier::Verifier;
 pub use self::verifier::{CertificateCheck, Roots};
 use super::Tls;
@@ -75,13 +77,4 @@ pub fn install_crypto() {
 
 fn provider() -> Arc<CryptoProvider> {
     CryptoProvider::get_default().cloned().unwrap_or_else(|| Arc::new(default_provider()))
-}
-
-fn certificates(what: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
-    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem).collect();
-    found.ok().filter(|found| !found.is_empty()).ok_or_else(|| not_pem(what))
-}
-
-fn not_pem(what: &str) -> Error {
-    Error::Invalid(format!("the {what} is not valid PEM"))
 }

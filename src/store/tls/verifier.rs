@@ -17,8 +17,11 @@ use rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, Sign
 use x509_parser::prelude::{ASN1Time, FromDer, ParsedExtension, X509Certificate, X509Version};
 use x509_parser::x509::SubjectPublicKeyInfo;
 
+use super::pem::certificates;
+
 static SYSTEM_ROOTS: LazyLock<Vec<CertificateDer<'static>>> =
     LazyLock::new(|| rustls_native_certs::load_native_certs().certs);
+static SYSTEM_STORE: LazyLock<RootCertStore> = LazyLock::new(|| root_store(&SYSTEM_ROOTS));
 
 /// The certificates to trust.
 #[derive(Debug)]
@@ -36,7 +39,7 @@ impl Roots {
             Self::Given(given) => Cow::Borrowed(given),
             Self::File(path) => {
                 let pem = std::fs::read(path).unwrap_or_default();
-                super::certificates("CA certificate", &pem).unwrap_or_default().into()
+                certificates("CA certificate", &pem).unwrap_or_default().into()
             }
         }
     }
@@ -81,12 +84,11 @@ impl Verifier {
         if leaf.version() == X509Version::V1 || leaf.is_ca() {
             return Err(CertificateError::UnknownIssuer.into());
         }
-        let mut store = RootCertStore::empty();
-        store.add_parsable_certificates(roots.iter().cloned());
+        let store = if is_given { &root_store(&roots) } else { &*SYSTEM_STORE };
         let parsed = ParsedCertificate::try_from(der)?;
         verify_server_cert_signed_by_trust_anchor(
             &parsed,
-            &store,
+            store,
             intermediates,
             now,
             self.algorithms.all,
@@ -222,6 +224,12 @@ impl ServerCertVerifier for Verifier {
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.algorithms.supported_schemes()
     }
+}
+
+fn root_store(roots: &[CertificateDer<'static>]) -> RootCertStore {
+    let mut store = RootCertStore::empty();
+    store.add_parsable_certificates(roots.iter().cloned());
+    store
 }
 
 fn parse<'a>(der: &'a CertificateDer) -> Result<X509Certificate<'a>, Error> {

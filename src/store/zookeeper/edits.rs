@@ -2,9 +2,10 @@
 
 use zookeeper_client::CreateMode;
 
+use super::format::{OLD_FORMAT, seal};
 use super::layout::name;
 use super::load::MAX_BYTES;
-use super::node::{self, Data, Handle, OLD_FORMAT};
+use super::node::{Data, Handle};
 use super::queue::{FEW, NodeQueue};
 use super::session::Session;
 use crate::lock::{Error, Result, Token};
@@ -44,7 +45,7 @@ impl Session {
         let curator = self.layout.curator;
         let data = |position: Option<Token>, value: &Value| {
             let key = curator.then(|| queue.key.clone());
-            node::seal(&Data { position, key, claim: value.bytes.clone() })
+            seal(&Data { position, key, claim: value.bytes.clone() })
         };
         let at_the_back = |name: String, value, ephemeral| {
             let mode = match ephemeral {
@@ -99,7 +100,7 @@ impl Session {
             // The parent records where the front of the queue is, so that the next waiter need not
             // list the queue to see that it is first.
             Action::Remove(id) if index.children > FEW / 2 => {
-                Some(node::seal(&index.front_without(id.position)))
+                Some(seal(&index.front_without(id.position)))
             }
             _ => None,
         };

@@ -10,7 +10,7 @@ use super::load;
 use super::node::Handle;
 use super::queue::NodeQueue;
 use super::session::Session;
-use super::writer::Write;
+use super::writer::NodeWrite;
 use crate::lock::{Error, Result, Token};
 use crate::store::{Action, Entry, Outcome, Read, Step};
 
@@ -31,7 +31,7 @@ impl Session {
         let needed = steps.iter().filter(|s| may_create(s.1)).map(|s| load::weight(&s.0.parent));
         self.recount_if_full(needed.sum()).await?;
         let mut writes: Vec<_> =
-            steps.iter().map(|(queue, action)| Write::new(self, queue, action)).collect();
+            steps.iter().map(|(queue, action)| NodeWrite::new(self, queue, action)).collect();
         let (reads, read_of_step) = reads_of(steps);
 
         let mut begun: Vec<_> = reads.iter().map(|_| None).collect();

@@ -1,6 +1,7 @@
 //! Opening the process's one session, and a new one whenever it ends.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -18,14 +19,13 @@ use super::session::Session;
 use super::settings::{Origin, RootHistory, RootSettings};
 use super::spawner::on_tokio;
 use crate::host::Host;
-use crate::lock::{Error, Result};
+use crate::lock::{BackOff, Error, Result};
 use crate::store::{Change, ChangeSink, Config, DEFAULT_MAX_LEASE, PauseTimer};
 
 /// A connection that is silent for this long is replaced, well within a lease.
 const CONNECTION_TIMEOUT: Duration = Duration::from_millis(1500);
 const OPENING_TIME: Duration = Duration::from_secs(10);
-const FIRST_RETRY: Duration = Duration::from_millis(25);
-const LONGEST_RETRY: Duration = Duration::from_secs(1);
+const RETRY: BackOff = BackOff::new(Duration::from_millis(25), Duration::from_secs(1));
 const NEW_WATCHES_AT_ONCE: usize = 128;
 
 type Opening = Shared<BoxFuture<'static, Result<Arc<Session>>>>;
@@ -117,7 +117,7 @@ impl SessionLink {
     /// hangs up on new clients, and they must not all retry at once.
     async fn back_off(&self) {
         if let Some(earlier) = self.failures.fetch_add(1, Relaxed).checked_sub(1) {
-            let longest = LONGEST_RETRY.min(FIRST_RETRY * 2_u32.pow(earlier.min(8)));
+            let longest = RETRY.delay(earlier);
             self.host.sleep(longest / 256 * (128 + self.host.random() as u32 % 128)).await;
         }
     }

@@ -6,21 +6,20 @@
 use std::time::Duration;
 
 use super::layout::name;
-use super::session::Session;
-use crate::lock::{Instant, Result};
+use crate::lock::Instant;
 
 /// The limit on one session's paths. Servers can read a transaction of up to twice
 /// `jute.maxbuffer`, which comes to 2 MiB by default. The margin is for nodes whose creation was
 /// not answered, which a recount may miss.
 pub const MAX_BYTES: usize = 900 * 1024;
-const RECOUNT_INTERVAL: Duration = Duration::from_secs(1);
+pub(super) const RECOUNT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// An estimate of the bytes that the session's ephemeral nodes take. It errs on the high side,
 /// because it does not see other processes delete them.
 #[derive(Default)]
 pub struct Load {
     pub bytes: usize,
-    next_recount: Instant,
+    pub(super) next_recount: Instant,
 }
 
 impl Load {
@@ -33,22 +32,6 @@ impl Load {
 
     pub fn free(&mut self, parent: &str) {
         self.bytes = self.bytes.saturating_sub(weight(parent));
-    }
-}
-
-impl Session {
-    /// Asks the server for the true load, if `needed` more bytes seem not to fit.
-    pub async fn recount_if_full(&self, needed: usize) -> Result<()> {
-        let is_due = |load: &Load| {
-            needed > 0 && load.bytes + needed > MAX_BYTES && load.next_recount <= self.host.now()
-        };
-        if is_due(&self.load.lock()) {
-            let paths = self.client.list_ephemerals("/").await?;
-            let parents = paths.iter().filter_map(|path| path.rsplit_once('/'));
-            let bytes = parents.map(|(parent, _)| weight(parent)).sum();
-            *self.load.lock() = Load { bytes, next_recount: self.host.now() + RECOUNT_INTERVAL };
-        }
-        Ok(())
     }
 }
 

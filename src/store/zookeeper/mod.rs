@@ -7,6 +7,7 @@ mod edits;
 mod exchange;
 mod fault;
 mod first_use;
+mod format;
 mod keys;
 mod layout;
 mod link;

@@ -3,34 +3,13 @@
 use std::fmt;
 
 use bytes::Bytes;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use zookeeper_client::Stat;
 
+use super::format::{FORMAT, OLD_FORMAT, unseal};
 use super::settings::Origin;
-use crate::lock::{self, Error, Key, Result, StoredClaim, Token, WallTime, format1, printable};
+use crate::lock::{Key, Result, StoredClaim, Token, WallTime, format1, printable};
 use crate::store::{Content, Entry, EntryId, Read};
-
-pub const FORMAT: u8 = 2;
-pub const OLD_FORMAT: u8 = 1;
-
-pub fn seal(value: &impl Serialize) -> Vec<u8> {
-    lock::seal(FORMAT, value)
-}
-
-/// The value in `data`, if that is sound and in this `format`.
-pub fn unseal<T: DeserializeOwned>(format: u8, data: &[u8]) -> Option<T> {
-    let (found, body) = lock::unseal(data).ok()?;
-    postcard::from_bytes(body).ok().filter(|_| found == format)
-}
-
-pub fn unreadable(path: &str) -> Error {
-    Error::Corrupt(format!(
-        "the node {} is not in format {FORMAT}: it is damaged, or from a newer dlock or another \
-         program",
-        printable(path)
-    ))
-}
 
 #[derive(Serialize, Deserialize)]
 pub struct Data {
@@ -166,6 +145,8 @@ impl OldData {
 mod tests {
     use super::*;
     use crate::fuzz;
+    use crate::lock;
+    use crate::store::zookeeper::format::seal;
 
     #[test]
     fn a_fuzzed_node_is_refused_or_has_a_possible_position() {

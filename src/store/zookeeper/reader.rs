@@ -11,9 +11,10 @@ use futures::future::{OptionFuture, try_join_all};
 use zookeeper_client::{self as zk, MultiReadResult, Stat};
 
 use super::fault::if_present;
+use super::format::{FORMAT, unreadable, unseal};
 use super::layout::name;
 use super::neighbours;
-use super::node::{self, FORMAT, Handle, Node};
+use super::node::{Handle, Node};
 use super::queue::{FEW, NodeIndex, NodeQueue};
 use super::session::Session;
 use crate::lock::{Result, Token};
@@ -187,7 +188,7 @@ impl Session {
                 (fetched.listed_up_to, fetched.parent) = (last_change.unwrap_or(Ok(0))?, stat);
             }
             if let Some(Some((data, stat))) = front.await.map(if_present).transpose()? {
-                fetched.front = node::unseal(FORMAT, &data).unwrap_or(0);
+                fetched.front = unseal(FORMAT, &data).unwrap_or(0);
                 fetched.parent = Some(stat);
             }
             let answers = try_join_all(reads).await?.into_iter().flatten();
@@ -221,7 +222,7 @@ impl Session {
             return Node::foreign(name, data, stat, self.origin).map(Some);
         }
         let node = Node::decode(name, data, stat, self.origin);
-        node.map(Some).ok_or_else(|| node::unreadable(&queue.path(name)))
+        node.map(Some).ok_or_else(|| unreadable(&queue.path(name)))
     }
 }
 

@@ -5,7 +5,8 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -16,7 +17,7 @@ use zookeeper_client as zk;
 
 use super::fault::no_answer;
 use super::layout::Layout;
-use super::load::Load;
+use super::load::{Load, MAX_BYTES, RECOUNT_INTERVAL, weight};
 use super::queue::NodeQueue;
 use super::settings::{Origin, RootHistory, RootSettings, WatchedSettings};
 use crate::host::Host;
@@ -197,5 +198,21 @@ impl Session {
                 return;
             }
         }
+    }
+}
+
+impl Session {
+    /// Asks the server for the true load, if `needed` more bytes seem not to fit.
+    pub async fn recount_if_full(&self, needed: usize) -> Result<()> {
+        let is_due = |load: &Load| {
+            needed > 0 && load.bytes + needed > MAX_BYTES && load.next_recount <= self.host.now()
+        };
+        if is_due(&self.load.lock()) {
+            let paths = self.client.list_ephemerals("/").await?;
+            let parents = paths.iter().filter_map(|path| path.rsplit_once('/'));
+            let bytes = parents.map(|(parent, _)| weight(parent)).sum();
+            *self.load.lock() = Load { bytes, next_recount: self.host.now() + RECOUNT_INTERVAL };
+        }
+        Ok(())
     }
 }

@@ -11,8 +11,8 @@ use zookeeper_client as zk;
 
 use super::fault::{if_present, is_race};
 use super::first_use::rules_out_loss;
+use super::format::{FORMAT, OLD_FORMAT, seal, unreadable, unseal};
 use super::layout::Layout;
-use super::node::{FORMAT, OLD_FORMAT, seal, unreadable, unseal};
 use crate::lock::{Error, Instant, Result, Token};
 use crate::store::{Config, DEFAULT_MAX_LEASE, TokenOffsets, needs_upgrade};
 

@@ -1,7 +1,8 @@
 //! Watching one key for as long as the engine is interested, through reconnections and sessions.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -9,9 +10,10 @@ use futures::future::try_join_all;
 use zookeeper_client::{self as zk, EventType};
 
 use super::fault::{if_present, no_answer};
+use super::format::OLD_FORMAT;
 use super::layout::name;
 use super::link::SessionLink;
-use super::node::{Handle, Node, OLD_FORMAT};
+use super::node::{Handle, Node};
 use super::queue::{FEW, NodeQueue};
 use super::session::Session;
 use crate::lock::{Key, Result};

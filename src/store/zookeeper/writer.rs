@@ -8,7 +8,8 @@ use zookeeper_client::{self as zk, CreateMode, MultiWriteError, MultiWriteResult
 
 use super::edits::NodeOp;
 use super::fault::is_race;
-use super::node::{FORMAT, Handle, Node};
+use super::format::FORMAT;
+use super::node::{Handle, Node};
 use super::queue::NodeQueue;
 use super::session::Session;
 use crate::lock::{Result, StoredClaim};
@@ -20,7 +21,7 @@ const MAX_MULTI_BYTES: usize = 256 * 1024;
 /// parent.
 const MAX_ROUNDS: usize = 4;
 
-pub struct Write<'a> {
+pub struct NodeWrite<'a> {
     pub queue: &'a NodeQueue,
     action: &'a Action,
     old: Option<Handle<'a>>,
@@ -29,7 +30,7 @@ pub struct Write<'a> {
     pub outcome: Option<Result<Outcome>>,
 }
 
-impl<'a> Write<'a> {
+impl<'a> NodeWrite<'a> {
     /// A read has no operations, and gets no outcome here.
     pub fn new(session: &Session, queue: &'a NodeQueue, action: &'a Action) -> Self {
         let id = match action {
@@ -69,7 +70,7 @@ impl Session {
     /// only in round 0.
     pub fn send<'s>(
         &'s self,
-        writes: &[Write],
+        writes: &[NodeWrite],
         round: usize,
     ) -> impl Future<Output = Committed> + Send + use<'s> {
         let pending = || writes.iter().enumerate().filter(|(_, write)| write.is_pending());
@@ -142,13 +143,13 @@ impl Session {
 
     fn commit<'s>(
         &'s self,
-        writes: &[Write],
+        writes: &[NodeWrite],
         group: &[Part],
     ) -> impl Future<Output = Result<Vec<MultiWriteResult>, MultiWriteError>> + Send + use<'s> {
         let mut multi = self.client.new_multi_writer();
         let (mut built, mut creates, mut sets) = (Ok(()), false, false);
         for &(index, with_parent) in group {
-            let Write { queue, ops, .. } = &writes[index];
+            let NodeWrite { queue, ops, .. } = &writes[index];
             let parent = || NodeOp::Create(queue.parent.clone(), Vec::new(), CreateMode::Container);
             for op in with_parent.then(parent).iter().chain(ops) {
                 creates |= matches!(op, NodeOp::Create(..));
@@ -174,7 +175,12 @@ impl Session {
     }
 
     /// Gives the writes their outcomes. Those that are still pending must be sent again.
-    pub fn settle(&self, writes: &mut [Write], committed: Committed, round: usize) -> Result<()> {
+    pub fn settle(
+        &self,
+        writes: &mut [NodeWrite],
+        committed: Committed,
+        round: usize,
+    ) -> Result<()> {
         let mut lost_parents = Vec::new();
         for (group, result) in committed {
             match (result, &group[..]) {
@@ -206,7 +212,7 @@ impl Session {
         // An append cannot be retried once a later step on its key has a position, because
         // positions must follow the order of the steps.
         for index in lost_parents {
-            let overtook = |later: &Write| {
+            let overtook = |later: &NodeWrite| {
                 later.queue.parent == writes[index].queue.parent
                     && later.gives_position()
                     && matches!(later.outcome, Some(Ok(Outcome::Written(..))))
@@ -220,7 +226,7 @@ impl Session {
 
     fn note_written(
         &self,
-        write: &Write,
+        write: &NodeWrite,
         results: &[MultiWriteResult],
         zxid: Option<i64>,
     ) -> Result<Outcome> {
@@ -268,7 +274,7 @@ impl Session {
                 entry.id.clone(),
                 Value { lifetime: Lifetime::Unchanged, ..value },
             );
-            let mut writes = [Write::new(self, queue, &action)];
+            let mut writes = [NodeWrite::new(self, queue, &action)];
             let committed = self.send(&writes, 0).await;
             self.settle(&mut writes, committed, 0)?;
             writes[0].outcome.take().transpose()?;

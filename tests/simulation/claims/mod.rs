@@ -226,7 +226,7 @@ impl Scenario {
         let Replica { machine, backend } = self.world.one_of(&self.replicas.lock()).clone();
         let spared = &self.workers[..self.spared_workers];
         let revokes = self.world.percent(50) && spared.iter().all(|w| w.name != victim.holder);
-        let story = format!(
+        let description = format!(
             "{} on {key} is {}",
             victim.holder,
             if revokes { "revoked" } else { "released by a stranger" }
@@ -238,7 +238,7 @@ impl Scenario {
                 false => backend.release(&key, &forged, None).await,
             };
         }));
-        story
+        description
     }
 
     async fn settle(&mut self) -> bool {

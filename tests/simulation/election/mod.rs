@@ -104,7 +104,7 @@ pub async fn run(world: Arc<World>, shares_key: bool) -> Run {
     history.extend(cluster.pods.lock().drain(..).flat_map(|pod| pod.history()));
     // A replica that fails just as the other has come back restarts a revoked holder's wait.
     let longest_idle = Duration::from_secs(10) + cluster.lease * 2;
-    Run { history, story: world.story(), grants, faults, longest_idle }
+    Run { history, events: world.events(), grants, faults, longest_idle }
 }
 
 impl Cluster {

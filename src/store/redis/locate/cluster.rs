@@ -5,8 +5,10 @@ use futures::stream::FuturesUnordered;
 use itertools::Itertools;
 use redis::{Value, cmd, from_redis_value_ref};
 
+use super::host::{LocatedPrimary, in_time, summarize};
+use super::locator::Locator;
+use super::redirect::{Redirect, announced};
 use super::witness::Witness;
-use super::{LocatedPrimary, Locator, in_time, summarize};
 use crate::lock::{Error, Result};
 use crate::store::redis::connection::{Connection, Dialer, unreachable};
 use crate::store::redis::layout::HASH;
@@ -14,12 +16,6 @@ use crate::store::redis::survey::Survey;
 use crate::store::redis::url::HostPort;
 
 const MAX_REDIRECTS: usize = 4;
-
-pub struct Redirect {
-    to: HostPort,
-    /// The slot is being migrated, and the hash has moved already.
-    asking: bool,
-}
 
 /// Part of the answer to CLUSTER SLOTS.
 struct SlotRange {
@@ -148,26 +144,6 @@ impl SlotRange {
             nodes: nodes.collect::<Option<Vec<_>>>().filter(|nodes| !nodes.is_empty())?,
         })
     }
-}
-
-impl Redirect {
-    pub fn read(answer: &Value, speaker: &HostPort) -> Option<Self> {
-        let Value::ServerError(error) = answer else { return None };
-        let asking = match error.code() {
-            "MOVED" => false,
-            "ASK" => true,
-            _ => return None,
-        };
-        let (_slot, endpoint) = error.details()?.split_once(' ')?;
-        let (host, port) = endpoint.rsplit_once(':')?;
-        Some(Self { to: announced(host, port.parse().ok()?, speaker), asking })
-    }
-}
-
-/// The address that a node announced. An empty host stands for that of `speaker`, the node that
-/// answered.
-fn announced(host: &str, port: u16, speaker: &HostPort) -> HostPort {
-    HostPort { name: if host.is_empty() { speaker.name.clone() } else { host.into() }, port }
 }
 
 #[cfg(test)]

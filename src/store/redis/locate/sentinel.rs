@@ -9,8 +9,9 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use redis::{Value, cmd};
 
+use super::host::{LocatedPrimary, in_time, open_primary, summarize};
+use super::locator::Locator;
 use super::witness::Witness;
-use super::{LocatedPrimary, Locator, in_time, open_primary, summarize};
 use crate::lock::{Error, Result, printable};
 use crate::store::redis::connection::{Connection, Dialer, refused};
 use crate::store::redis::url::{HostPort, Login, RedisUrl};

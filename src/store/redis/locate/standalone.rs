@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::{LocatedPrimary, OtherHosts, open, summarize};
+use super::host::{LocatedPrimary, OtherHosts, open, summarize};
 use crate::lock::Result;
 use crate::store::all_hosts::ask_all;
 use crate::store::failover::{self, DEPOSED, PrimaryCandidate};

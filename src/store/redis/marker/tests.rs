@@ -1,5 +1,8 @@
 use super::*;
 use crate::fuzz;
+use crate::lock::Instant;
+use crate::store::failover::FencingEvidence;
+use crate::store::redis::survey::Survey;
 
 /// One process, and the server whose marker it updates.
 #[derive(Default)]
@@ -16,10 +19,10 @@ struct MarkerScenario {
 
 impl MarkerScenario {
     fn prepared(max_lease: u64) -> Self {
-        let mut story = Self::default();
-        story.survey.server.run_id = "a".into();
-        assert_eq!(story.look(Some(max_lease), true), None);
-        story
+        let mut scenario = Self::default();
+        scenario.survey.server.run_id = "a".into();
+        assert_eq!(scenario.look(Some(max_lease), true), None);
+        scenario
     }
 
     /// Updates the marker, and returns the seconds of pause that are left.
@@ -65,76 +68,76 @@ impl MarkerScenario {
 
 #[test]
 fn init_ends_only_the_pause_of_first_use() {
-    let mut story = MarkerScenario::default();
-    assert_eq!(story.pause_after(0), Some(30));
-    assert_eq!(story.look(None, true), None);
-    story.survey.marker = None;
-    assert_eq!(story.pause_after(0), Some(30));
-    story.remembered = None;
-    assert_eq!(story.look(None, true), Some(30));
+    let mut scenario = MarkerScenario::default();
+    assert_eq!(scenario.pause_after(0), Some(30));
+    assert_eq!(scenario.look(None, true), None);
+    scenario.survey.marker = None;
+    assert_eq!(scenario.pause_after(0), Some(30));
+    scenario.remembered = None;
+    assert_eq!(scenario.look(None, true), Some(30));
 }
 
 #[test]
 fn a_promotion_pauses_for_the_limit_and_a_restart_for_30_seconds() {
-    let mut story = MarkerScenario::prepared(5);
-    story.promote("b");
-    assert_eq!([0, 4, 1].map(|seconds| story.pause_after(seconds)), [Some(5), Some(1), None]);
-    story.survey.server.run_id = "c".into();
-    story.survey.server.has_replicated = Some(false);
-    assert_eq!(story.pause_after(0), Some(30));
-    story.promote("d");
-    assert_eq!(story.pause_after(1), Some(30));
+    let mut scenario = MarkerScenario::prepared(5);
+    scenario.promote("b");
+    assert_eq!([0, 4, 1].map(|seconds| scenario.pause_after(seconds)), [Some(5), Some(1), None]);
+    scenario.survey.server.run_id = "c".into();
+    scenario.survey.server.has_replicated = Some(false);
+    assert_eq!(scenario.pause_after(0), Some(30));
+    scenario.promote("d");
+    assert_eq!(scenario.pause_after(1), Some(30));
 }
 
 #[test]
 fn one_asynchronous_client_makes_the_next_primary_wait_for_a_confirmation() {
-    let mut story = MarkerScenario::prepared(5);
+    let mut scenario = MarkerScenario::prepared(5);
     for is_asynchronous in [true, false] {
-        story.is_asynchronous = is_asynchronous;
-        story.pause_after(0);
+        scenario.is_asynchronous = is_asynchronous;
+        scenario.pause_after(0);
     }
-    story.promote("b");
-    assert_eq!([0, 99].map(|seconds| story.pause_after(seconds)), [Some(u64::MAX); 2]);
-    story.evidence.confirmed = true;
-    assert_eq!([9, 4, 1].map(|seconds| story.pause_after(seconds)), [Some(5), Some(1), None]);
+    scenario.promote("b");
+    assert_eq!([0, 99].map(|seconds| scenario.pause_after(seconds)), [Some(u64::MAX); 2]);
+    scenario.evidence.confirmed = true;
+    assert_eq!([9, 4, 1].map(|seconds| scenario.pause_after(seconds)), [Some(5), Some(1), None]);
 }
 
 #[test]
 fn a_fail_back_pauses_and_a_first_replica_does_not() {
-    let mut story = MarkerScenario::prepared(5);
-    story.survey.server.replication_id = "with a replica".into();
-    assert_eq!(story.pause_after(0), None);
+    let mut scenario = MarkerScenario::prepared(5);
+    scenario.survey.server.replication_id = "with a replica".into();
+    assert_eq!(scenario.pause_after(0), None);
     for _ in 0..2 {
-        story.promote("a");
-        assert_eq!([0, 5].map(|seconds| story.pause_after(seconds)), [Some(5), None]);
+        scenario.promote("a");
+        assert_eq!([0, 5].map(|seconds| scenario.pause_after(seconds)), [Some(5), None]);
     }
 }
 
 #[test]
 fn a_lowered_limit_shortens_the_pause_only_when_older_leases_have_run_out() {
     for (seconds, pause) in [(19, 20), (20, 2)] {
-        let mut story = MarkerScenario::prepared(20);
-        story.look(Some(2), false);
-        story.pause_after(seconds);
-        story.promote("b");
-        assert_eq!(story.pause_after(0), Some(pause));
+        let mut scenario = MarkerScenario::prepared(20);
+        scenario.look(Some(2), false);
+        scenario.pause_after(seconds);
+        scenario.promote("b");
+        assert_eq!(scenario.pause_after(0), Some(pause));
     }
 }
 
 #[test]
 fn an_upgrade_keeps_the_epoch_and_is_not_ended_by_work_that_a_promotion_may_have_lost() {
-    let mut story = MarkerScenario::prepared(5);
-    let current = story.remembered.clone().unwrap();
+    let mut scenario = MarkerScenario::prepared(5);
+    let current = scenario.remembered.clone().unwrap();
     let old = Marker { format: OLD_FORMAT, lineage: Lineage::default(), ..current.clone() };
-    story.survey.marker = Some(Marker::decode(old.encode().as_bytes()).unwrap());
-    assert_eq!(story.pause_after(0), None);
-    assert_eq!(story.survey.marker, Some(Marker { upgrading: true, ..current }));
+    scenario.survey.marker = Some(Marker::decode(old.encode().as_bytes()).unwrap());
+    assert_eq!(scenario.pause_after(0), None);
+    assert_eq!(scenario.survey.marker, Some(Marker { upgrading: true, ..current }));
 
-    story.has_converted = true;
-    story.promote("b");
+    scenario.has_converted = true;
+    scenario.promote("b");
     for upgrading in [true, false] {
-        story.pause_after(0);
-        assert_eq!(story.remembered.as_ref().unwrap().upgrading, upgrading);
+        scenario.pause_after(0);
+        assert_eq!(scenario.remembered.as_ref().unwrap().upgrading, upgrading);
     }
 }
 
@@ -147,11 +150,11 @@ fn a_newer_or_damaged_marker_is_an_error() {
 
 #[test]
 fn a_replica_with_a_slow_clock_leaves_room_for_the_versions_that_it_missed() {
-    let mut story = MarkerScenario::prepared(5);
-    story.survey.version = 1_000_000_000;
-    story.promote("b");
-    story.pause_after(0);
-    assert_eq!(story.remembered.unwrap().epoch_start, 1_005_000_001);
+    let mut scenario = MarkerScenario::prepared(5);
+    scenario.survey.version = 1_000_000_000;
+    scenario.promote("b");
+    scenario.pause_after(0);
+    assert_eq!(scenario.remembered.unwrap().epoch_start, 1_005_000_001);
 }
 
 #[test]

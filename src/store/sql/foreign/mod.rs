@@ -4,6 +4,7 @@ mod flavor;
 mod layout;
 mod setting;
 mod statements;
+mod survey;
 
 use std::sync::Arc;
 use std::time::Duration;
