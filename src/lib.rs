@@ -39,6 +39,8 @@ pub mod client;
 #[doc(hidden)]
 pub use cli::main;
 
+#[cfg(feature = "operator")]
+mod by_address;
 #[cfg(test)]
 mod fuzz;
 #[cfg(feature = "operator")]

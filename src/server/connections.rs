@@ -5,8 +5,7 @@
 //! room, and authenticated ones never are. Refusing new connections instead would let a flood lock
 //! out the tenants, because their connections begin as anonymous too.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
@@ -18,6 +17,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::quota::full;
+use crate::by_address::ByAddress;
 use crate::lock::{Error, Result};
 use crate::metrics;
 
@@ -52,23 +52,12 @@ pub struct Connections {
 
 #[derive(Default)]
 struct Counts {
-    last_id: u64,
-    anonymous: usize,
-    by_address: HashMap<IpAddr, AddressUsage>,
+    anonymous: ByAddress<Evictable>,
     authenticated: usize,
     by_namespace: HashMap<CompactString, usize>,
 }
 
-/// The anonymous permits of one address.
-#[derive(Default)]
-struct AddressUsage {
-    weight: usize,
-    /// The permits by id, which puts the oldest first.
-    permits: BTreeMap<u64, Evictable>,
-}
-
 struct Evictable {
-    weight: usize,
     since: Instant,
     evicted: CancellationToken,
 }
@@ -99,9 +88,9 @@ impl Connections {
     /// tokens.
     pub fn is_crowded(&self, now: Instant) -> bool {
         let counts = self.counts.lock();
-        counts.anonymous >= self.limits.anonymous
-            && counts.busiest().is_some_and(|(_, source)| {
-                let mut permits = source.permits.values();
+        counts.anonymous.weight() >= self.limits.anonymous
+            && counts.anonymous.busiest().is_some_and(|(_, source)| {
+                let mut permits = source.connections();
                 source.weight <= USUAL_PER_ADDRESS
                     && permits.all(|permit| now < permit.since + TIME_TO_SHOW_TOKEN)
             })
@@ -114,14 +103,14 @@ impl Connections {
         evicted: CancellationToken,
     ) -> Permit {
         let mut counts = self.counts.lock();
-        while counts.anonymous + weight > self.limits.anonymous && counts.evict().is_some() {}
-        counts.last_id += 1;
-        counts.anonymous += weight;
-        let id = counts.last_id;
-        let source = counts.by_address.entry(address).or_default();
-        source.weight += weight;
-        let evictable = Evictable { weight, since: Instant::now(), evicted: evicted.clone() };
-        source.permits.insert(id, evictable);
+        while counts.anonymous.weight() + weight > self.limits.anonymous
+            && let Some(oldest) = counts.anonymous.evict()
+        {
+            oldest.evicted.cancel();
+            EVICTIONS.inc();
+        }
+        let evictable = |_| Evictable { since: Instant::now(), evicted: evicted.clone() };
+        let id = counts.anonymous.insert(address, weight, evictable);
         counts.publish();
         let namespace = OnceLock::new();
         Permit { connections: self.clone(), id, address, weight, namespace, evicted }
@@ -129,34 +118,8 @@ impl Connections {
 }
 
 impl Counts {
-    /// The address with the most anonymous connections; among equals, the one with the oldest.
-    fn busiest(&self) -> Option<(&IpAddr, &AddressUsage)> {
-        let sources = self.by_address.iter();
-        sources.max_by_key(|(_, source)| (source.weight, Reverse(source.permits.keys().next())))
-    }
-
-    /// Closes the oldest connection of the busiest address, so that a flood pushes out only itself.
-    fn evict(&mut self) -> Option<()> {
-        let (&address, source) = self.busiest()?;
-        let id = *source.permits.keys().next()?;
-        self.remove_anonymous(address, id)?.evicted.cancel();
-        EVICTIONS.inc();
-        Some(())
-    }
-
-    fn remove_anonymous(&mut self, address: IpAddr, id: u64) -> Option<Evictable> {
-        let source = self.by_address.get_mut(&address)?;
-        let permit = source.permits.remove(&id)?;
-        source.weight -= permit.weight;
-        self.anonymous -= permit.weight;
-        if source.permits.is_empty() {
-            self.by_address.remove(&address);
-        }
-        Some(permit)
-    }
-
     fn publish(&self) {
-        for (gauge, count) in OPEN.iter().zip([self.anonymous, self.authenticated]) {
+        for (gauge, count) in OPEN.iter().zip([self.anonymous.weight(), self.authenticated]) {
             gauge.set(count.try_into().unwrap_or(i64::MAX));
         }
     }
@@ -194,7 +157,7 @@ impl Permit {
         }
         // Another request on the same connection may have assigned the permit meanwhile.
         if self.namespace.set(namespace.into()).is_ok() {
-            counts.remove_anonymous(self.address, self.id);
+            counts.anonymous.remove(self.address, self.id);
             counts.by_namespace.insert(namespace.into(), used + self.weight);
             counts.authenticated += self.weight;
             counts.publish();
@@ -206,7 +169,7 @@ impl Permit {
 impl Drop for Permit {
     fn drop(&mut self) {
         let mut counts = self.connections.counts.lock();
-        counts.remove_anonymous(self.address, self.id);
+        counts.anonymous.remove(self.address, self.id);
         if let Some(namespace) = self.namespace.take() {
             counts.authenticated -= self.weight;
             let left = counts.by_namespace.remove(&namespace).unwrap_or(0) - self.weight;
@@ -249,7 +212,7 @@ mod tests {
         assert_eq!(is_evicted, [false, false, true]);
         drop((quiet, tenant, loud, bodies));
         let counts = connections.counts.lock();
-        assert_eq!((counts.anonymous, counts.authenticated), (0, 0));
-        assert!(counts.by_address.is_empty() && counts.by_namespace.is_empty());
+        assert_eq!((counts.anonymous.weight(), counts.authenticated), (0, 0));
+        assert!(counts.anonymous.busiest().is_none() && counts.by_namespace.is_empty());
     }
 }

@@ -1,22 +1,21 @@
 //! The server through which `dlock run` answers the kubelet's HTTP probes.
 
-use std::cmp::Reverse;
 use std::convert::Infallible;
-use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Context;
 use clap::ValueEnum;
+use futures::FutureExt;
 use http::{Response, StatusCode};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use itertools::Itertools;
 use tokio::net::{TcpListener, TcpStream};
-use tokio_util::task::AbortOnDropHandle;
+use tokio::task::{AbortHandle, JoinSet};
 
 use super::{ProbeKind, Prober};
 use crate::api::injection::{PROBE_PATH, PROBE_PORT_ANNOTATION};
+use crate::by_address::ByAddress;
 
 /// Any pod can connect to this server, and must not be able to use up the descriptors and the
 /// memory that renewals need. A new connection beyond this limit closes the oldest one from the
@@ -33,19 +32,23 @@ pub async fn serve(prober: Prober, port: u16) -> anyhow::Result<()> {
         )
     })?;
     tokio::spawn(async move {
-        let mut open: Vec<(IpAddr, AbortOnDropHandle<()>)> = Vec::new();
+        let (mut open, mut replies) = (ByAddress::<AbortHandle>::default(), JoinSet::new());
         loop {
             let Ok((stream, peer)) = listener.accept().await else {
                 tokio::time::sleep(RETRY).await;
                 continue;
             };
-            open.retain(|(_, connection)| !connection.is_finished());
-            let connection = AbortOnDropHandle::new(tokio::spawn(reply(prober.clone(), stream)));
-            open.push((peer.ip(), connection));
-            if open.len() > MOST_CONNECTIONS {
-                let counts = open.iter().counts_by(|(address, _)| *address);
-                let busiest = (0..open.len()).min_by_key(|&at| Reverse(counts[&open[at].0]));
-                drop(open.remove(busiest.unwrap_or(0)));
+            while let Some(ended) = replies.try_join_next() {
+                if let Ok((address, id)) = ended {
+                    open.remove(address, id);
+                }
+            }
+            let prober = prober.clone();
+            open.insert(peer.ip(), 1, |id| {
+                replies.spawn(reply(prober, stream).map(move |()| (peer.ip(), id)))
+            });
+            if open.weight() > MOST_CONNECTIONS {
+                open.evict().inspect(AbortHandle::abort);
             }
             // A task that was aborted closes its connection only when it next runs.
             tokio::task::yield_now().await;
