@@ -36,14 +36,14 @@ test: client-libraries ## Run every test against real servers
 	DLOCK_RELEASED=$$(scripts/build-released) scripts/with-services cargo test --locked --workspace --no-fail-fast
 
 .PHONY: mutations
-mutations: ## Remove safeguards in turn, in a copy, and expect the history checker to notice
+mutations: client-libraries ## Remove safeguards in turn, in a copy, and expect the history checker to notice
 	scripts/tools test
 	scripts/with-services scripts/mutations.py $(ONLY)
 
 FAULTS ?= 200
 GRANTS ?= 20000
 
-faults: ## Break real processes on every backend (BACKENDS="redis mysql" FAULTS=200 GRANTS=20000 SEED=1)
+faults: client-libraries ## Break real processes on every backend (BACKENDS="redis mysql" FAULTS=200 GRANTS=20000 SEED=1)
 	scripts/tools test
 	DLOCK_FAULTS_ON="$(BACKENDS)" DLOCK_FAULTS="$(FAULTS)" DLOCK_GRANTS="$(GRANTS)" DLOCK_SEED="$(SEED)" \
 		SERVICES=postgres scripts/with-services cargo test --locked --release --test faults

@@ -5,6 +5,8 @@
 #[path = "../tests/support/mod.rs"]
 mod support;
 
+#[path = "../tests/clients/candidate.rs"]
+mod candidate;
 mod client_go;
 mod cycles;
 mod memory;
@@ -34,6 +36,7 @@ const SECTIONS: &[Section] = &[
     ("cycles-java", |report| cycles::java::run(report).boxed_local()),
     ("compatibility", |report| cycles::compat::run(report).boxed_local()),
     ("processes", |report| processes::run(report).boxed_local()),
+    ("go-handover", |report| client_go::graceful_handovers(report).boxed_local()),
     ("claim-api", |report| operator::claim_api::run(report).boxed_local()),
     ("webhook", |report| operator::webhook::run(report).boxed_local()),
     ("failover", |report| operator::failover::run(report).boxed_local()),

@@ -175,6 +175,8 @@ def is_caught(mutation: Mutation) -> bool:
             command,
             cwd=COPY,
             env=os.environ
+            # The fault run finds the Python and Java clients' libraries there.
+            | {"CARGO_TARGET_DIR": str(ROOT / "target")}
             | {"DLOCK_SEEDS": mutation.seeds, "DLOCK_PROMISE": mutation.promise},
             stdout=output,
             stderr=output,

@@ -14,7 +14,9 @@ use serde_json::Value;
 use tokio::time::sleep;
 
 use crate::bell::Listener;
+use crate::clients::{self, Stop};
 use crate::cues::Cues;
+use crate::driver::Driver;
 use crate::journal::{Journal, now};
 use crate::locks::{Claim, LEADER, LockUse, MUTEX, ROTA, lease_text, permits};
 use crate::network::Network;
@@ -48,12 +50,7 @@ impl Holder {
     pub async fn keep_running(&self, mut bell: Listener) {
         let sidecar_address = format!("127.0.0.1:{}", free_port());
         loop {
-            let command = match self.way {
-                LockUse::Library | LockUse::ClaimApi => self.library(),
-                LockUse::Sidecar => self.sidecar(&sidecar_address),
-                _ => self.run(),
-            };
-            let process = Rc::new(Process::spawn(&self.name, command));
+            let (process, driver) = self.start(&sidecar_address);
             self.process.replace(Some(process.clone()));
             let ending = async {
                 loop {
@@ -68,6 +65,7 @@ impl Holder {
                 () = self.use_sidecar(&process, &sidecar_address), if self.way == LockUse::Sidecar => {
                     unreachable!()
                 }
+                () = self.use_driver(driver) => unreachable!(),
             };
             keep_output(&self.directory, &self.name, &process);
             let was_killed = status.signal() == Some(Signal::SIGKILL as i32);
@@ -82,6 +80,34 @@ impl Holder {
                 bell.rest().await;
             }
         }
+    }
+
+    fn start(&self, sidecar_address: &str) -> (Rc<Process>, Option<Driver>) {
+        if let Some(language) = self.way.language() {
+            let mut command = self.program(&language.driver());
+            command.env("DLOCK_NAMESPACE", &self.namespace);
+            let driver = Driver::spawn(&self.name, command);
+            return (driver.process.clone(), Some(driver));
+        }
+        let command = match self.way {
+            LockUse::Library | LockUse::ClaimApi => self.library(),
+            LockUse::Sidecar => self.sidecar(sidecar_address),
+            _ => self.run(),
+        };
+        (Rc::new(Process::spawn(&self.name, command)), None)
+    }
+
+    /// It never returns, since the end of the process is noticed by its exit status.
+    async fn use_driver(&self, driver: Option<Driver>) {
+        if let Some(mut driver) = driver {
+            let Err(stop) = clients::work(self, &mut driver).await;
+            if let Stop::Unexpected(answer) = stop {
+                let message = format!("{} answered {answer:?}", self.name);
+                self.surprise.get_or_init(|| Failure { message, time: now() });
+                driver.process.kill();
+            }
+        }
+        std::future::pending().await
     }
 
     fn program(&self, program: &Path) -> Command {

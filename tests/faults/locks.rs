@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
+use crate::driver::Language;
 use crate::history::Attempt;
 use crate::journal::now;
 
@@ -23,6 +24,8 @@ pub const ELECTED: &str = "elected";
 pub const ELECTED_PAIR: &str = "elected-pair";
 /// The libraries' lock, on which they queue more claims than the engine reads whole.
 pub const CROWDED: &str = "crowded";
+/// The lock of the Python, Java and Go clients, on which their faults find them.
+pub const CLIENTS: &str = "clients";
 /// The lock of the job that must succeed once in each round.
 pub const NIGHTLY: &str = "nightly";
 /// These are taken in every way but election.
@@ -52,10 +55,13 @@ pub enum LockUse {
     Sidecar,
     HolderObject,
     ElectedPod,
+    Python,
+    Java,
+    Go,
 }
 
 impl LockUse {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 10] = [
         Self::Library,
         Self::ClaimApi,
         Self::RunOnBackend,
@@ -63,7 +69,20 @@ impl LockUse {
         Self::Sidecar,
         Self::HolderObject,
         Self::ElectedPod,
+        Self::Python,
+        Self::Java,
+        Self::Go,
     ];
+
+    /// The language of the client, for a worker that is one of the drivers.
+    pub fn language(self) -> Option<Language> {
+        match self {
+            Self::Python => Some(Language::Python),
+            Self::Java => Some(Language::Java),
+            Self::Go => Some(Language::Go),
+            _ => None,
+        }
+    }
 
     pub fn name(self) -> &'static str {
         match self {
@@ -74,6 +93,9 @@ impl LockUse {
             Self::Sidecar => "sidecar",
             Self::HolderObject => "holder object",
             Self::ElectedPod => "elected pod",
+            Self::Python => "Python",
+            Self::Java => "Java",
+            Self::Go => "Go",
         }
     }
 }
@@ -84,7 +106,7 @@ pub struct Claim {
     pub worker: String,
     pub way: LockUse,
     pub lock: String,
-    /// Tagged keys are the library's alone, which hands them on far faster than a process starts.
+    /// Tagged keys are for libraries, which hand them on far faster than a process starts.
     pub tag: Option<u32>,
     pub shared: bool,
     /// A time before the grant.

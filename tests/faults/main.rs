@@ -1,5 +1,7 @@
 //! Real processes on each real backend, under random faults, judged by what holders really did.
 
+#[path = "../clients/driver.rs"]
+mod driver;
 #[path = "../history/mod.rs"]
 mod history;
 #[path = "../support/mod.rs"]
@@ -7,6 +9,7 @@ mod support;
 
 mod backends;
 mod bell;
+mod clients;
 mod cues;
 mod harm;
 mod health;
@@ -38,6 +41,7 @@ use parking_lot::Mutex;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
+use crate::locks::LockUse;
 use crate::settings::{Settings, name};
 use crate::support::Store;
 use crate::trial::Record;
@@ -69,6 +73,10 @@ fn run_side_by_side(settings: &Settings) -> ExitCode {
     let Settings { faults, grants, seed, .. } = settings;
     println!("At least {faults} faults and {grants} grants on each backend, with SEED={seed}");
     dlock::store::install_crypto();
+    // Building a driver during a run would stall that run's workers.
+    for language in LockUse::ALL.into_iter().filter_map(LockUse::language) {
+        language.driver();
+    }
     let began = journal::now();
     let (waiting, records) = (Mutex::new(settings.stores.iter()), Mutex::new(Vec::new()));
     let (next, stop) = (|| waiting.lock().next(), stop_signal());

@@ -14,6 +14,7 @@ use crate::support::Store;
 pub enum Target {
     Backend,
     Library,
+    Client,
     Run,
     Sidecar,
     Operator,
@@ -45,13 +46,21 @@ pub enum Harm {
 }
 
 impl Target {
-    pub const ALL: [Self; 6] =
-        [Self::Backend, Self::Library, Self::Run, Self::Sidecar, Self::Operator, Self::ApiServer];
+    pub const ALL: [Self; 7] = [
+        Self::Backend,
+        Self::Library,
+        Self::Client,
+        Self::Run,
+        Self::Sidecar,
+        Self::Operator,
+        Self::ApiServer,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Backend => "backend",
             Self::Library => "library",
+            Self::Client => "client",
             Self::Run => "dlock run",
             Self::Sidecar => "sidecar",
             Self::Operator => "operator",
@@ -66,7 +75,9 @@ impl Target {
             Self::Backend => {
                 (&[FailOver, Depose], &[Split, Return, Restore, Kill, Freeze, StepClock])
             }
-            Self::Library => (&[Freeze], &[Kill, Partition, DropRequests, DropAnswers, Reset]),
+            Self::Library | Self::Client => {
+                (&[Freeze], &[Kill, Partition, DropRequests, DropAnswers, Reset])
+            }
             Self::Run => (&[Kill, Freeze], &[KillWatchdog, Partition, DropRequests, DropAnswers]),
             Self::Sidecar => (&[DropAnswers], &[Kill, Freeze, Partition]),
             Self::Operator => {
@@ -79,7 +90,7 @@ impl Target {
     /// Its chance of a fault in a round.
     fn odds(self) -> f64 {
         match self {
-            Self::Library | Self::Run | Self::Sidecar => 1.0,
+            Self::Library | Self::Client | Self::Run | Self::Sidecar => 1.0,
             Self::Operator => 0.9,
             Self::Backend => 0.65,
             Self::ApiServer => 0.15,

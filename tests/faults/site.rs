@@ -15,7 +15,8 @@ use crate::backends::{self, Servers};
 use crate::bell::Bell;
 use crate::holders::Holder;
 use crate::locks::{
-    COMMON, ELECTED, ELECTED_PAIR, FAR_LIBRARY, LEADER, LEASE, LockUse, NIGHTLY, lease_text,
+    CLIENTS, COMMON, ELECTED, ELECTED_PAIR, FAR_LIBRARY, LEADER, LEASE, LockUse, NIGHTLY,
+    lease_text,
 };
 use crate::network::Network;
 use crate::plan::{Harm, Target};
@@ -25,7 +26,7 @@ use crate::tenants;
 const PATIENCE: Duration = Duration::from_secs(90);
 const BACKEND: &str = "under-test";
 /// Each holder's way, whether it talks to the backend itself, and its round trip in milliseconds.
-const HOLDERS: [(&str, LockUse, bool, u64); 9] = [
+const HOLDERS: [(&str, LockUse, bool, u64); 12] = [
     ("library-1", LockUse::Library, true, 0),
     ("library-2", LockUse::Library, true, 0),
     ("api-1", LockUse::ClaimApi, false, 0),
@@ -35,6 +36,9 @@ const HOLDERS: [(&str, LockUse, bool, u64); 9] = [
     ("sidecar-1", LockUse::Sidecar, true, 40),
     ("sidecar-2", LockUse::Sidecar, false, 0),
     (FAR_LIBRARY, LockUse::Library, true, 150),
+    ("python", LockUse::Python, true, 0),
+    ("java", LockUse::Java, true, 0),
+    ("go", LockUse::Go, false, 0),
 ];
 
 /// What faults may take apart, each part on its own.
@@ -170,7 +174,10 @@ async fn create_locks(operator: &Operator, backend: Option<&str>) {
         }
         operator.apply_lock(lock, spec).await;
     };
-    join_all(COMMON.into_iter().chain([LEADER, NIGHTLY, ELECTED, ELECTED_PAIR]).map(create)).await;
+    join_all(
+        COMMON.into_iter().chain([LEADER, CLIENTS, NIGHTLY, ELECTED, ELECTED_PAIR]).map(create),
+    )
+    .await;
 }
 
 async fn start_operators(

@@ -5,7 +5,9 @@ use std::ops::Range;
 use std::time::Duration;
 
 use crate::journal::Grant;
-use crate::locks::{COMMON, CROWDED, ELECTED, ELECTED_PAIR, LEADER, LockUse, READ_WRITE, permits};
+use crate::locks::{
+    CLIENTS, COMMON, CROWDED, ELECTED, ELECTED_PAIR, LEADER, LockUse, READ_WRITE, permits,
+};
 use crate::plan::{Harm, Target};
 use crate::trial::Record;
 
@@ -13,9 +15,11 @@ const SPAN: Duration = Duration::from_secs(45);
 const WIDTH: f64 = 1000.0;
 const PLOT: Range<f64> = 135.0..985.0;
 const ROW: f64 = 24.0;
-/// By `LockUse`, and told apart by colour-blind readers too.
-const COLOURS: [&str; 7] =
-    ["#0072b2", "#56b4e9", "#e69f00", "#d55e00", "#009e73", "#cc79a7", "#444444"];
+/// By `LockUse`, from palettes for colour-blind readers.
+const COLOURS: [&str; 10] = [
+    "#0072b2", "#56b4e9", "#e69f00", "#d55e00", "#009e73", "#cc79a7", "#444444", "#f0e442",
+    "#882255", "#999999",
+];
 
 /// Shows the time around the failure, or else around the last failover.
 pub fn draw(title: &str, record: &Record) -> String {
@@ -53,7 +57,7 @@ impl Canvas {
         }
         self.y += ROW;
         self.heading("Holders")?;
-        let untagged = COMMON.into_iter().chain([CROWDED, LEADER, ELECTED, ELECTED_PAIR]);
+        let untagged = COMMON.into_iter().chain([CROWDED, CLIENTS, LEADER, ELECTED, ELECTED_PAIR]);
         for (lock, tagged) in untagged.map(|l| (l, false)).chain(COMMON.map(|l| (l, true))) {
             self.holders(lock, tagged, record)?;
         }
@@ -142,11 +146,12 @@ impl Canvas {
 
     fn legend(&mut self) -> Result {
         for way in LockUse::ALL {
-            let x = PLOT.start + way as usize as f64 * 122.0;
-            self.bar(x..x + 12.0, self.y, 12.0, COLOURS[way as usize])?;
-            self.text(x + 17.0, self.y + 10.0, "", way.name())?;
+            let (line, column) = (way as usize / 5, way as usize % 5);
+            let (x, y) = (PLOT.start + column as f64 * 170.0, self.y + line as f64 * ROW);
+            self.bar(x..x + 12.0, y, 12.0, COLOURS[way as usize])?;
+            self.text(x + 17.0, y + 10.0, "", way.name())?;
         }
-        self.y += ROW;
+        self.y += ROW * 2.0;
         Ok(())
     }
 }

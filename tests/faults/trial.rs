@@ -18,7 +18,7 @@ use crate::history::{self, Attempt, Violation};
 use crate::holders::{Holder, keep_output};
 use crate::journal::{Grant, Journal, Ledger, now};
 use crate::judge::judge;
-use crate::locks::{CROWDED, FAR_LIBRARY, LEADER, LEASE, LockUse, MUTEX};
+use crate::locks::{CLIENTS, CROWDED, FAR_LIBRARY, LEADER, LEASE, LockUse, MUTEX};
 use crate::marks::Witness;
 use crate::plan::{Fault, Harm, Plan, Target};
 use crate::settings::Settings;
@@ -295,6 +295,7 @@ impl Trial<'_> {
     fn victim(&self, fault: &Fault) -> Option<&Holder> {
         let ways: &[LockUse] = match fault.target {
             Target::Library => &[LockUse::Library, LockUse::ClaimApi],
+            Target::Client => &[LockUse::Python, LockUse::Java, LockUse::Go],
             Target::Run => &[LockUse::RunOnBackend, LockUse::RunThroughOperator],
             Target::Sidecar => &[LockUse::Sidecar],
             _ => return None,
@@ -308,6 +309,7 @@ impl Trial<'_> {
         let (lock, tag) = match victim.way {
             LockUse::Library | LockUse::ClaimApi => (MUTEX, Some(self.cues.tag())),
             LockUse::Sidecar => (LEADER, None),
+            LockUse::Python | LockUse::Java | LockUse::Go => (CLIENTS, None),
             _ => (MUTEX, None),
         };
         let (cued, mut held) = (now(), None);

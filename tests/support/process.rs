@@ -26,11 +26,21 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn spawn(name: &str, mut command: Command) -> Self {
+    pub fn spawn(name: &str, command: Command) -> Self {
+        Self::spawn_with(name, command, Stdio::null(), None)
+    }
+
+    /// Like `spawn`, with this standard input. Standard output that goes to `output` is not captured.
+    pub fn spawn_with(
+        name: &str,
+        mut command: Command,
+        input: Stdio,
+        output: Option<Stdio>,
+    ) -> Self {
         let (stdout, stderr) = (output_file(), output_file());
         command
-            .stdin(Stdio::null())
-            .stdout(stdout.reopen().expect("open the output file"))
+            .stdin(input)
+            .stdout(output.unwrap_or_else(|| stdout.reopen().expect("open the output file").into()))
             .stderr(stderr.reopen().expect("open the output file"))
             .process_group(0);
         // SAFETY: these calls are async-signal-safe, and the closure allocates nothing.
