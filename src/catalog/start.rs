@@ -17,7 +17,7 @@ use super::limits::Ranking;
 use super::link::BackendLink;
 use super::lock::BUILT_IN;
 use super::measured::BackendMetrics;
-use super::{Catalog, CatalogSettings, Cluster, Connect, Platform};
+use super::{Catalog, CatalogSettings, Cluster, Connect};
 use crate::host::Host;
 use crate::store::Backend;
 
@@ -28,8 +28,8 @@ const LONGEST_WAIT_FOR_BACKENDS: Duration = Duration::from_secs(3);
 impl Catalog {
     /// Starts the watches, and returns once each has listed its objects, however long that takes.
     #[cfg(feature = "internals")]
-    pub async fn start(platform: Platform, settings: CatalogSettings) -> Arc<Self> {
-        let Platform { host, client, built_in, connect } = platform;
+    pub async fn start(platform: super::Platform, settings: CatalogSettings) -> Arc<Self> {
+        let super::Platform { host, client, built_in, connect } = platform;
         let catalog = Self::start_without_backends(host, client, connect, settings).await;
         catalog.open_backends(built_in).await;
         catalog

@@ -30,7 +30,9 @@ pub use codec::{StoredClaim, seal, unseal};
 pub use deadline::{Deadline, Grant};
 pub use error::{Error, Message, Result, with_causes};
 pub use grant::{Rank, admitted, in_the_way, out_of_turn};
-pub use key::{Key, MAX_NAME_BYTES, MAX_TAG_BYTES};
+#[cfg(feature = "conformance")]
+pub use key::MAX_TAG_BYTES;
+pub use key::{Key, MAX_NAME_BYTES};
 pub use mode::ClaimMode;
 pub use record::{ClaimStatus, Record};
 pub use status::{HolderInfo, QueueStatus};
