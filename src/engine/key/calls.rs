@@ -195,12 +195,34 @@ impl KeyState {
 
     fn plan_withdrawal(&mut self, call: PendingOp, plan: &mut KeyPlan) {
         let Op::Withdraw(waiter, position, answer) = call.op else { return };
-        match self.queue.index_of(position) {
-            Some(index) if self.at(index).may_lose_place() && !self.at(index).version_unknown => {
-                self.write(index, None, false, Some(Op::Withdraw(waiter, position, answer)), plan);
+        let mut found = self.queue.index_of(position).filter(|at| self.at(*at).may_lose_place());
+        // Another process may have moved a repeated join's second entry. If that entry stayed, it
+        // would block the key for a lease after the claim's release.
+        if found.is_none() && answer.is_none() && self.corruption.is_none() {
+            if !call.confirmed {
+                return self
+                    .confirm(PendingOp { op: Op::Withdraw(waiter, position, None), ..call });
             }
-            _ => self.call(Op::KeepWaiting(waiter)),
+            found = self.moved_duplicate(&waiter.request.ticket);
         }
+        match found.filter(|index| !self.at(*index).version_unknown) {
+            Some(index) => {
+                let op = Op::Withdraw(waiter, self.at(index).position(), answer);
+                self.write(index, None, false, Some(op), plan);
+            }
+            None => self.call(Op::KeepWaiting(waiter)),
+        }
+    }
+
+    /// A later entry of this claim that another process has flagged or moved. Such an entry is not
+    /// granted without a write, so it is safe to remove at its current version.
+    fn moved_duplicate(&self, ticket: &Ticket) -> Option<usize> {
+        (self.queue.find(&ticket.id)? + 1..self.queue.claims.len()).find(|index| {
+            let entry = self.at(*index);
+            entry.request().ticket == *ticket
+                && entry.stored.owners_version.is_some()
+                && !entry.has_grant()
+        })
     }
 
     /// Plans a write for each named holder that is not yet revoked, and answers when none is left.

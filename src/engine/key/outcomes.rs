@@ -132,7 +132,7 @@ impl KeyState {
                     self.note_displaced(waiter);
                 }
                 match (outcome, op) {
-                    (Ok(Outcome::Missed), Some(Op::Withdraw(waiter, ..))) => {
+                    (Ok(Outcome::Missed), Some(Op::Withdraw(waiter, _, Some(_)))) => {
                         self.call(Op::KeepWaiting(waiter));
                     }
                     (Ok(Outcome::Missed), None) => {
