@@ -7,11 +7,16 @@ mod support;
 
 #[path = "../tests/clients/candidate.rs"]
 mod candidate;
+#[path = "../tests/crowds/site.rs"]
+#[expect(dead_code, reason = "the benchmark uses only a part of this module")]
+mod site;
+
 mod client_go;
 mod cycles;
 mod memory;
 mod operator;
 mod processes;
+mod queues;
 mod report;
 mod status;
 
@@ -34,6 +39,7 @@ const SECTIONS: &[Section] = &[
     ("cycles-kubernetes", |report| cycles::kubernetes(report).boxed_local()),
     ("cycles-python", |report| cycles::python::run(report).boxed_local()),
     ("cycles-java", |report| cycles::java::run(report).boxed_local()),
+    ("queues", |report| queues::run(report).boxed_local()),
     ("compatibility", |report| cycles::compat::run(report).boxed_local()),
     ("processes", |report| processes::run(report).boxed_local()),
     ("go-handover", |report| client_go::graceful_handovers(report).boxed_local()),

@@ -47,11 +47,12 @@ impl Site {
         Client::new(backend).in_namespace(&self.namespace)
     }
 
-    fn url(&self) -> String {
+    pub fn url(&self) -> String {
         self.cluster.as_ref().map_or_else(|| self.store.url(), |c| c.cluster_url.to_string())
     }
 
-    async fn at(&self, url: &str) -> Arc<dyn Backend> {
+    /// A backend with connections of its own to this URL, which may be a proxy's.
+    pub async fn at(&self, url: &str) -> Arc<dyn Backend> {
         let Some(mut cluster) = self.cluster.clone() else {
             return connect(&Config::new(url.parse().unwrap())).await.unwrap();
         };
