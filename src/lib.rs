@@ -23,7 +23,7 @@
 #[cfg(feature = "remote")]
 pub use client::RemoteConfig;
 pub use client::{Client, ClientBuilder, DEFAULT_LEASE, Guard, Lock, Progress};
-pub use lock::{ClaimMode, Error, HolderInfo, Key, QueueStatus, Result, Token, WallTime};
+pub use lock::{ClaimMode, Error, HolderInfo, Key, Message, QueueStatus, Result, Token, WallTime};
 pub use store::Compatibility;
 
 #[cfg(feature = "conformance")]

@@ -9,7 +9,6 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::run::acquire;
 use super::target::LockRoute;
 use crate::client::{Guard, Lock, Progress};
 use crate::host::Host;
@@ -26,6 +25,14 @@ pub enum RunDecision {
     Run(Guard),
     /// This holder has succeeded.
     Skip(HolderInfo),
+}
+
+/// Waits for the lock, for at most `wait` if that is given.
+pub(super) async fn acquire(lock: Lock, wait: Option<Duration>) -> Result<Guard, Error> {
+    match wait {
+        Some(limit) => lock.acquire_within(limit).await,
+        None => lock.acquire().await,
+    }
 }
 
 /// Waits until the lock is granted, or another run is seen to have succeeded.

@@ -16,7 +16,7 @@ use super::say;
 use super::signals::{ReceivedSignal, Signals};
 use super::target::LockTarget;
 use super::tree::{Ended, Tree, end_container};
-use crate::client::{Guard, Lock, Progress};
+use crate::client::{Guard, Progress};
 use crate::host::{self, Host};
 use crate::lock::{ClaimMode, Error, Instant};
 
@@ -66,13 +66,6 @@ pub async fn run(tree: Tree, target: LockTarget, options: RunOptions) -> anyhow:
         let _ = raise(Signal::SIGINT).and_then(|()| SigSet::from(Signal::SIGINT).thread_unblock());
     }
     result
-}
-
-pub(super) async fn acquire(lock: Lock, wait: Option<Duration>) -> Result<Guard, Error> {
-    match wait {
-        Some(limit) => lock.acquire_within(limit).await,
-        None => lock.acquire().await,
-    }
 }
 
 struct Supervisor {
@@ -134,7 +127,7 @@ impl Supervisor {
             Some(window) => {
                 once::await_decision(&<dyn Host>::system(), lock, wait, window, report).await?
             }
-            None => RunDecision::Run(acquire(lock.on_progress(report), wait).await?),
+            None => RunDecision::Run(once::acquire(lock.on_progress(report), wait).await?),
         };
         if let RunDecision::Run(guard) = &turn {
             progress_reporter.acquired(guard);

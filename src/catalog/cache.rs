@@ -13,13 +13,15 @@ use parking_lot::{RwLock, RwLockReadGuard};
 use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
 
+use crate::lock::BackOff;
+
 /// Small pages keep the memory of a list small.
 const PAGE_SIZE: u32 = 100;
 /// Bounds how long a connection that died in silence goes unnoticed.
 const WATCH_SECONDS: u32 = 90;
-const FIRST_RETRY: Duration = Duration::from_millis(100);
-/// This is short, because after an outage no new lock works until the cache has caught up.
-const LONGEST_RETRY: Duration = Duration::from_secs(3);
+/// The longest delay is short, because after an outage no new lock works until the cache has caught
+/// up.
+const RETRY: BackOff = BackOff::new(Duration::from_millis(100), Duration::from_secs(3));
 
 /// The last known objects of one kind. They stay available while the API server is down, and while
 /// the watch lists them again.
@@ -57,7 +59,7 @@ impl<N: Ord + Clone, V: PartialEq> Cache<N, V> {
         let mut events =
             pin!(watcher::watcher(api, config.page_size(PAGE_SIZE).timeout(WATCH_SECONDS)));
         let mut listing = BTreeMap::new();
-        let mut retry = FIRST_RETRY;
+        let mut failures = 0;
         while let Some(event) = events.next().await {
             match event {
                 Ok(Event::Init) => listing.clear(),
@@ -69,7 +71,7 @@ impl<N: Ord + Clone, V: PartialEq> Cache<N, V> {
                     let names = self.replace(std::mem::take(&mut listing));
                     changed(&names);
                     self.listed.cancel();
-                    retry = FIRST_RETRY;
+                    failures = 0;
                 }
                 Ok(Event::Apply(object)) => {
                     let (name, value) = compact(object);
@@ -77,7 +79,7 @@ impl<N: Ord + Clone, V: PartialEq> Cache<N, V> {
                     if self.objects.write().insert(name.clone(), value.clone()) != Some(value) {
                         changed(&[name]);
                     }
-                    retry = FIRST_RETRY;
+                    failures = 0;
                 }
                 Ok(Event::Delete(object)) => {
                     let (name, _) = compact(object);
@@ -86,8 +88,8 @@ impl<N: Ord + Clone, V: PartialEq> Cache<N, V> {
                 }
                 Err(error) => {
                     tracing::warn!(kind = %K::kind(&()), error = &error as &dyn std::error::Error, "cannot watch; will try again");
-                    tokio::time::sleep(retry).await;
-                    retry = LONGEST_RETRY.min(retry * 2);
+                    tokio::time::sleep(RETRY.delay(failures)).await;
+                    failures += 1;
                 }
             }
         }

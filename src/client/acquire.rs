@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use compact_str::CompactString;
 
-use super::ClientInner;
 use super::extension::{CHECK_INTERVAL, WaitExtension};
 use super::guard::{Guard, JoinedClaim};
+use super::inner::ClientInner;
 use crate::lock::{
     BackOff, ClaimMode, ClaimStatus, Deadline, Error, Instant, Key, QueueStatus, Request, Result,
 };

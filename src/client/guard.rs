@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use super::ClientInner;
+use super::inner::ClientInner;
 use super::renewer::{LeaseState, Renewer};
 use super::target::ClaimTarget;
 use crate::lock::{Error, Grant, Instant, Key, Request, Result, Token};

@@ -5,6 +5,7 @@ mod builder;
 pub(crate) mod extension;
 mod from_env;
 mod guard;
+mod inner;
 #[cfg(feature = "remote")]
 mod remote;
 mod renewer;
@@ -20,6 +21,7 @@ pub use self::builder::ClientBuilder;
 #[cfg(feature = "operator")]
 pub(crate) use self::from_env::variable;
 pub use self::guard::Guard;
+use self::inner::ClientInner;
 #[cfg(all(feature = "remote", not(feature = "internals")))]
 pub(crate) use self::remote::Remote;
 #[cfg(all(feature = "remote", feature = "internals"))]
@@ -40,13 +42,6 @@ pub struct Client {
     shared: Arc<ClientInner>,
     namespace: Option<Arc<str>>,
     holder: CompactString,
-}
-
-struct ClientInner {
-    claims: Arc<dyn Claims>,
-    host: Arc<dyn Host>,
-    /// Releases that go on in the background.
-    leaving: TaskTracker,
 }
 
 impl Client {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::ClientInner;
+use super::inner::ClientInner;
 use crate::lock::{Error, Key, Request, Result};
 
 /// A claim, with the client and key that are needed to renew or release it.

@@ -116,7 +116,7 @@ impl Request {
         Err(Error::Invalid(fault))
     }
 
-    /// One of the [`detail`]s.
+    /// The value of one of the request's details, such as its pod. [`detail`] lists the names.
     pub fn detail(&self, name: &str) -> Option<&str> {
         self.details.get(name).map(CompactString::as_str)
     }

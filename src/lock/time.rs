@@ -43,7 +43,7 @@ pub struct WallTime(pub u64);
 impl WallTime {
     /// A token above all that were given out before this time. This works because every store's
     /// tokens start no higher than the time in microseconds, and rise more slowly than it does.
-    pub fn token_floor(self) -> super::Token {
+    pub(crate) fn token_floor(self) -> super::Token {
         self.0.saturating_add(1).saturating_mul(1000)
     }
 

@@ -23,7 +23,7 @@ pub const KEY: &str = "common";
 /// How often dlock tries a foreign lock.
 pub const POLL: Duration = Duration::from_millis(200);
 
-/// Each lock's mark, and when it runs out. It loses nothing, since no pause would bind the other
+/// Each lock's owner_value, and when it runs out. It loses nothing, since no pause would bind the other
 /// program.
 #[derive(Default)]
 pub struct Table(Mutex<BTreeMap<String, (String, Duration)>>);
@@ -42,12 +42,13 @@ impl Table {
     pub async fn compete(self: Arc<Self>, world: Arc<World>, ttl: Duration, log: Log) {
         let locks = Connection { table: self, machine: Machine::new(&world) };
         for turn in (0..).take_while(|_| world.is_stormy()) {
-            let (mark, asked) = (format!("foreign {turn}"), world.now());
-            let Ok(Ok(Outcome::Ours)) = timeout(ttl / 2, locks.take(KEY, &mark, ttl)).await else {
+            let (owner_value, asked) = (format!("foreign {turn}"), world.now());
+            let Ok(Ok(Outcome::Ours)) = timeout(ttl / 2, locks.take(KEY, &owner_value, ttl)).await
+            else {
                 sleep(world.part_of(ttl, 1..10)).await;
                 continue;
             };
-            let (key, worker) = (KEY.into(), mark.clone());
+            let (key, worker) = (KEY.into(), owner_value.clone());
             let attempt =
                 Attempt { key, worker, permits: 1, asked, foreign: true, ..Attempt::default() };
             let entry = log.begin(attempt, &locks.machine);
@@ -56,7 +57,7 @@ impl Table {
             entry.write(0);
             // Now and then it dies with the lock.
             if world.percent(80) {
-                let _ = timeout(ttl, locks.release(KEY, &mark, Duration::ZERO)).await;
+                let _ = timeout(ttl, locks.release(KEY, &owner_value, Duration::ZERO)).await;
             }
             sleep(world.part_of(ttl, 10..80)).await;
         }
@@ -68,7 +69,7 @@ struct Connection {
     machine: Arc<Machine>,
 }
 
-/// A lock that has not run out: its mark, and how long it has left.
+/// A lock that has not run out: its owner_value, and how long it has left.
 type Lock = Option<(String, Duration)>;
 
 impl Connection {
@@ -83,24 +84,31 @@ impl Connection {
         let serve = move || {
             let (mut locks, now) = (table.0.lock(), world.now());
             let live = locks.remove(&name).filter(|(_, end)| now < *end);
-            let mut lock = live.map(|(mark, end)| (mark, end - now));
+            let mut lock = live.map(|(owner_value, end)| (owner_value, end - now));
             change(&mut lock);
-            let foreign_holder = lock.as_ref().map(|(mark, _)| ForeignHolder::new(mark, None));
-            locks.extend(lock.map(|(mark, left)| (name.clone(), (mark, now + left))));
+            let foreign_holder =
+                lock.as_ref().map(|(owner_value, _)| ForeignHolder::new(owner_value, None));
+            locks.extend(lock.map(|(owner_value, left)| (name.clone(), (owner_value, now + left))));
             std::future::ready(Ok(foreign_holder))
         };
         network::call(&self.machine, Path::Database, serve).await
     }
 
-    async fn keep(&self, name: &str, mark: &str, ttl: Duration, takes: bool) -> Result<Outcome> {
-        let ours = mark.to_owned();
+    async fn keep(
+        &self,
+        name: &str,
+        owner_value: &str,
+        ttl: Duration,
+        takes: bool,
+    ) -> Result<Outcome> {
+        let ours = owner_value.to_owned();
         let change = move |lock: &mut Lock| match lock {
-            Some((mark, left)) if *mark == ours => *left = ttl.max(*left),
+            Some((owner_value, left)) if *owner_value == ours => *left = ttl.max(*left),
             None if takes => *lock = Some((ours.clone(), ttl)),
             _ => {}
         };
         Ok(match self.change(name, change).await? {
-            Some(foreign_holder) if foreign_holder.mark == mark => Outcome::Ours,
+            Some(foreign_holder) if foreign_holder.owner_value == owner_value => Outcome::Ours,
             other => Outcome::Missed(other),
         })
     }
@@ -108,18 +116,18 @@ impl Connection {
 
 #[async_trait]
 impl ForeignLocks for Connection {
-    async fn take(&self, name: &str, mark: &str, ttl: Duration) -> Result<Outcome> {
-        self.keep(name, mark, ttl, true).await
+    async fn take(&self, name: &str, owner_value: &str, ttl: Duration) -> Result<Outcome> {
+        self.keep(name, owner_value, ttl, true).await
     }
 
-    async fn extend(&self, name: &str, mark: &str, ttl: Duration) -> Result<Outcome> {
-        self.keep(name, mark, ttl, false).await
+    async fn extend(&self, name: &str, owner_value: &str, ttl: Duration) -> Result<Outcome> {
+        self.keep(name, owner_value, ttl, false).await
     }
 
-    async fn release(&self, name: &str, mark: &str, after: Duration) -> Result<()> {
-        let ours = mark.to_owned();
+    async fn release(&self, name: &str, owner_value: &str, after: Duration) -> Result<()> {
+        let ours = owner_value.to_owned();
         let change = move |lock: &mut Lock| {
-            if let Some((_, left)) = lock.as_mut().filter(|(mark, _)| *mark == ours) {
+            if let Some((_, left)) = lock.as_mut().filter(|(owner_value, _)| *owner_value == ours) {
                 *left = after;
             }
         };

@@ -14,10 +14,13 @@ use reqwest::header::{ACCEPT, HeaderMap, HeaderName, USER_AGENT};
 use reqwest::redirect::Policy;
 use tokio::net::TcpStream;
 
+use super::grpc;
 use super::rules::Schedule;
-use super::{ProbeResult, grpc};
 
 const MAX_REDIRECTS: usize = 10;
+
+/// `Ok` if the probe passed, or else the reason that it failed.
+pub type ProbeResult = Result<(), String>;
 
 pub async fn run(probe: &Probe, pod_ip: &str) -> ProbeResult {
     let limit = Schedule::of(probe).timeout;

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
-pub use self::attempt::tcp;
+pub use self::attempt::{ProbeResult, tcp};
 use self::rules::{Schedule, ThresholdCounter};
 use super::say;
 use crate::client::Progress;
@@ -32,9 +32,6 @@ const LONGEST_EAGER_PAUSE: Duration = Duration::from_secs(1);
 const FIRST_ANSWER_TIME: Duration = Duration::from_secs(2);
 /// How late the kubelet's readiness probe may be before `dlock run` runs the probe on its own.
 const KUBELET_SLACK: Duration = Duration::from_secs(1);
-
-/// `Ok` if the probe passed, or else the reason that it failed.
-pub type ProbeResult = Result<(), String>;
 
 /// The container's original probes, with named ports resolved.
 #[derive(Clone, Debug, serde::Deserialize)]

@@ -16,11 +16,11 @@ struct AcquisitionTime {
 }
 
 impl AcquisitionTimes {
-    pub fn taken_at(&self, mark: &str, token: Token) -> Option<Instant> {
-        self.0.lock().get(&(mark.to_owned(), token)).map(|acquisition| acquisition.at)
+    pub fn taken_at(&self, owner_value: &str, token: Token) -> Option<Instant> {
+        self.0.lock().get(&(owner_value.to_owned(), token)).map(|acquisition| acquisition.at)
     }
 
-    pub fn note(&self, mark: &str, token: Token, now: Instant, lease: Duration) {
+    pub fn note(&self, owner_value: &str, token: Token, now: Instant, lease: Duration) {
         let mut acquisition_times = self.0.lock();
         if acquisition_times.len() == acquisition_times.capacity() {
             acquisition_times.retain(|_, acquisition| now < acquisition.forget_at);
@@ -30,13 +30,13 @@ impl AcquisitionTimes {
             acquisition_times.reserve(kept);
         }
         acquisition_times.insert(
-            (mark.to_owned(), token),
+            (owner_value.to_owned(), token),
             AcquisitionTime { at: now, forget_at: now + lease * 2 },
         );
     }
 
-    pub fn keep(&self, mark: &str, token: Token, now: Instant, lease: Duration) {
-        if let Some(acquisition) = self.0.lock().get_mut(&(mark.to_owned(), token)) {
+    pub fn keep(&self, owner_value: &str, token: Token, now: Instant, lease: Duration) {
+        if let Some(acquisition) = self.0.lock().get_mut(&(owner_value.to_owned(), token)) {
             acquisition.forget_at = now + lease * 2;
         }
     }

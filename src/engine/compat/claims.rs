@@ -40,7 +40,7 @@ impl Claims for Compat {
         let grant = self.inner.renew(key, ticket, token, ready).await?;
         // The extension is sent after the renewal and lasts as long, so the foreign lock is safe
         // for as long as the grant is.
-        self.extend(key, &self.mark(key, ticket), &grant).await?;
+        self.extend(key, &self.owner_value(key, ticket), &grant).await?;
         Ok(grant)
     }
 
@@ -68,7 +68,7 @@ impl Compat {
         request: &Arc<Request>,
         wait: Wait,
     ) -> Result<ClaimStatus> {
-        let (arrived, mark) = (self.host.now(), self.mark(key, &request.ticket));
+        let (arrived, owner_value) = (self.host.now(), self.owner_value(key, &request.ticket));
         let end = arrived + wait.duration();
         let gives_up = matches!(wait, Wait::ThenGiveUp(_));
         loop {
@@ -86,7 +86,8 @@ impl Compat {
             let renew_at = Deadline::new(sent, &grant).renew_at;
             loop {
                 let asked = self.host.now();
-                let ForeignOutcome::Missed(foreign_holder) = self.take(key, &mark, &grant).await?
+                let ForeignOutcome::Missed(foreign_holder) =
+                    self.take(key, &owner_value, &grant).await?
                 else {
                     let valid_until = (sent + grant.valid_for).min(asked + grant.lease);
                     return Ok(ClaimStatus::Held(Grant {
@@ -138,23 +139,26 @@ impl Compat {
         }
     }
 
-    async fn take(&self, key: &Key, mark: &str, grant: &Grant) -> Result<ForeignOutcome> {
+    async fn take(&self, key: &Key, owner_value: &str, grant: &Grant) -> Result<ForeignOutcome> {
         // If this grant has taken the foreign lock before, only extend it. Taking it again would
         // hide that another program may have had it in between.
-        if self.acquisition_times.taken_at(mark, grant.token).is_some() {
-            return self.extend(key, mark, grant).await.map(|()| ForeignOutcome::Ours);
+        if self.acquisition_times.taken_at(owner_value, grant.token).is_some() {
+            return self.extend(key, owner_value, grant).await.map(|()| ForeignOutcome::Ours);
         }
         let attempt =
-            with_timeout(&*self.host, self.foreign.take(&name(key), mark, grant.lease)).await?;
+            with_timeout(&*self.host, self.foreign.take(&name(key), owner_value, grant.lease))
+                .await?;
         if let ForeignOutcome::Ours = attempt {
-            self.acquisition_times.note(mark, grant.token, self.host.now(), grant.lease);
+            self.acquisition_times.note(owner_value, grant.token, self.host.now(), grant.lease);
         }
         Ok(attempt)
     }
 
-    async fn extend(&self, key: &Key, mark: &str, grant: &Grant) -> Result<()> {
-        self.acquisition_times.keep(mark, grant.token, self.host.now(), grant.lease);
-        match with_timeout(&*self.host, self.foreign.extend(&name(key), mark, grant.lease)).await? {
+    async fn extend(&self, key: &Key, owner_value: &str, grant: &Grant) -> Result<()> {
+        self.acquisition_times.keep(owner_value, grant.token, self.host.now(), grant.lease);
+        match with_timeout(&*self.host, self.foreign.extend(&name(key), owner_value, grant.lease))
+            .await?
+        {
             ForeignOutcome::Ours => Ok(()),
             ForeignOutcome::Missed(found) => {
                 Err(Error::Lost(view::why_lost(self.kind, found.as_ref())))
@@ -177,22 +181,24 @@ impl Compat {
         }) {
             return Ok(None);
         }
-        let mark = self.mark(key, ticket);
+        let owner_value = self.owner_value(key, ticket);
         let token = claim.filter(|claim| claim.ending().is_none()).and_then(Claim::token);
         let mut after = Duration::ZERO;
         if let Some((keep_for, token)) = keep_for.zip(token) {
-            let Some(ours) = self.read_holder(key).await?.filter(|found| found.mark == mark) else {
+            let Some(ours) =
+                self.read_holder(key).await?.filter(|found| found.owner_value == owner_value)
+            else {
                 return Ok(None);
             };
             // `keep_for` counts from when the foreign lock was taken. The grant in dlock's own
             // queue may be much older, if the claim had to wait for the foreign lock.
-            let held_for = match self.acquisition_times.taken_at(&mark, token) {
+            let held_for = match self.acquisition_times.taken_at(&owner_value, token) {
                 Some(at) => self.host.now() - at,
                 None => ours.since.map_or(Duration::ZERO, |since| self.host.wall() - since),
             };
             after = keep_for.saturating_sub(held_for);
         }
-        with_timeout(&*self.host, self.foreign.release(&name(key), &mark, after)).await?;
+        with_timeout(&*self.host, self.foreign.release(&name(key), &owner_value, after)).await?;
         Ok(keep_for)
     }
 

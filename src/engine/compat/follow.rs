@@ -275,7 +275,7 @@ impl ForeignFollower {
         self.foreign_holder = found.map(|found| {
             let since = found.since.or(Some(self.compat.host.wall()));
             known
-                .filter(|known| known.mark == found.mark)
+                .filter(|known| known.owner_value == found.owner_value)
                 .unwrap_or(ForeignHolder { since, ..found })
         });
     }
@@ -328,21 +328,21 @@ async fn make(
         return foreign.read_holder(&name).await.map(ForeignOutcome::Missed);
     };
     let (ticket, ttl) = (&claim.request.ticket, ttl(claim));
-    let mark = compat.mark(key, ticket);
+    let owner_value = compat.owner_value(key, ticket);
     match step {
         ForeignOp::ReadHolder => Ok(match foreign.read_holder(&name).await? {
-            Some(found) if found.mark == mark => ForeignOutcome::Ours,
+            Some(found) if found.owner_value == owner_value => ForeignOutcome::Ours,
             found => ForeignOutcome::Missed(found),
         }),
-        ForeignOp::Extend => foreign.extend(&name, &mark, ttl).await,
+        ForeignOp::Extend => foreign.extend(&name, &owner_value, ttl).await,
         ForeignOp::Take => {
-            let attempt = foreign.take(&name, &mark, ttl).await?;
+            let attempt = foreign.take(&name, &owner_value, ttl).await?;
             if let ForeignOutcome::Missed(_) = attempt {
                 return Ok(attempt);
             }
             match compat.inner.renew(key, ticket, claim.token().unwrap_or_default(), true).await {
                 Err(Error::Lost(_)) => {
-                    foreign.release(&name, &mark, Duration::ZERO).await?;
+                    foreign.release(&name, &owner_value, Duration::ZERO).await?;
                     Ok(ForeignOutcome::Missed(None))
                 }
                 Ok(_) | Err(Error::Revoked(_)) => Ok(attempt),

@@ -30,10 +30,11 @@ pub(super) fn name(key: &Key) -> String {
 impl Compat {
     /// The owner value that dlock writes into the foreign lock for this claim. It is a hash, so
     /// every process derives the same value, and nobody can recover the claim's id from it.
-    pub(super) fn mark(&self, key: &Key, ticket: &Ticket) -> String {
+    pub(super) fn owner_value(&self, key: &Key, ticket: &Ticket) -> String {
         let claim = [key.as_stored(), ticket.id.as_str(), ticket.owner.as_str()].join("\0");
         let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, claim.as_bytes());
-        self.foreign.mark(digest.as_ref().first_chunk().copied().map_or(0, u128::from_be_bytes))
+        self.foreign
+            .owner_value(digest.as_ref().first_chunk().copied().map_or(0, u128::from_be_bytes))
     }
 
     pub(super) async fn read_holder(&self, key: &Key) -> Result<Option<ForeignHolder>> {
@@ -55,8 +56,9 @@ impl Compat {
             found => found?,
         };
         let hold = record.holders().first().map_or(ForeignLockState::Pending, |claim| {
-            let mark = self.mark(key, &claim.request.ticket);
-            match foreign_holder.take_if(|foreign_holder| foreign_holder.mark == mark) {
+            let owner_value = self.owner_value(key, &claim.request.ticket);
+            match foreign_holder.take_if(|foreign_holder| foreign_holder.owner_value == owner_value)
+            {
                 Some(_) => ForeignLockState::Taken,
                 None if view::is_known_taken(claim) => {
                     ForeignLockState::Lost(view::why_lost(self.kind, foreign_holder.as_ref()))

@@ -79,7 +79,7 @@ fn describe(kind: Compatibility, foreign_holder: &ForeignHolder) -> String {
     }
     // On Redis anyone who knows the whole value can release the lock, so only its start is shown.
     let shown = if kind == Compatibility::SetNX { 16 } else { 100 };
-    let mark: String = foreign_holder.mark.chars().take(shown).collect();
+    let owner_value: String = foreign_holder.owner_value.chars().take(shown).collect();
     let since = if kind == Compatibility::LockTable { "since " } else { "" };
-    format!("{kind} ({since}{})", printable(&mark))
+    format!("{kind} ({since}{})", printable(&owner_value))
 }

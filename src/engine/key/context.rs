@@ -20,12 +20,12 @@ pub struct BatchContext<'a> {
     pub heartbeats: &'a dyn HeartbeatTracker,
 }
 
-/// What this process knows of heartbeats. It answers from memory.
+/// What this process knows of heartbeats. It answers at once, from memory.
 pub trait HeartbeatTracker: Sync {
     /// Whether this process renews the heartbeat.
     fn is_renewed_here(&self, heartbeat: &HeartbeatRef) -> bool;
 
-    /// Asks to be told of the heartbeat's end.
+    /// Asks to be told of the heartbeat's end. The tracker does the watching, outside this call.
     fn monitor(&self, heartbeat: &HeartbeatRef) -> Arc<HeartbeatMonitor>;
 }
 

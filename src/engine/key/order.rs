@@ -38,8 +38,8 @@ const TRIES_TOGETHER: usize = 6;
 /// itself does not change.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Rewrite {
-    Unmarked,
-    Marked,
+    Unflagged,
+    Flagged,
     Moved,
 }
 
@@ -85,18 +85,18 @@ impl KeyState {
         };
         let is_ours = wronged.into_iter().chain(yielding).any(is_own);
         let delay = self.lease().map_or(TAKEOVER_DELAY, |lease| TAKEOVER_DELAY.min(lease / 8));
-        let own_unmarked = late.iter().map(|&index| &claims[waiting[index]]);
-        let own_unmarked = own_unmarked.filter(|entry| entry.is_own_to_mark());
-        let own_unmarked = own_unmarked.map(TrackedClaim::position).collect();
+        let own_unflagged = late.iter().map(|&index| &claims[waiting[index]]);
+        let own_unflagged = own_unflagged.filter(|entry| entry.is_own_to_flag());
+        let own_unflagged = own_unflagged.map(TrackedClaim::position).collect();
         let late: Vec<_> = late.iter().map(|&index| claims[waiting[index]].position()).collect();
-        let marked = claims.iter().filter(|entry| entry.yields()).map(TrackedClaim::position);
+        let flagged = claims.iter().filter(|entry| entry.yields()).map(TrackedClaim::position);
         let late_set: HashSet<_> = late.iter().copied().collect();
-        let needlessly_marked = marked.filter(|position| !late_set.contains(position)).collect();
+        let needlessly_flagged = flagged.filter(|position| !late_set.contains(position)).collect();
         let order = &mut self.order;
-        order.needlessly_marked = needlessly_marked;
+        order.needlessly_flagged = needlessly_flagged;
         if late.is_empty() {
             *order = QueueOrder {
-                needlessly_marked: take(&mut order.needlessly_marked),
+                needlessly_flagged: take(&mut order.needlessly_flagged),
                 ..QueueOrder::default()
             };
             return;
@@ -110,29 +110,29 @@ impl KeyState {
             let jitter = delay / 1024 * (context.random % spread) as u32;
             order.takeover_at = Some(context.now + delay + jitter);
         }
-        (order.is_unchecked, order.out_of_turn, order.own_unmarked) = (false, late, own_unmarked);
+        (order.is_unchecked, order.out_of_turn, order.own_unflagged) = (false, late, own_unflagged);
     }
 
     pub(super) fn plan_moves(&mut self, plan: &mut KeyPlan) {
-        let own_unmarked = take(&mut self.order.own_unmarked);
+        let own_unflagged = take(&mut self.order.own_unflagged);
         if !self.order.is_unchecked {
-            for position in own_unmarked {
+            for position in own_unflagged {
                 let found =
-                    self.queue.index_of(position).filter(|at| self.at(*at).is_own_to_mark());
+                    self.queue.index_of(position).filter(|at| self.at(*at).is_own_to_flag());
                 if let Some(index) = found.filter(|_| plan.writes_left > 0) {
-                    self.rewrite(index, Rewrite::Marked, plan);
+                    self.rewrite(index, Rewrite::Flagged, plan);
                 }
             }
         }
         if self.order.is_fair() || plan.context.now < self.order.retry_at {
             return;
         }
-        if !self.order.needlessly_marked.is_empty() && !self.order.is_unchecked {
-            for position in self.order.needlessly_marked.clone() {
+        if !self.order.needlessly_flagged.is_empty() && !self.order.is_unchecked {
+            for position in self.order.needlessly_flagged.clone() {
                 let found =
                     self.queue.index_of(position).filter(|at| !self.at(*at).version_unknown);
                 if let Some(index) = found.filter(|_| plan.writes_left > 0) {
-                    self.rewrite(index, Rewrite::Unmarked, plan);
+                    self.rewrite(index, Rewrite::Unflagged, plan);
                 }
             }
             return self.reads.want_all();
@@ -161,9 +161,9 @@ impl KeyState {
                 continue;
             }
             if entry.may_lose_place() {
-                self.rewrite(index, Rewrite::Marked, plan);
+                self.rewrite(index, Rewrite::Flagged, plan);
             } else if !entry.written_here {
-                self.rewrite(index, Rewrite::Unmarked, plan);
+                self.rewrite(index, Rewrite::Unflagged, plan);
             }
         }
         if ready < late.len() || moves == late.len() {
@@ -179,7 +179,7 @@ impl KeyState {
             claim: entry.claim().clone(),
             arrival: Some(entry.rank().arrival),
             owners_version: (!is_owner).then(|| entry.owners_version()),
-            yields: how == Rewrite::Marked,
+            yields: how == Rewrite::Flagged,
         };
         let value = Value { lifetime: Lifetime::Unchanged, ..self.value(&stored) };
         self.write(index, Some((stored, value)), how == Rewrite::Moved, None, plan);
@@ -204,7 +204,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_marked_waiter_stays_only_where_going_back_would_let_a_later_arrival_pass_it() {
+    fn a_flagged_waiter_stays_only_where_going_back_would_let_a_later_arrival_pass_it() {
         let rank = |priority, arrival| Rank { priority: Reverse(priority), arrival };
         let (later, urgent, moved) = (rank(0, 6), rank(1, 7), rank(0, 4));
         for (behind, yields) in [

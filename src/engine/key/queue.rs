@@ -107,7 +107,7 @@ impl TrackedClaim {
     }
 
     /// Whether this process owns the entry, and so can flag it to go to the back with one write.
-    pub fn is_own_to_mark(&self) -> bool {
+    pub fn is_own_to_flag(&self) -> bool {
         let is_own = self.written_here && self.stored.owners_version.is_none();
         is_own && self.is_surely_waiting() && !self.stored.yields
     }

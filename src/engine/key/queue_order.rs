@@ -20,9 +20,9 @@ pub struct QueueOrder {
     /// When this process takes over moving those entries, unless another has made progress by then.
     pub(super) takeover_at: Option<Instant>,
     /// The positions that are flagged to go to the back, though they are not out of turn.
-    pub(super) needlessly_marked: Vec<Token>,
+    pub(super) needlessly_flagged: Vec<Token>,
     /// The positions out of turn that this process owns, and has yet to flag.
-    pub(super) own_unmarked: Vec<Token>,
+    pub(super) own_unflagged: Vec<Token>,
     pub(super) is_restoring: bool,
     /// This process backs off from restoring the order until this time, because a write missed.
     pub(super) retry_at: Instant,
@@ -32,13 +32,13 @@ pub struct QueueOrder {
 
 impl QueueOrder {
     pub fn is_fair(&self) -> bool {
-        self.out_of_turn.is_empty() && self.needlessly_marked.is_empty()
+        self.out_of_turn.is_empty() && self.needlessly_flagged.is_empty()
     }
 
     /// Whether the entry must not be granted yet, since it may be ahead of its turn.
     pub fn holds_back(&self, position: Token) -> bool {
         self.is_unchecked
-            || !self.needlessly_marked.is_empty()
+            || !self.needlessly_flagged.is_empty()
             || self.out_of_turn.contains(&position)
     }
 
@@ -61,8 +61,8 @@ impl QueueOrder {
     }
 
     pub fn next_step_at(&self, now: Instant) -> Option<Instant> {
-        let has_work = self.is_restoring && !self.is_fair() || !self.needlessly_marked.is_empty();
-        if !self.own_unmarked.is_empty() {
+        let has_work = self.is_restoring && !self.is_fair() || !self.needlessly_flagged.is_empty();
+        if !self.own_unflagged.is_empty() {
             return Some(now);
         }
         if has_work { Some(now.max(self.retry_at)) } else { self.takeover_at }

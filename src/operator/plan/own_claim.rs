@@ -36,7 +36,7 @@ pub(super) struct OwnClaim {
     /// Whether an Event has told the claim's pod which holder it waits for.
     pub(super) was_notified: bool,
     /// Since when the claim has referred to a heartbeat other than ours.
-    pub(super) foreign_since: Option<Instant>,
+    pub(super) other_heartbeat_since: Option<Instant>,
     pub(super) verification: Verification,
     pub(super) cause: Option<Cause>,
     pub(super) drain: Option<Drain>,
@@ -54,14 +54,14 @@ impl OwnClaim {
             return Some(Cause::Lost);
         }
         if self.is_safe(facts) {
-            self.foreign_since = None;
+            self.other_heartbeat_since = None;
             return None;
         }
         self.verification = Verification::Pending;
         let Some(heartbeat) = facts.heartbeat() else { return Some(Cause::NotRenewed) };
         let request = &self.claim.request;
         plan.calls.push(Call::Adopt(request.ticket.clone(), heartbeat.clone()));
-        let since = *self.foreign_since.get_or_insert(facts.now);
+        let since = *self.other_heartbeat_since.get_or_insert(facts.now);
         plan.reached(since + confirmation_grace(request.lease), facts.now)
             .then_some(Cause::NotRenewed)
     }

@@ -2,12 +2,14 @@
 
 mod cache;
 mod mark;
+mod marking;
 mod pod;
 mod selector;
 mod wire;
 
 pub use cache::{PodChange, PodPresence, Pods};
-pub use mark::{Mark, Marking};
+pub use mark::Mark;
+pub use marking::Marking;
 pub use pod::{Container, Pod, PodRef};
 pub use selector::Selector;
 pub use wire::WirePod;

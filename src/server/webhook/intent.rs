@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::{Container, PodSpec};
 use kube::api::ObjectMeta;
 
-use super::Refusal;
+use super::refusal::Refusal;
 use crate::api::injection::{
     ARGS_ANNOTATION, CONTAINER_ANNOTATION, INJECT_LABEL, LOCK_ANNOTATION, PROBE_PORT_ANNOTATION,
     annotation,
@@ -17,18 +17,18 @@ pub enum InjectionIntent {
     /// Run the command of the container at this index under the lock.
     Run {
         container: usize,
-        campaign: Campaign,
+        lock_arguments: LockArguments,
         /// Where `dlock run` answers HTTP probes, if it can have a port.
         probe_port: Option<u16>,
     },
-    Sidecar(Campaign),
+    Sidecar(LockArguments),
     Client {
         lock: Option<String>,
     },
 }
 
 /// The arguments that `dlock run` and `dlock sidecar` share.
-pub struct Campaign {
+pub struct LockArguments {
     pub lock: String,
     pub flags: Vec<String>,
 }
@@ -46,7 +46,7 @@ impl InjectionIntent {
         let intent = match label.to_ascii_lowercase().as_str() {
             "run" => Self::Run {
                 container: chosen_container(metadata, &spec.containers)?,
-                campaign: Campaign::of(metadata)?,
+                lock_arguments: LockArguments::of(metadata)?,
                 probe_port: probe_port(metadata, spec)?,
             },
             "sidecar" if spec.host_network == Some(true) => {
@@ -59,7 +59,7 @@ impl InjectionIntent {
                 if annotation(metadata, CONTAINER_ANNOTATION).is_some() {
                     chosen_container(metadata, &spec.containers)?;
                 }
-                Self::Sidecar(Campaign::of(metadata)?)
+                Self::Sidecar(LockArguments::of(metadata)?)
             }
             "client" => Self::Client { lock: lock(metadata)? },
             _ => {
@@ -74,13 +74,15 @@ impl InjectionIntent {
 
     pub fn lock(&self) -> Option<&str> {
         match self {
-            Self::Run { campaign, .. } | Self::Sidecar(campaign) => Some(&campaign.lock),
+            Self::Run { lock_arguments, .. } | Self::Sidecar(lock_arguments) => {
+                Some(&lock_arguments.lock)
+            }
             Self::Client { lock } => lock.as_deref(),
         }
     }
 }
 
-impl Campaign {
+impl LockArguments {
     fn of(metadata: &ObjectMeta) -> Result<Self, Refusal> {
         let lock = lock(metadata)?.ok_or_else(|| {
             Refusal(format!(

@@ -4,6 +4,8 @@ mod intent;
 mod mutate;
 mod parts;
 mod probes;
+mod refusal;
+mod settings;
 mod size;
 
 #[cfg(test)]
@@ -19,14 +21,13 @@ use kube::core::DynamicObject;
 use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview, Operation};
 use serde_json::json;
 
+use self::settings::InjectionSettings;
+pub use self::settings::UsageCheck;
 use self::size::LimitRanges;
 use crate::api::injection::INJECT_LABEL;
 
 /// The API server takes objects of up to 3 MiB, and an `AdmissionReview` adds a little to that.
 pub(super) const MAX_REVIEW_BYTES: usize = 4 << 20;
-
-/// Parses the arguments of `dlock run` or `dlock sidecar`, and returns the lock's name or an error.
-pub type UsageCheck = fn(&[String]) -> Result<String, String>;
 
 /// What the webhook puts into pods.
 #[derive(Clone, Debug, clap::Args)]
@@ -54,19 +55,6 @@ pub struct WebhookOptions {
     #[arg(skip)]
     pub usage_check: Option<UsageCheck>,
 }
-
-/// All that a mutation depends on, besides the pod.
-struct InjectionSettings {
-    image: String,
-    pull_policy: String,
-    server_url: String,
-    usage_check: Option<UsageCheck>,
-}
-
-/// Why a pod cannot be protected, and what to change.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Refusal(String);
 
 /// Serves `POST /inject`. The route needs no authentication, because it stores nothing, and reveals
 /// only the CA and the container size that a namespace's `LimitRange` allows.

@@ -7,8 +7,10 @@ use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::intent::{Campaign, InjectionIntent};
-use super::{InjectionSettings, Refusal, parts, probes};
+use super::intent::{InjectionIntent, LockArguments};
+use super::refusal::Refusal;
+use super::settings::InjectionSettings;
+use super::{parts, probes};
 use crate::api::injection::ARGS_ANNOTATION;
 
 #[derive(Debug)]
@@ -46,16 +48,16 @@ pub fn inject(
     let variables = parts::variables(settings, intent.lock());
     warnings.extend(dns_warning(&spec, settings));
     match intent {
-        InjectionIntent::Run { container: index, campaign, probe_port } => {
+        InjectionIntent::Run { container: index, lock_arguments, probe_port } => {
             let (container, target) = (&spec.containers[index], &mut target["containers"][index]);
             equip(target, &variables);
-            run_under_lock(container, target, &campaign, probe_port, settings)?;
+            run_under_lock(container, target, &lock_arguments, probe_port, settings)?;
             warnings.extend(hook_warning(container));
             warnings.extend(backend_warning(container));
         }
-        InjectionIntent::Sidecar(campaign) => {
+        InjectionIntent::Sidecar(lock_arguments) => {
             equip_all(target, &variables);
-            add_sidecar(&spec, target, campaign, settings, size)?;
+            add_sidecar(&spec, target, lock_arguments, settings, size)?;
         }
         InjectionIntent::Client { .. } => equip_all(target, &variables),
     }
@@ -79,11 +81,11 @@ fn equip(container: &mut Value, variables: &[Value]) {
 fn run_under_lock(
     container: &Container,
     target: &mut Value,
-    campaign: &Campaign,
+    lock_arguments: &LockArguments,
     probe_port: Option<u16>,
     settings: &InjectionSettings,
 ) -> Result<(), Refusal> {
-    let (name, lock) = (&container.name, &campaign.lock);
+    let (name, lock) = (&container.name, &lock_arguments.lock);
     let command = container.command.as_deref().unwrap_or_default();
     match command {
         [] => {
@@ -106,10 +108,10 @@ fn run_under_lock(
     }
     let has_env_from = container.env_from.as_ref().is_some_and(|sources| !sources.is_empty());
     if !has_env_from && !sets_backend(container) {
-        check_operator_flags(&campaign.flags)?;
+        check_operator_flags(&lock_arguments.flags)?;
     }
     let mut arguments = vec!["run".to_owned()];
-    arguments.extend_from_slice(&campaign.flags);
+    arguments.extend_from_slice(&lock_arguments.flags);
     arguments.extend(probes::delegate(container, target, probe_port)?);
     arguments.extend([lock.clone(), "--".to_owned()]);
     check_usage(&[&arguments[..], &["command".to_owned()]].concat(), lock, settings)?;
@@ -122,11 +124,11 @@ fn run_under_lock(
 fn add_sidecar(
     spec: &PodSpec,
     target: &mut Value,
-    campaign: Campaign,
+    lock_arguments: LockArguments,
     settings: &InjectionSettings,
     size: &Value,
 ) -> Result<(), Refusal> {
-    let Campaign { lock, flags } = campaign;
+    let LockArguments { lock, flags } = lock_arguments;
     check_operator_flags(&flags)?;
     let arguments = [vec!["sidecar".to_owned()], flags, vec![lock.clone()]].concat();
     check_usage(&arguments, &lock, settings)?;

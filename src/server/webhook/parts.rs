@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::{Container, PodSpec};
 use serde_json::{Value, json};
 
-use super::InjectionSettings;
+use super::settings::InjectionSettings;
 
 pub const BINARY: &str = "/dlock/dlock";
 pub const PROBE_SOCKET: &str = "/dlock/probes.sock";

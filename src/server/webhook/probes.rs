@@ -4,7 +4,8 @@ use k8s_openapi::api::core::v1::{Container, HTTPGetAction, Probe};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::{Map, Value, json};
 
-use super::{Refusal, parts};
+use super::parts;
+use super::refusal::Refusal;
 use crate::api::injection::PROBE_PATH;
 
 /// Time for `dlock probe` to start and to relay the answer.

@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
-use super::InjectionSettings;
 use super::mutate::{Injected, inject};
+use super::settings::InjectionSettings;
 use crate::fuzz;
 
 const SOCKET: &str = "--probe-socket=/dlock/probes.sock";

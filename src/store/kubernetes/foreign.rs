@@ -100,18 +100,26 @@ impl ClientGo {
         })
     }
 
-    async fn change(&self, lock: &str, mark: &str, change: LeaseChange) -> Result<ForeignOutcome> {
+    async fn change(
+        &self,
+        lock: &str,
+        owner_value: &str,
+        change: LeaseChange,
+    ) -> Result<ForeignOutcome> {
         for _ in 0..TRIES {
             let lease = self.read(lock).await?;
             let old = lease.as_ref().and_then(|lease| lease.spec.clone()).unwrap_or_default();
-            if old.holder_identity.as_deref() != Some(mark) {
+            if old.holder_identity.as_deref() != Some(owner_value) {
                 let foreign_holder = self.foreign_holder(lock, &old);
                 if foreign_holder.is_some() || !matches!(change, LeaseChange::Take(_)) {
                     return Ok(ForeignOutcome::Missed(foreign_holder));
                 }
             }
             let version = lease.and_then(|lease| lease.metadata.resource_version);
-            if self.write(lock, version, changed(&old, mark, change, Timestamp::now())).await? {
+            if self
+                .write(lock, version, changed(&old, owner_value, change, Timestamp::now()))
+                .await?
+            {
                 return Ok(ForeignOutcome::Ours);
             }
         }
@@ -143,11 +151,11 @@ impl ClientGo {
 }
 
 /// The fields to write over `old`.
-fn changed(old: &LeaseSpec, mark: &str, change: LeaseChange, now: Timestamp) -> LeaseSpec {
+fn changed(old: &LeaseSpec, owner_value: &str, change: LeaseChange, now: Timestamp) -> LeaseSpec {
     let (LeaseChange::Take(time) | LeaseChange::Extend(time) | LeaseChange::Release(time)) = change;
     let seconds = i32::try_from(time.as_millis().div_ceil(1000)).unwrap_or(i32::MAX).max(1);
     let mut spec = LeaseSpec {
-        holder_identity: Some(mark.to_owned()),
+        holder_identity: Some(owner_value.to_owned()),
         lease_duration_seconds: Some(seconds),
         renew_time: Some(MicroTime(now)),
         ..LeaseSpec::default()
@@ -172,16 +180,16 @@ fn changed(old: &LeaseSpec, mark: &str, change: LeaseChange, now: Timestamp) -> 
 
 #[async_trait]
 impl ForeignLocks for ClientGo {
-    async fn take(&self, name: &str, mark: &str, ttl: Duration) -> Result<ForeignOutcome> {
-        self.change(name, mark, LeaseChange::Take(ttl)).await
+    async fn take(&self, name: &str, owner_value: &str, ttl: Duration) -> Result<ForeignOutcome> {
+        self.change(name, owner_value, LeaseChange::Take(ttl)).await
     }
 
-    async fn extend(&self, name: &str, mark: &str, ttl: Duration) -> Result<ForeignOutcome> {
-        self.change(name, mark, LeaseChange::Extend(ttl)).await
+    async fn extend(&self, name: &str, owner_value: &str, ttl: Duration) -> Result<ForeignOutcome> {
+        self.change(name, owner_value, LeaseChange::Extend(ttl)).await
     }
 
-    async fn release(&self, name: &str, mark: &str, after: Duration) -> Result<()> {
-        self.change(name, mark, LeaseChange::Release(after)).await.map(drop)
+    async fn release(&self, name: &str, owner_value: &str, after: Duration) -> Result<()> {
+        self.change(name, owner_value, LeaseChange::Release(after)).await.map(drop)
     }
 
     async fn read_holder(&self, name: &str) -> Result<Option<ForeignHolder>> {

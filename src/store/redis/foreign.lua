@@ -1,7 +1,7 @@
--- One operation on a lock in the format of SET NX PX. It answers {1, ''} if the lock has the mark,
+-- One operation on a lock in the format of SET NX PX. It answers {1, ''} if the lock has the owner value,
 -- {2, value} if it has another, and {0, ''} if it is free.
-local key, operation, mark, ms = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
-if operation == 'take' and redis.call('SET', key, mark, 'NX', 'PX', ms) then
+local key, operation, owner_value, ms = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
+if operation == 'take' and redis.call('SET', key, owner_value, 'NX', 'PX', ms) then
   return {1, ''}
 end
 local kind = redis.call('TYPE', key).ok
@@ -11,7 +11,7 @@ elseif kind ~= 'string' then
   return {2, 'a ' .. kind}
 end
 local value = redis.call('GETRANGE', key, 0, 255)
-if operation == 'look' or value ~= mark then
+if operation == 'look' or value ~= owner_value then
   return {2, value}
 end
 if operation == 'release' or redis.call('PTTL', key) < tonumber(ms) then

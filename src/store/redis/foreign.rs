@@ -48,7 +48,7 @@ impl SetNx {
         &self,
         operation: &str,
         name: &str,
-        mark: &str,
+        owner_value: &str,
         time: Duration,
     ) -> Result<ForeignOutcome> {
         let _permit = self.permits.acquire().await;
@@ -59,7 +59,7 @@ impl SetNx {
         let ms = u64::from(u32::try_from(time.as_secs()).unwrap_or(u32::MAX)) * 1000
             + u64::from(time.subsec_micros().div_ceil(1000));
         let mut command = cmd("EVAL");
-        command.arg(SCRIPT).arg(1).arg(name).arg(operation).arg(mark).arg(ms);
+        command.arg(SCRIPT).arg(1).arg(name).arg(operation).arg(owner_value).arg(ms);
         let address = connection.address.clone();
         let answer = in_time(&address, connection.call(&command)).await?;
         let attempt = match connection.parse::<(i64, Value)>(answer)? {
@@ -84,16 +84,16 @@ impl SetNx {
 
 #[async_trait]
 impl ForeignLocks for SetNx {
-    async fn take(&self, name: &str, mark: &str, ttl: Duration) -> Result<ForeignOutcome> {
-        self.run("take", name, mark, ttl).await
+    async fn take(&self, name: &str, owner_value: &str, ttl: Duration) -> Result<ForeignOutcome> {
+        self.run("take", name, owner_value, ttl).await
     }
 
-    async fn extend(&self, name: &str, mark: &str, ttl: Duration) -> Result<ForeignOutcome> {
-        self.run("extend", name, mark, ttl).await
+    async fn extend(&self, name: &str, owner_value: &str, ttl: Duration) -> Result<ForeignOutcome> {
+        self.run("extend", name, owner_value, ttl).await
     }
 
-    async fn release(&self, name: &str, mark: &str, after: Duration) -> Result<()> {
-        self.run("release", name, mark, after).await.map(drop)
+    async fn release(&self, name: &str, owner_value: &str, after: Duration) -> Result<()> {
+        self.run("release", name, owner_value, after).await.map(drop)
     }
 
     async fn read_holder(&self, name: &str) -> Result<Option<ForeignHolder>> {

@@ -12,8 +12,7 @@ use super::{Fault, Primary};
 use crate::lock::{BackOff, Message};
 
 /// An unfinished attempt that is older than this is abandoned rather than taken over by the next
-/// caller. The limit doubles with each abandoned attempt, up to 16 times this.
-/// How long an attempt may take, by how many were abandoned before it.
+/// caller. The limit doubles with each abandoned attempt.
 const TIME_LIMIT: BackOff = BackOff::new(Duration::from_secs(1), Duration::from_secs(16));
 const RETRY: BackOff = BackOff::new(Duration::from_millis(250), Duration::from_secs(4));
 

@@ -1,4 +1,4 @@
-//! The [`Store`] itself. Dropping it stops its tasks, and leaves its session and its nodes.
+//! The ZooKeeper [`Store`]. Dropping it stops its tasks, but does not delete its nodes.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -28,7 +28,7 @@ use crate::store::{Compatibility, Config, ForeignHolder, ForeignLocks, ForeignOu
 const ANOTHER_ZONE: SignedDuration = SignedDuration::from_mins(14);
 /// In a `LockTable`, dlock's owner values are times that sort before this. Every real time sorts
 /// after it.
-const END_OF_MARKS: &str = "2001";
+const END_OF_OWNER_VALUES: &str = "2001";
 /// After this long a caller goes ahead without a permit. The statements ahead of it are probably
 /// stuck, and must not hold up a renewal.
 const LONGEST_PERMIT_WAIT: Duration = Duration::from_millis(100);
@@ -76,7 +76,11 @@ impl Table {
         Ok(self.run(statement).await?.pop().unwrap_or_default().rows)
     }
 
-    async fn statements<'a>(&'a self, name: &'a str, mark: &'a str) -> Result<Statements<'a>> {
+    async fn statements<'a>(
+        &'a self,
+        name: &'a str,
+        owner_value: &'a str,
+    ) -> Result<Statements<'a>> {
         let layout = self.layout.get_or_try_init(|| self.survey()).await?;
         if let Some(longest) = layout.longest_name.filter(|&most| name.chars().count() > most) {
             return Err(Error::Invalid(format!(
@@ -85,7 +89,7 @@ impl Table {
                 self.kind
             )));
         }
-        Ok(Statements { flavor: &self.flavor, layout, name, mark })
+        Ok(Statements { flavor: &self.flavor, layout, name, owner_value })
     }
 
     /// Runs the statement `first`, and extends the row if it is then ours. Returns `None` if there
@@ -135,7 +139,7 @@ impl Table {
         let mut foreign_holder =
             ForeignHolder::new(row.text(1).unwrap_or_default().trim_end(), since);
         if self.kind == Compatibility::LockTable
-            && ("1971"..END_OF_MARKS).contains(&foreign_holder.mark.as_str())
+            && ("1971"..END_OF_OWNER_VALUES).contains(&foreign_holder.owner_value.as_str())
         {
             (foreign_holder.is_dlock, foreign_holder.since) = (true, None);
         }
@@ -148,9 +152,9 @@ impl ForeignLocks for Table {
     /// A `LockTable` has no owner column, so dlock's owner value is a `create_at` from decades ago,
     /// which no other program writes. It is in the daytime, so that it never falls in the hour that
     /// the start of summer time skips.
-    fn mark(&self, digest: u128) -> String {
+    fn owner_value(&self, digest: u128) -> String {
         if self.kind != Compatibility::LockTable {
-            return ForeignHolder::mark_of(digest);
+            return ForeignHolder::owner_value_of(digest);
         }
         let mut rest = digest;
         let [year, month, day, hour, minute, second] =
@@ -162,8 +166,8 @@ impl ForeignLocks for Table {
         format!("{year}-{month:02}-{day:02} {hour:02}:{minute:02}:{second:02}")
     }
 
-    async fn take(&self, name: &str, mark: &str, ttl: Duration) -> Result<ForeignOutcome> {
-        let row = self.statements(name, mark).await?;
+    async fn take(&self, name: &str, owner_value: &str, ttl: Duration) -> Result<ForeignOutcome> {
+        let row = self.statements(name, owner_value).await?;
         // An insert that fails still uses up an id, so it is tried only when there is no row.
         if let Some(attempt) = self.attempt(&row, &row.take_expired(ttl), ttl).await? {
             return Ok(attempt);
@@ -171,13 +175,13 @@ impl ForeignLocks for Table {
         Ok(self.attempt(&row, &row.insert(ttl), ttl).await?.unwrap_or(ForeignOutcome::Missed(None)))
     }
 
-    async fn extend(&self, name: &str, mark: &str, ttl: Duration) -> Result<ForeignOutcome> {
-        let row = self.statements(name, mark).await?;
+    async fn extend(&self, name: &str, owner_value: &str, ttl: Duration) -> Result<ForeignOutcome> {
+        let row = self.statements(name, owner_value).await?;
         Ok(self.attempt(&row, "", ttl).await?.unwrap_or(ForeignOutcome::Missed(None)))
     }
 
-    async fn release(&self, name: &str, mark: &str, after: Duration) -> Result<()> {
-        let statement = self.statements(name, mark).await?.release(after);
+    async fn release(&self, name: &str, owner_value: &str, after: Duration) -> Result<()> {
+        let statement = self.statements(name, owner_value).await?.release(after);
         self.run(&statement).await.map(drop)
     }
 

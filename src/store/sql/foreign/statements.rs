@@ -22,7 +22,7 @@ pub struct Statements<'a> {
     pub flavor: &'a Flavor,
     pub layout: &'a TableLayout,
     pub name: &'a str,
-    pub mark: &'a str,
+    pub owner_value: &'a str,
 }
 
 impl Statements<'_> {
@@ -106,7 +106,7 @@ impl Statements<'_> {
     /// value, so it needs no escaping.
     fn marking(&self) -> (&String, String) {
         let column = self.layout.owner.as_ref().unwrap_or(&self.layout.since.column);
-        (column, format!("'{}'", self.mark))
+        (column, format!("'{}'", self.owner_value))
     }
 
     /// An expression for the expiry `after` from now. It is the later of two calculations, so that
@@ -126,15 +126,18 @@ impl Statements<'_> {
     }
 
     fn is_ours(&self) -> String {
-        let (column, mark) = self.marking();
-        format!("{} AND {column} = {mark}", self.is_named())
+        let (column, owner_value) = self.marking();
+        format!("{} AND {column} = {owner_value}", self.is_named())
     }
 
     /// The condition that ShedLock, and not dlock, wrote the row. `None` unless the table is
     /// ShedLock's.
     fn is_shedlocks(&self) -> Option<String> {
-        let any_mark = ForeignHolder::mark_of(0).replace('0', "_");
-        Some(format!("RTRIM(COALESCE({}, '')) NOT LIKE '{any_mark}'", self.layout.owner.as_ref()?))
+        let any_owner_value = ForeignHolder::owner_value_of(0).replace('0', "_");
+        Some(format!(
+            "RTRIM(COALESCE({}, '')) NOT LIKE '{any_owner_value}'",
+            self.layout.owner.as_ref()?
+        ))
     }
 
     /// The condition that the row may be taken. Several of ShedLock's settings write UTC whatever
