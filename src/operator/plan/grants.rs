@@ -34,7 +34,7 @@ pub fn track(facts: &LockFacts, record: &Record, memory: &mut PlanMemory, plan: 
             was_held_back: false,
             is_inherited: !is_new,
             was_notified: false,
-            foreign_since: None,
+            other_heartbeat_since: None,
             verification: Verification::Pending,
             cause: None,
             drain: None,
