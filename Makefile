@@ -9,7 +9,7 @@ generate: ## Write the CRDs, the manifests and the reference pages from their so
 	REGENERATE=1 cargo test --locked --workspace --test generated
 	scripts/generate-chart
 
-lint: ## Check formatting, and lint the Rust, shell and Python
+lint: ## Check formatting, and lint the Rust, shell, Python, Java and Go
 	scripts/tools lint
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings

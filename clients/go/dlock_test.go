@@ -366,3 +366,23 @@ func TestElectReturnsWhatTheLeaderDidAfterReleasing(t *testing.T) {
 		t.Errorf("%v, after %d releases", err, len(s.releases))
 	}
 }
+
+func TestElectReportsALossDuringShutdown(t *testing.T) {
+	s := newSite(t, func(c call) (int, string) {
+		if c.FencingToken == 0 {
+			return held(7, 600)
+		}
+		return problem(410, "revoked")
+	})
+	ctx, stop := context.WithCancel(context.Background())
+	defer stop()
+	err := s.Elect(ctx, "job", func(term context.Context, _ uint64) error {
+		stop()
+		time.Sleep(time.Second)
+		return term.Err()
+	})
+	wantError(t, err, ErrLost)
+	if errors.Is(err, context.Canceled) {
+		t.Errorf("%v passes for a clean shutdown", err)
+	}
+}

@@ -1,21 +1,33 @@
 package dlock
 
-import "context"
+import (
+	"context"
+	"errors"
+)
 
 // Elect waits for the lock, and calls lead with its fencing token. The context that lead gets ends
 // when ctx does, or before the lock is lost. The lock is renewed until lead returns, and is then
 // released, so a successor starts at once and never before that.
 //
 // If the lock was lost, Elect joins the queue again once lead has returned, and calls it anew.
-// Otherwise it returns what lead returned. While it waits, it fails as [Client.Acquire] does.
+// Otherwise it returns what lead returned. If ctx has ended and the lock was lost too, it returns
+// the cause of the loss. While it waits, it fails as [Client.Acquire] does.
 func (c *Client) Elect(ctx context.Context, name string, lead func(ctx context.Context, token uint64) error, options ...Option) error {
 	for {
 		guard, err := c.Acquire(ctx, name, options...)
 		if err != nil {
 			return err
 		}
-		if wasLost, err := leadOnce(ctx, guard, lead); !wasLost || ctx.Err() != nil {
+		wasLost, err := leadOnce(ctx, guard, lead)
+		if !wasLost {
 			return err
+		}
+		if ctx.Err() != nil {
+			// Callers take context.Canceled for a clean shutdown, so it must not hide the loss.
+			if errors.Is(err, ctx.Err()) {
+				err = nil
+			}
+			return errors.Join(context.Cause(guard.Context()), err)
 		}
 	}
 }

@@ -19,6 +19,9 @@ import (
 	"dlock.invalid/dlock"
 )
 
+// timeToLog is how long the default OnLost may delay the exit.
+const timeToLog = 20 * time.Millisecond
+
 // Config describes one candidate.
 type Config struct {
 	// Name is the name of the DistributedLock.
@@ -63,7 +66,11 @@ func New(client *dlock.Client, config Config) (*Lock, error) {
 		config.Identity = host
 	}
 	if config.OnLost == nil {
-		config.OnLost = func(cause error) { log.Fatalf("no longer the leader of %s: %v", config.Name, cause) }
+		config.OnLost = func(cause error) {
+			// The log may be blocked, as by a full pipe, and the leader must stop all the same.
+			time.AfterFunc(timeToLog, func() { os.Exit(1) })
+			log.Fatalf("no longer the leader of %s: %v", config.Name, cause)
+		}
 	}
 	return &Lock{client: client, config: config}, nil
 }

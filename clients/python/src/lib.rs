@@ -4,6 +4,7 @@
 //! cannot delay a renewal, and one that is shutting down is never entered.
 
 mod blocking;
+mod blocks;
 mod claim;
 mod client;
 mod connection;
@@ -16,6 +17,7 @@ use pyo3::prelude::*;
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     process::register_hooks(module.py())?;
+    module.add_class::<blocks::Blocks>()?;
     module.add_class::<claim::Claim>()?;
     module.add_class::<client::Client>()?;
     module.add_class::<mailbox::Mailbox>()

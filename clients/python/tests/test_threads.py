@@ -1,8 +1,12 @@
 import ctypes
+import itertools
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 from support import LONG_LEASE, PATIENCE, finish, is_free, revoke, wait_for_waiters
@@ -75,6 +79,58 @@ def test_a_block_may_end_on_another_thread(client, name):
         pool.submit(lock.__enter__).result()
     lock.__exit__(None, None, None)
     assert is_free(client, name)
+
+
+def test_blocks_of_one_lock_object_each_release_their_own_claim(client, name):
+    lock = client.lock(name, permits=2)
+
+    def block():
+        with lock as guard:
+            yield guard
+
+    first, second = block(), block()
+    older, newer = next(first), next(second)
+    first.close()
+    assert (older.held, newer.held) == (False, True)
+    third = block()
+    newest = next(third)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(third.close).result()
+    assert (newer.held, newest.held) == (True, False)
+    second.close()
+    assert is_free(client, name)
+
+
+def test_an_exit_that_fits_several_blocks_releases_none(client, name):
+    lock = client.lock(name, permits=2)
+    stacks = [ExitStack(), ExitStack()]
+    guards = [stack.enter_context(lock) for stack in stacks]
+    with pytest.raises(dlock.Invalid, match="2 open blocks"):
+        stacks[0].close()
+    assert all(guard.held for guard in guards)
+
+
+def test_no_exception_from_a_signal_handler_leaves_the_lock_held(client, name):
+    def trace(frame, event, _):
+        nonlocal steps
+        if Path(frame.f_code.co_filename).parent == Path(dlock.__file__).parent:
+            steps -= 1
+            if steps < 0:
+                raise KeyboardInterrupt
+            return trace
+
+    # A handler may raise at any line of the package, so the trace raises at each in turn.
+    lock = client.lock(name, lease=LONG_LEASE, timeout=PATIENCE)
+    for line in itertools.count():
+        steps = line
+        sys.settrace(trace)
+        with suppress(KeyboardInterrupt), lock:
+            pass
+        sys.settrace(None)
+        lock.acquire().release()
+        if steps >= 0:
+            break
+    assert line > 5
 
 
 def test_a_lock_outlasts_its_guard_and_its_client(client, url, name):

@@ -1,7 +1,9 @@
 from os import PathLike
+from types import FrameType, TracebackType
 from typing import final
 
 from ._errors import LockLost
+from ._guard import Guard
 
 @final
 class Mailbox:
@@ -21,6 +23,18 @@ class Claim:
     def check_release(self) -> None: ...
     def subscribe(self, stage: str, mailbox: Mailbox, id: int) -> bool: ...
     def unsubscribe(self, id: int) -> None: ...
+
+class Blocks:
+    def __enter__(self) -> Guard: ...
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+        /,
+    ) -> None: ...
+    def _open(self, frame: FrameType, claim: Claim, guard: Guard) -> None: ...
+    def _close(self, frame: FrameType) -> Guard: ...
 
 @final
 class Client:

@@ -121,7 +121,12 @@ public final class FencedLock implements Lock {
     }
 
     private void enter(Guard guard) {
-        request.client.holds.put(owner(), new Hold(request, guard));
+        try {
+            request.client.holds.put(owner(), new Hold(request, guard));
+        } catch (Error error) {
+            guard.close();
+            throw error;
+        }
     }
 
     private boolean reenter() {

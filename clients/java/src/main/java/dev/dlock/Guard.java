@@ -20,6 +20,7 @@ public final class Guard implements AutoCloseable {
     private final Object state = new Object();
     private boolean closed;
     private Failure loss;
+    private volatile boolean discardFailed;
 
     Guard(long number, long token) {
         this.number = number;
@@ -92,18 +93,32 @@ public final class Guard implements AutoCloseable {
     }
 
     private void release(long keepNanos) {
+        boolean isRepeated;
         synchronized (state) {
-            if (closed) {
-                return;
-            }
+            isRepeated = closed;
             closed = true;
-            if (loss() != null) {
-                // The backend may be unreachable, and news of the loss must not wait for it.
-                Native.discard(number);
-                throw loss.toLoss();
-            }
         }
-        Call.start(call -> Native.release(call, number, keepNanos)).await();
+        if (isRepeated) {
+            if (discardFailed) {
+                Native.discard(number);
+            }
+            return;
+        }
+        try {
+            synchronized (state) {
+                // The backend may be unreachable, and news of the loss must not wait for it.
+                if (loss() != null) {
+                    throw loss.toLoss();
+                }
+            }
+            Call.start(call -> Native.release(call, number, keepNanos)).await();
+        } finally {
+            // This needs no heap, so even after an OutOfMemoryError the lock is not renewed for ever.
+            // If it overflows the stack, the next close tries again.
+            discardFailed = true;
+            Native.discard(number);
+            discardFailed = false;
+        }
     }
 
     private Failure loss() {

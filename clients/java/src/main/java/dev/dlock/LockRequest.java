@@ -107,12 +107,27 @@ public final class LockRequest {
             throw new InterruptedException();
         }
         Call call = start(timeoutNanos);
-        return new Guard(call.number, call.awaitInterruptibly());
+        try {
+            return new Guard(call.number, call.awaitInterruptibly());
+        } catch (Error error) {
+            throw abandon(call, error);
+        }
     }
 
     Guard acquireUninterruptibly(long timeoutNanos) {
         Call call = start(timeoutNanos);
-        return new Guard(call.number, call.await());
+        try {
+            return new Guard(call.number, call.await());
+        } catch (Error error) {
+            throw abandon(call, error);
+        }
+    }
+
+    /** Ends a wait whose caller gets no guard, so that its lock is not renewed for ever. */
+    private static Error abandon(Call call, Error error) {
+        Native.interrupt(call.number);
+        Native.discard(call.number);
+        return error;
     }
 
     private Call start(long timeoutNanos) {
