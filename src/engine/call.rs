@@ -10,6 +10,10 @@ use crate::lock::{
 };
 use crate::store::{Change, Pace, RecordListener};
 
+/// When a wait ends, its answer is delayed by up to this long for pending reads and writes that may
+/// still grant the claim.
+pub const LONGEST_DELAY: Duration = Duration::from_secs(1);
+
 pub type Reply<T> = oneshot::Sender<Result<T>>;
 
 pub enum LaneCommand {
@@ -90,6 +94,8 @@ pub struct WaitingCall {
     pub lease: Duration,
     /// This call has just appended an entry, and has yet to see whether the claim had one already.
     pub appended: bool,
+    /// Another process has rewritten or moved the claim's entry during this call.
+    pub was_displaced: bool,
     /// Set once the wait has ended. The answer may be delayed until this time, in case pending
     /// reads and writes still grant the claim.
     pub answer_by: Option<Instant>,

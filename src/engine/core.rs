@@ -95,6 +95,7 @@ impl Core {
                 renewed: arrived,
                 lease: request.lease,
                 appended: false,
+                was_displaced: false,
                 answer_by: None,
                 reply,
             })

@@ -224,9 +224,9 @@ pub enum Outcome {
     Removed,
     /// The entry has changed or is gone, so nothing was written.
     ///
-    /// A read may miss too, if an entry went to the back during it. The engine repeats it in the
-    /// next exchange. A store that repeated it by itself could hold up the lane's renewals for as
-    /// long as the queue is being reordered.
+    /// A read up to [`Read::END`] may miss too, if an entry went to the back during it. The engine
+    /// repeats it in the next exchange. A store that repeated it by itself could hold up the lane's
+    /// renewals for as long as the queue is being reordered.
     Missed,
     /// What a read found, on a server that is still the primary.
     Read(Vec<Entry>),

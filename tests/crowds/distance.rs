@@ -3,17 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use dlock::Error;
 use dlock::client::Lock;
 use dlock::lock::{Key, Request};
 use dlock::store::Wait;
+use dlock::{DEFAULT_LEASE, Error, Guard, Progress};
 use futures::future::join_all;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::site::{PATIENCE, Site, outlast};
-use crate::support::{eventually, unique};
+use crate::support::{Direction, eventually, unique};
 
 const FAR: Duration = Duration::from_millis(150);
 const DISTANCES: [Duration; 2] = [Duration::from_millis(40), FAR];
@@ -79,6 +79,69 @@ pub async fn far_holders_outlast_near_callers_that_keep_giving_up(site: Site) {
         guard.release().await.unwrap();
     };
     join_all(DISTANCES.map(hold)).await;
+}
+
+/// Near waiters, whom near callers with a higher priority send to the back over and over.
+async fn keep_reordering(site: &Site, name: &str) -> (Cyclers, JoinSet<dlock::Result<Guard>>) {
+    let mut waiters = JoinSet::new();
+    for _ in 0..4 {
+        waiters.spawn(site.client(site.near().await).lock(name).lease(LEASE).acquire());
+    }
+    let urgent = |lock: Lock| lock.priority(5);
+    (Cyclers::start(site, name, 2, urgent, Duration::from_millis(100)).await, waiters)
+}
+
+pub async fn a_far_holder_outlasts_a_lost_answer_while_the_queue_is_reordered(site: Site) {
+    const LOCK: &str = "reordered";
+    let (backend, proxy) = site.far(FAR).await;
+    let guard = site.client(backend).lock(LOCK).acquire().await.unwrap();
+    let granted = Instant::now();
+    // The first renewal lands unanswered, so the next must read the entry before it can write.
+    let lose_answer = async {
+        sleep_until(granted + DEFAULT_LEASE / 3 - Duration::from_secs(1)).await;
+        proxy.black_hole_one_way(Direction::ToClient);
+        sleep(Duration::from_secs(2)).await;
+        proxy.disconnect();
+        proxy.heal();
+    };
+    let ((mut near, _waiters), (), ()) =
+        tokio::join!(keep_reordering(&site, LOCK), lose_answer, outlast(&guard, DEFAULT_LEASE));
+    near.expect_cycles().await;
+}
+
+pub async fn a_far_waiter_takes_its_turn_while_the_queue_behind_it_is_reordered(site: Site) {
+    const LOCK: &str = "reordered";
+    let holder = site.client(site.near().await).lock(LOCK).acquire().await.unwrap();
+    let ((backend, _proxy), joined) = (site.far(FAR).await, Arc::new(Notify::new()));
+    let lock = site.client(backend).lock(LOCK).priority(9).on_progress({
+        let joined = joined.clone();
+        move |progress| {
+            if let Progress::Waiting(_) = progress {
+                joined.notify_one();
+            }
+        }
+    });
+    let far = tokio::spawn(lock.acquire_within(PATIENCE));
+    joined.notified().await;
+    let (mut near, _waiters) = keep_reordering(&site, LOCK).await;
+    // The far waiter renews once meanwhile, and so learns that the order needs a check.
+    sleep(DEFAULT_LEASE / 3).await;
+    holder.release().await.unwrap();
+    let _guard = far.await.unwrap().unwrap();
+    near.expect_cycles().await;
+}
+
+pub async fn a_far_waiter_that_keeps_being_passed_is_told_that_the_lock_is_busy(site: Site) {
+    const LOCK: &str = "reordered";
+    let _holder = site.client(site.near().await).lock(LOCK).acquire().await.unwrap();
+    let (backend, _proxy) = site.far(FAR).await;
+    let client = site.client(backend);
+    // On a busy machine an answer can be late for other reasons, so the waiter may try again.
+    let wait = async || match client.lock(LOCK).acquire_within(Duration::from_secs(8)).await {
+        Err(Error::NotAcquired(_)) => Ok(()),
+        other => Err(format!("{other:?}")),
+    };
+    tokio::join!(keep_reordering(&site, LOCK), eventually("a busy lock", PATIENCE, wait));
 }
 
 pub async fn far_readers_outlast_near_readers_that_come_and_go(site: Site) {

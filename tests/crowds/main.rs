@@ -28,6 +28,9 @@ macro_rules! on {
                     a_holder_outlasts_a_crowd_that_is_served_in_order;
                 distance:
                     far_holders_outlast_near_callers_that_keep_giving_up,
+                    a_far_holder_outlasts_a_lost_answer_while_the_queue_is_reordered,
+                    a_far_waiter_takes_its_turn_while_the_queue_behind_it_is_reordered,
+                    a_far_waiter_that_keeps_being_passed_is_told_that_the_lock_is_busy,
                     far_readers_outlast_near_readers_that_come_and_go,
                     a_far_caller_joins_within_three_round_trips;
             }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{KeyPlan, KeyState, PendingOp, StepPurpose};
-use crate::engine::call::{Op, WaitingCall, claim_is_gone};
+use crate::engine::call::{ClaimOutcome, LONGEST_DELAY, Op, WaitingCall, claim_is_gone};
 use crate::lock::{
-    Claim, Ending, Error, MAX_CLAIMS, Result, StoredClaim, Ticket, Token, WallTime, printable,
+    Claim, Ending, Error, Instant, MAX_CLAIMS, Result, StoredClaim, Ticket, Token, WallTime,
+    printable,
 };
 use crate::store::{Action, Lifetime, Notify, Step, Value};
 
@@ -30,6 +31,11 @@ impl KeyState {
         for call in calls.drain(..).filter(|call| !call.op.is_abandoned()) {
             match call.op {
                 _ if plan.writes_left == 0 => self.calls.push(call),
+                Op::Join(waiter) | Op::KeepWaiting(waiter) | Op::Withdraw(waiter, _, None)
+                    if is_overdue_from_moves(&waiter, plan.context.now) =>
+                {
+                    self.answer_unrenewed(waiter);
+                }
                 Op::Withdraw(..) => self.plan_withdrawal(call, plan),
                 _ if self.corruption.is_some() => self.confirm(call),
                 Op::Revoke { .. } | Op::Inspect(_) if !call.confirmed => self.confirm(call),
@@ -61,7 +67,12 @@ impl KeyState {
                 }
                 self.write_as_owner(index, claim, Some(op), plan);
             }
-            (Next::Answer(_), op) if !call.confirmed => self.confirm(PendingOp { op, ..call }),
+            (Next::Answer(_), mut op) if !call.confirmed => {
+                if let Op::Join(waiter) = &mut op {
+                    waiter.was_displaced |= self.is_displaced(&waiter.request.ticket);
+                }
+                self.confirm(PendingOp { op, ..call });
+            }
             (Next::Answer(Err(error)), op) => op.fail(error),
             (Next::Answer(Ok(())), Op::Leave { reply, .. }) => drop(reply.send(Ok(()))),
             (_, op) => self.call(op),
@@ -128,7 +139,15 @@ impl KeyState {
         self.displaced.iter().any(|request| request.ticket.id == ticket.id)
     }
 
-    pub(super) fn note_displaced(&mut self, waiter: &WaitingCall) {
+    /// Tells a waiter that it still waits, which silence would pass off as an outage. The claim
+    /// needs no renewal yet, since each move gives it a whole lease.
+    fn answer_unrenewed(&self, waiter: WaitingCall) {
+        let (lease, paused_for) = (self.lease_bought(&waiter.request), self.epoch().paused_for);
+        waiter.answer(Ok(ClaimOutcome::NotHeld { record: self.record(), lease, paused_for }));
+    }
+
+    pub(super) fn note_displaced(&mut self, waiter: &mut WaitingCall) {
+        waiter.was_displaced = true;
         if !self.is_displaced(&waiter.request.ticket) {
             self.displaced.push(waiter.request.clone());
         }
@@ -214,12 +233,14 @@ impl KeyState {
         }
     }
 
-    /// A later entry of this claim that another process has flagged or moved. Such an entry is not
-    /// granted without a write, so it is safe to remove at its current version.
+    /// The later of this claim's two entries to arrive, if another process has flagged or moved it.
+    /// Such an entry is not granted without a write, so it is safe to remove at its current version.
     fn moved_duplicate(&self, ticket: &Ticket) -> Option<usize> {
-        (self.queue.find(&ticket.id)? + 1..self.queue.claims.len()).find(|index| {
+        let first = self.queue.find(&ticket.id)?;
+        (first + 1..self.queue.claims.len()).find(|index| {
             let entry = self.at(*index);
             entry.request().ticket == *ticket
+                && entry.rank().arrival > self.at(first).rank().arrival
                 && entry.stored.owners_version.is_some()
                 && !entry.has_grant()
         })
@@ -299,6 +320,12 @@ impl KeyState {
             plan.batch.purposes.push(StepPurpose::Append(stored, waiter, ahead_after));
         }
     }
+}
+
+/// Whether the waiter's answer is overdue because its entry keeps changing. A distant process cannot
+/// write an entry that a near one moves more than once in each of its round trips.
+fn is_overdue_from_moves(waiter: &WaitingCall, now: Instant) -> bool {
+    waiter.was_displaced && !waiter.gives_up && now >= waiter.until + LONGEST_DELAY
 }
 
 pub(super) fn queue_is_full() -> Error {

@@ -4,7 +4,6 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
-use super::queue::TrackedClaim;
 use super::{BatchContext, KeyPlan, KeyState, SHORT_QUEUE};
 use crate::lock::{Instant, Token};
 
@@ -27,9 +26,7 @@ impl KeyState {
         if !watches_all {
             let mut entries = self.queue.claims.range(read.clone());
             let any_overdue = !is_head && entries.any(|entry| entry.is_overdue(context.now));
-            let is_own = |entry: &TrackedClaim| {
-                entry.written_here || self.waiters.contains_key(&entry.position())
-            };
+            let is_own = |entry| self.is_own(entry);
             let are_neighbours =
                 read.len() <= SHORT_QUEUE && self.queue.claims.range(read.clone()).any(is_own);
             if any_overdue && after > 0 && are_neighbours {

@@ -84,8 +84,8 @@ pub struct KeyState {
     calls: Vec<PendingOp>,
     /// Calls to `claim` whose entry is in the queue, by its position.
     waiters: BTreeMap<Token, Vec<WaitingCall>>,
-    /// The claims whose entries may have gone to the back since the key was last read whole. A
-    /// repeated join looks for such a claim first, since an append would only make a duplicate.
+    /// The claims whose entries others have moved, and may move again. A repeated join looks for
+    /// such a claim first, since an append would only make a duplicate.
     displaced: Vec<Arc<Request>>,
     /// The positions of waiters to reconsider after the next exchange.
     undecided: Vec<Token>,
@@ -211,6 +211,11 @@ impl KeyState {
 
     fn at(&self, index: usize) -> &TrackedClaim {
         &self.queue.claims[index]
+    }
+
+    /// Whether this process wrote the entry last, or has a call that waits on it.
+    fn is_own(&self, entry: &TrackedClaim) -> bool {
+        entry.written_here || self.waiters.contains_key(&entry.position())
     }
 
     /// The value with which a claim's owner writes it.

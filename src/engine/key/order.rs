@@ -33,6 +33,8 @@ use crate::store::{Lifetime, Value};
 const TAKEOVER_DELAY: Duration = Duration::from_secs(1);
 /// After this many tries to move all waiters together, they are moved as they become ready.
 const TRIES_TOGETHER: usize = 6;
+/// After this many whole reads in a row have missed, a process relies on others to check the order.
+const MOST_MISSED_READS: usize = 3;
 
 /// What a rewrite does to an entry: clear its flag, flag it, or move it to the back. The claim
 /// itself does not change.
@@ -47,6 +49,9 @@ impl KeyState {
     /// Works out who is out of turn, if that may have changed and the whole queue was just read.
     pub(super) fn check_order(&mut self, context: &BatchContext) {
         let has_whole_view = take(&mut self.order.has_whole_view);
+        if self.is_left_in_place() {
+            self.order = QueueOrder::default();
+        }
         if !self.order.is_unchecked {
             return;
         }
@@ -79,10 +84,7 @@ impl KeyState {
         let wronged = (1..ranks.len()).find(|&index| ranks[index] < ranks[index - 1]);
         let wronged = if outdated > 0 { Some(0) } else { wronged };
         let yielding = late.iter().copied().filter(|&index| waiting[index] < admitted);
-        let is_own = |index: usize| {
-            let entry = &claims[waiting[index]];
-            entry.written_here || self.waiters.contains_key(&entry.position())
-        };
+        let is_own = |index: usize| self.is_own(&claims[waiting[index]]);
         let is_ours = wronged.into_iter().chain(yielding).any(is_own);
         let delay = self.lease().map_or(TAKEOVER_DELAY, |lease| TAKEOVER_DELAY.min(lease / 8));
         let own_unflagged = late.iter().map(|&index| &claims[waiting[index]]);
@@ -111,6 +113,16 @@ impl KeyState {
             order.takeover_at = Some(context.now + delay + jitter);
         }
         (order.is_unchecked, order.out_of_turn, order.own_unflagged) = (false, late, own_unflagged);
+    }
+
+    /// Whether others keep reordering the queue, and yet leave this process's admitted waiter where
+    /// it is. This process may then never get a whole read. But each of those others has checked the
+    /// order itself, and would have flagged the waiter if it were out of turn.
+    fn is_left_in_place(&self) -> bool {
+        let mut admitted = self.queue.claims.iter().take_while(|entry| entry.admitted);
+        self.order.missed_reads >= MOST_MISSED_READS
+            && !admitted.clone().any(TrackedClaim::yields)
+            && admitted.any(|entry| self.is_own(entry) && !entry.has_grant())
     }
 
     pub(super) fn plan_moves(&mut self, plan: &mut KeyPlan) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::queue::TrackedClaim;
 use super::{BatchContext, KeyState, StepPurpose};
 use crate::engine::call::{Op, WaitingCall, claim_is_gone};
-use crate::lock::{Claim, Error, Grant, Instant, Result, StoredClaim, Token};
+use crate::lock::{Claim, Error, Grant, Instant, Request, Result, StoredClaim, Token};
 use crate::store::{Action, EntryId, Epoch, Outcome, Read, Step, moved_away};
 
 /// How long background work backs off after a failure: briefly if the store was unreachable, and
@@ -72,6 +72,8 @@ impl KeyState {
             (StepPurpose::Read, Ok(Outcome::Missed), Action::Read(read)) => {
                 self.reads.want_all();
                 self.reads.fresh |= read.fresh;
+                self.reads.has_missed = true;
+                self.order.missed_reads += 1;
                 Ok(None)
             }
             (StepPurpose::Read, outcome, action) => {
@@ -125,10 +127,12 @@ impl KeyState {
                 self.take_removal(position, op, context);
                 Ok(None)
             }
-            (StepPurpose::Write(position, _, op), outcome, _) => {
+            (StepPurpose::Write(position, _, mut op), outcome, _) => {
                 self.reads.want(position - 1, position);
                 self.reads.fresh = true;
-                if let Some(Op::Join(waiter) | Op::KeepWaiting(waiter)) = &op {
+                if let Some(Op::Join(waiter) | Op::KeepWaiting(waiter) | Op::Withdraw(waiter, ..)) =
+                    &mut op
+                {
                     self.note_displaced(waiter);
                 }
                 match (outcome, op) {
@@ -158,6 +162,7 @@ impl KeyState {
     fn add_own(&mut self, mut entry: TrackedClaim, context: &BatchContext) {
         (entry.written_here, entry.grant_unreported) = (true, true);
         let position = entry.position();
+        self.order.missed_reads = 0;
         self.order.is_unchecked |= self.queue.insert(entry);
         self.is_long |= self.queue.claims.len() > super::SHORT_QUEUE;
         self.watch_expiry(self.queue.index_from(position), context);
@@ -172,7 +177,7 @@ impl KeyState {
         sent: Instant,
         context: &BatchContext,
     ) -> Option<(Token, WaitingCall)> {
-        let (lease, moved_to) = (self.lease_bought(&stored.claim), id.position);
+        let (lease, moved_to) = (self.lease_bought(&stored.claim.request), id.position);
         // If this process had only inspected the key, it has ignored the entry's flag so far, and
         // must check the order of the queue.
         if stored.yields && self.order.is_fair() {
@@ -231,16 +236,16 @@ impl KeyState {
     }
 
     /// The lease that a write gave the claim. A claim with a heartbeat gets no lease of its own.
-    fn lease_bought(&self, claim: &Claim) -> Duration {
-        match claim.request.heartbeat {
+    pub(super) fn lease_bought(&self, request: &Request) -> Duration {
+        match request.heartbeat {
             Some(_) => Duration::ZERO,
             // The pause after a failover outlasts only leases that are within the backend's limit.
-            None => claim.request.lease.min(self.epoch().max_lease),
+            None => request.lease.min(self.epoch().max_lease),
         }
     }
 
     fn bought(&self, waiter: &mut WaitingCall, claim: &Claim, sent: Instant) {
-        waiter.lease = self.lease_bought(claim);
+        waiter.lease = self.lease_bought(&claim.request);
         // If the write was sent promptly, its lease counts from the call's arrival. The grant is
         // then valid for exactly one lease.
         if !waiter.lease.is_zero() && sent - waiter.arrived > waiter.lease / 10 {

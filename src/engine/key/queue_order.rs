@@ -15,6 +15,8 @@ pub struct QueueOrder {
     pub needs_whole: bool,
     /// The last exchange read the whole key.
     pub has_whole_view: bool,
+    /// How many whole reads in a row have missed since this process last took a position.
+    pub(super) missed_reads: usize,
     /// The positions that must go to the back, in this order.
     pub(super) out_of_turn: Vec<Token>,
     /// When this process takes over moving those entries, unless another has made progress by then.

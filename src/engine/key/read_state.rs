@@ -14,6 +14,8 @@ pub struct Reads {
     pub(super) wanted: Vec<(Token, Token)>,
     /// The next reads must not come from a cache.
     pub fresh: bool,
+    /// The last read of the whole key missed, because the queue was being reordered.
+    pub(super) has_missed: bool,
     /// The next reads include the first few entries.
     pub(super) wants_head: bool,
     /// If the store cannot read just the head, the head is read as a range that ends this many

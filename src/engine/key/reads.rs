@@ -4,6 +4,9 @@
 //! entries just ahead of it. It reads everything ahead only when an entry that blocked it has gone.
 //! So neither a renewal nor a handover costs more as the queue grows.
 
+use std::collections::HashSet;
+
+use super::queue::TrackedClaim;
 use super::read_state::FEW;
 use super::{BatchContext, KeyPlan, KeyState, SHORT_QUEUE, StepPurpose};
 use crate::engine::call::WaitingCall;
@@ -35,7 +38,12 @@ impl KeyState {
         let fresh = std::mem::take(&mut self.reads.fresh);
         let head = std::mem::take(&mut self.reads.wants_head) && self.reads.wanted[0].0 > 0;
         let head = head.then_some(Read { limit: Some(NEIGHBOURS), fresh, ..Read::ALL });
-        let ranges = self.reads.wanted.drain(..).map(|(after, up_to)| {
+        let wanted = std::mem::take(&mut self.reads.wanted);
+        // Reads of the whole key may miss for as long as others reorder the queue. A read that ends
+        // at this process's own entries does not, so its holders can go on renewing.
+        let own = self.reads.has_missed.then(|| self.last_own_position()).flatten();
+        let own = own.filter(|_| wanted.last().is_some_and(|(_, up_to)| *up_to == Read::END));
+        let ranges = own.map(|up_to| (0, up_to)).into_iter().chain(wanted).map(|(after, up_to)| {
             let range = self.queue.between(after, up_to);
             let is_known = up_to <= self.queue.complete_up_to && range.len() <= FEW;
             let ids = || self.queue.claims.range(range).map(|claim| claim.id.clone()).collect();
@@ -46,6 +54,12 @@ impl KeyState {
             plan.batch.steps.push(Step { key, action, notify: Notify::No });
             plan.batch.purposes.push(StepPurpose::Read);
         }
+    }
+
+    /// The position of the last entry that this process writes or waits on.
+    fn last_own_position(&self) -> Option<Token> {
+        let is_own = |entry: &&TrackedClaim| entry.version_unknown || self.is_own(entry);
+        self.queue.claims.iter().rev().find(is_own).map(TrackedClaim::position)
     }
 
     /// Asks for the reads that go with a waiter's renewal. They show whether the waiter holds the
@@ -154,7 +168,12 @@ impl KeyState {
         let is_outdated = |first: Token| first < self.epoch().start;
         self.order.is_unchecked |= !self.order.is_fair()
             || self.queue.claims.front().is_some_and(|first| is_outdated(first.position()));
-        self.displaced.clear();
+        if !self.displaced.is_empty() {
+            let ids: HashSet<_> =
+                self.queue.claims.iter().map(|entry| entry.claim().id()).collect();
+            self.displaced.retain(|request| ids.contains(&*request.ticket.id));
+        }
+        (self.reads.has_missed, self.order.missed_reads) = (false, 0);
         self.order.has_whole_view = true;
         self.order.needs_whole &= !shows_back;
         self.calls.iter_mut().for_each(|call| call.confirmed |= is_fresh);

@@ -2,17 +2,12 @@
 
 use std::cmp::Reverse;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::calls::queue_is_full;
 use super::{BatchContext, KeyPlan, KeyState};
-use crate::engine::call::{ClaimOutcome, Op, WaitingCall};
+use crate::engine::call::{ClaimOutcome, LONGEST_DELAY, Op, WaitingCall};
 use crate::lock::{Error, Grant, MAX_CLAIMS, Token};
 use crate::store::moved_away;
-
-/// When a wait ends, its answer is delayed by up to this long for pending reads and writes that may
-/// still grant the claim.
-const LONGEST_DELAY: Duration = Duration::from_secs(1);
 
 impl KeyState {
     /// Decides what to do with a waiting call: answer it, renew its claim, or hold it until
@@ -109,7 +104,9 @@ impl KeyState {
         let renew_at = (!waiter.lease.is_zero()).then(|| waiter.renewed + waiter.lease / 3);
         let mut wake_at = waiter.until;
         if waiter.until <= now {
-            wake_at = *waiter.answer_by.get_or_insert(now + LONGEST_DELAY);
+            // Chasing a moved entry may have used up some of the delay already.
+            let delayed_from = if waiter.was_displaced { waiter.until } else { now };
+            wake_at = *waiter.answer_by.get_or_insert(delayed_from + LONGEST_DELAY);
             let may_change = self.reads.are_wanted()
                 || !self.expired.is_empty()
                 || self.order.is_unfair_to(position)
@@ -180,7 +177,7 @@ impl KeyState {
     pub(super) fn look_up_waiters(&mut self, position: Token) {
         for mut waiter in self.waiters.remove(&position).into_iter().flatten() {
             waiter.appended = false;
-            self.note_displaced(&waiter);
+            self.note_displaced(&mut waiter);
             self.call(Op::KeepWaiting(waiter));
         }
     }

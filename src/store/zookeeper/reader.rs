@@ -86,17 +86,17 @@ impl Session {
         let mut unseen: Vec<_> = listed.filter(|name| index.position(name).is_none()).collect();
         unseen.sort_by_key(|name| name::sequence(name));
         wanted.extend(unseen.into_iter().map(|name| (Token::MAX, name.clone())));
-        let is_listed = fetched.listing.is_some();
+        // A claim that is sent to the back during a read to the end must show at its old position or
+        // its new one. It has simply left the range of any other read.
+        let minds_moves = fetched.listing.is_some() && read.up_to == Read::END;
         drop(index);
 
         async move {
-            // A claim that is sent to the back during the read must show at its old position or its
-            // new one.
-            let Some(found) = self.read_in_order(queue, wanted, fetched).await? else {
+            let Some(found) = self.read_in_order(queue, wanted, fetched, minds_moves).await? else {
                 return Ok(None);
             };
             let moved_since = |node: &Node| node.was_moved && node.entry.id.position > listed_up_to;
-            if is_listed && found.iter().any(|(_, node)| moved_since(node)) {
+            if minds_moves && found.iter().any(|(_, node)| moved_since(node)) {
                 return Ok(None);
             }
             if found.iter().any(|(_, node)| node.stands_aside) {
@@ -114,15 +114,16 @@ impl Session {
         }
     }
 
-    /// Reads the wanted nodes from front to back, skipping those that are gone. Returns `None` if a
-    /// node in the first listing has since been sent to the back.
+    /// Reads the wanted nodes from front to back, skipping those that are gone. With `minds_moves`,
+    /// returns `None` if a node in the first listing has since been sent to the back.
     async fn read_in_order(
         &self,
         queue: &NodeQueue,
         mut wanted: WantedNodes,
         mut fetched: Fetched,
+        minds_moves: bool,
     ) -> Result<Option<Vec<(String, Node)>>> {
-        let (mut found, is_listed) = (Vec::new(), fetched.listing.is_some());
+        let mut found = Vec::new();
         loop {
             fetched.drop_gone(&mut queue.index.lock(), &mut wanted);
             let mut taken = 0;
@@ -146,12 +147,12 @@ impl Session {
             // One listing costs less than asking for many nodes that have gone.
             let asked = if is_long && fetched.listing.is_none() { &[] } else { &wanted[..] };
             fetched = self.fetch(queue, asked, is_missing || is_long).await?;
-            if is_listed && fetched.shows_move_of(&wanted) {
+            if minds_moves && fetched.shows_move_of(&wanted) {
                 return Ok(None);
             }
             // The front in the parent's data does not show whether a node left or was sent to the
-            // back. So a read that began with a listing ignores it.
-            fetched.front = if is_listed { 0 } else { fetched.front };
+            // back. So a read that minds moves ignores it.
+            fetched.front = if minds_moves { 0 } else { fetched.front };
         }
     }
 

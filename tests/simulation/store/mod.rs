@@ -157,7 +157,7 @@ impl Database {
         for step in steps {
             let outcome = match &step.action {
                 Action::Read(read) => self
-                    .read(&step.key, read, &mut seen)
+                    .read(caller, &step.key, read, &mut seen)
                     .await
                     .map_or(Outcome::Missed, Outcome::Read),
                 action => {
@@ -168,7 +168,8 @@ impl Database {
                     {
                         self.let_others_in().await;
                         let read = Read { after, ..Read::ALL };
-                        if let Some(entries) = self.read(&step.key, &read, &mut seen).await {
+                        if let Some(entries) = self.read(caller, &step.key, &read, &mut seen).await
+                        {
                             outcome = Outcome::appended(id.clone(), entries);
                         }
                     }
@@ -193,10 +194,23 @@ impl Database {
     }
 
     /// `None` if an entry went to the back during the read.
-    async fn read(&self, key: &Key, read: &Read, seen: &mut Version) -> Option<Vec<Entry>> {
+    async fn read(
+        &self,
+        caller: &Connection,
+        key: &Key,
+        read: &Read,
+        seen: &mut Version,
+    ) -> Option<Vec<Entry>> {
         let complete = self.shape.feed == ChangeFeed::Complete;
         let mut entries = {
             let table = &self.state.lock().table;
+            // On ZooKeeper, a read to the end misses if an entry moves within a round trip of it.
+            let window = table.last_moved_at(key).zip(caller.machine.place.distance);
+            let is_disturbed =
+                window.is_some_and(|(at, distance)| self.world.now() < at + distance);
+            if complete && read.up_to == Read::END && read.limit.is_none() && is_disturbed {
+                return None;
+            }
             if read.fresh || !complete || self.world.percent(50) {
                 *seen = table.version();
             }

@@ -20,6 +20,7 @@ struct Rows {
     writes: Vec<Write>,
     /// The version of the last entry that went to the back.
     last_move: Version,
+    last_moved_at: Option<Duration>,
 }
 
 struct Write {
@@ -64,6 +65,10 @@ impl Table {
 
     pub fn moved_since(&self, key: &Key, version: Version) -> bool {
         self.keys.get(key).is_some_and(|rows| rows.last_move > version)
+    }
+
+    pub fn last_moved_at(&self, key: &Key) -> Option<Duration> {
+        self.keys.get(key)?.last_moved_at
     }
 
     pub fn read(&self, key: &Key, read: &Read) -> Vec<Entry> {
@@ -116,7 +121,8 @@ impl Table {
     pub fn move_back(&mut self, key: &Key, from: Token, value: &Value, time: Duration) -> EntryId {
         self.remove(key, from, time);
         let id = self.put(key, None, value, time);
-        self.keys.get_mut(key).expect("the entry is there").last_move = id.version;
+        let rows = self.keys.get_mut(key).expect("the entry is there");
+        (rows.last_move, rows.last_moved_at) = (id.version, Some(time));
         id
     }
 
