@@ -13,6 +13,7 @@ use super::state::BackendState;
 use super::{Catalog, NotReady};
 use crate::api::condition::{self, ConditionUpdate, READY};
 use crate::api::{LockBackend, LockBackendStatus};
+use crate::lock::with_causes;
 
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Paces the writes, and lets the cache see each one before the statuses are compared again.
@@ -31,12 +32,16 @@ impl Catalog {
                 continue;
             }
             for (name, version, status) in stale {
-                match timeout(WRITE_TIMEOUT, self.write_status(&name, version, status)).await {
-                    Ok(Ok(())) => {}
-                    Ok(Err(kube::Error::Api(status))) if matches!(status.code, 404 | 409) => {}
-                    Ok(Err(error)) => tracing::warn!(backend = name, %error, "cannot write status"),
-                    Err(error) => tracing::warn!(backend = name, %error, "cannot write status"),
-                }
+                let write = self.write_status(&name, version, status);
+                let error = match timeout(WRITE_TIMEOUT, write).await {
+                    Ok(Ok(())) => continue,
+                    Ok(Err(kube::Error::Api(status))) if matches!(status.code, 404 | 409) => {
+                        continue;
+                    }
+                    Ok(Err(error)) => with_causes(&error),
+                    Err(error) => error.to_string(),
+                };
+                tracing::warn!(backend = name, error, "cannot write status");
             }
             sleep(PAUSE_AFTER_WRITING).await;
         }

@@ -19,6 +19,7 @@ use super::lock::BUILT_IN;
 use super::measured::BackendMetrics;
 use super::{Catalog, CatalogSettings, Cluster, Connect};
 use crate::host::Host;
+use crate::lock::with_causes;
 use crate::store::Backend;
 
 /// How long a starting replica waits for the first check of each backend. It should start out
@@ -97,7 +98,7 @@ async fn cluster_id(client: &Client) -> String {
         let request = namespaces.get_metadata("kube-system");
         let error = match tokio::time::timeout(Duration::from_secs(10), request).await {
             Ok(Ok(system)) => return system.uid().unwrap_or_default(),
-            Ok(Err(error)) => format!("{:#}", anyhow::Error::from(error)),
+            Ok(Err(error)) => with_causes(&error),
             Err(error) => error.to_string(),
         };
         tracing::warn!(error, "cannot read the namespace kube-system; will try again");

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::leadership;
 use crate::catalog::CatalogSettings;
-use crate::lock::{Key, Result};
+use crate::lock::{Key, Result, with_causes};
 
 /// The label on the Leases of release 0.1, which keep their keys in `KEY_ANNOTATION`.
 const FORMAT_1: &str = "dlock.dev/format=1";
@@ -78,7 +78,7 @@ impl EarlierElection {
 async fn list(leases: &Api<Lease>, params: &ListParams) -> Option<Vec<Lease>> {
     let error = match timeout(TIME_OUT, leases.list(params)).await {
         Ok(Ok(listed)) => return Some(listed.items),
-        Ok(Err(error)) => error.to_string(),
+        Ok(Err(error)) => with_causes(&error),
         Err(error) => error.to_string(),
     };
     tracing::warn!(error, "cannot list the operator's Leases; will try again");
