@@ -46,6 +46,8 @@ mod fuzz;
 #[cfg(feature = "operator")]
 mod metrics;
 #[cfg(feature = "operator")]
+mod plain_http;
+#[cfg(feature = "operator")]
 mod stderr;
 
 // Each module below is declared twice: private here, and public under the feature `internals`.

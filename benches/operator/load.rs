@@ -1,4 +1,5 @@
-//! A tenant that fills its limits on the claim API, and callers with no token who flood it.
+//! A tenant that fills its limits on the claim API, and callers with no token who flood that API
+//! and the metrics port.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -7,10 +8,11 @@ use std::time::Duration;
 use clap::{Args, FromArgMatches};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::Runtime;
 use tokio::time::sleep;
 
-use crate::support::{Dialer, HttpsConnection, eventually};
+use crate::support::{Dialer, HttpsConnection, Replica, eventually};
 
 /// How many connections take claims, and then renew some of them over and over.
 const CLAIMERS: usize = 128;
@@ -18,6 +20,8 @@ const RENEWED_BY_EACH: usize = 8;
 const WAITERS_PER_KEY: usize = 16;
 /// How many connections of the flood finish their requests. The others never do.
 const FLOOD_ASKERS: usize = 32;
+/// How many connections flood the metrics port, which is several times its limit.
+const METRICS_FLOOD: usize = 256;
 const FLOOD_PAUSE: Duration = Duration::from_millis(20);
 const RETRY: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(30 * 60);
@@ -81,8 +85,15 @@ impl Load {
     pub const LOCK: &str = "busy";
 
     /// Returns once the operator has refused the tenant at each limit, and the flood has begun.
-    pub async fn start(dialer: Dialer, namespace: &str, token: String, limits: Limits) -> Self {
+    pub async fn start(
+        replica: &Replica,
+        ca: &str,
+        namespace: &str,
+        token: String,
+        limits: Limits,
+    ) -> Self {
         dlock::server::raise_open_file_limit();
+        let dialer = Dialer::new(replica.address(), ca);
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         let load = Self(Some(builder.worker_threads(1).enable_all().build().unwrap()));
         let runtime = load.0.as_ref().unwrap();
@@ -120,6 +131,10 @@ impl Load {
         }
         for _ in 0..FLOOD_ASKERS {
             runtime.spawn(ask_without_token(flooding.clone(), format!("GET {}", tenant.lock_path)));
+        }
+        let metrics = Dialer::new(replica.metrics_address(), ca).as_host(3);
+        for _ in 0..METRICS_FLOOD {
+            runtime.spawn(leave_scrapes_unfinished(metrics.clone()));
         }
         load
     }
@@ -215,6 +230,18 @@ async fn leave_headers_unfinished(dialer: Dialer) {
             && connection.write(&head).await.is_ok()
         {
             connection.closed().await;
+        }
+        sleep(RETRY).await;
+    }
+}
+
+async fn leave_scrapes_unfinished(dialer: Dialer) {
+    let head = format!("GET /metrics HTTP/1.1\r\nx-padding: {}", "x".repeat(8_000));
+    loop {
+        if let Ok(mut connection) = dialer.tcp().await
+            && connection.write_all(head.as_bytes()).await.is_ok()
+        {
+            let _ = connection.read_to_end(&mut Vec::new()).await;
         }
         sleep(RETRY).await;
     }

@@ -15,7 +15,7 @@ use super::load::{Limits, Load};
 use super::locks;
 use crate::memory::megabytes;
 use crate::report::{Better, Report, Row, Samples, Target};
-use crate::support::{Cluster, Dialer, Namespace, Operator, Replica, env, eventually};
+use crate::support::{Cluster, Namespace, Operator, Replica, env, eventually};
 
 const MEASURE_FOR: Duration = Duration::from_secs(60);
 const ACQUIRE_EVERY: Duration = Duration::from_millis(250);
@@ -48,7 +48,7 @@ pub async fn run(report: &mut Report) {
     create_too_many_locks(&noisy, &limits, ODD_LEASES / divisor).await;
     eprintln!("with the locks: {:.0} MB", megabytes(replica.pid(), "VmRSS"));
     let token = noisy.token("default", Some("dlock"), None).await;
-    let load = Load::start(Dialer::new(replica.address(), &ca), noisy.name(), token, limits).await;
+    let load = Load::start(&replica, &ca, noisy.name(), token, limits).await;
     eprintln!("with the claims and connections: {:.0} MB", megabytes(replica.pid(), "VmRSS"));
     let evictions = async || replica.metric("dlock_api_evictions_total").await.unwrap_or(0.0);
     let earlier = evictions().await;

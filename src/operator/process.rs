@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::FutureExt;
+use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
@@ -18,12 +19,15 @@ use super::upgrade::EarlierElection;
 use crate::catalog::{Catalog, CatalogSettings, Connect};
 use crate::engine::{self, Engine};
 use crate::host::Host;
+use crate::plain_http;
 use crate::server::{self, Server, webhook};
 use crate::store::kubernetes::{Leases, Scope, Watch};
 
 /// This and `LONGEST_CLOSE` together stay within Kubernetes's default grace period of 30 seconds.
 const LONGEST_DRAIN: Duration = Duration::from_secs(10);
 const LONGEST_CLOSE: Duration = Duration::from_secs(6);
+/// These must fit within the file descriptors that the claim API leaves free.
+const MOST_METRICS_CONNECTIONS: usize = 64;
 
 /// What a replica is started with.
 pub struct OperatorOptions {
@@ -53,7 +57,8 @@ pub async fn run(options: OperatorOptions) -> Result<()> {
         listener.with_context(|| format!("cannot listen on {}", options.metrics_listen))?;
     let address = listener.local_addr()?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), metrics = %address, "starting");
-    tokio::spawn(axum::serve(listener, monitoring::router(ready.clone())).into_future());
+    let routes = TowerToHyperService::new(monitoring::router(ready.clone()));
+    tokio::spawn(plain_http::serve(listener, MOST_METRICS_CONNECTIONS, routes));
 
     let shutdown = CancellationToken::new();
     let (catalog, earlier) = tokio::select! {

@@ -1,28 +1,18 @@
 //! The server through which `dlock run` answers the kubelet's HTTP probes.
 
 use std::convert::Infallible;
-use std::time::Duration;
 
 use anyhow::Context;
 use clap::ValueEnum;
-use futures::FutureExt;
 use http::{Response, StatusCode};
-use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
-use tokio::net::{TcpListener, TcpStream};
-use tokio::task::{AbortHandle, JoinSet};
+use tokio::net::TcpListener;
 
 use super::{ProbeKind, Prober};
 use crate::api::injection::{PROBE_PATH, PROBE_PORT_ANNOTATION};
-use crate::by_address::ByAddress;
+use crate::plain_http;
 
-/// Any pod can connect to this server, and must not be able to use up the descriptors and the
-/// memory that renewals need. A new connection beyond this limit closes the oldest one from the
-/// address that has the most, and so not the kubelet's.
 const MOST_CONNECTIONS: usize = 32;
-const MOST_HEADER_BYTES: usize = 8192;
-const RETRY: Duration = Duration::from_millis(20);
 
 /// Answers probes in the background, on the pod's address.
 pub async fn serve(prober: Prober, port: u16) -> anyhow::Result<()> {
@@ -31,42 +21,16 @@ pub async fn serve(prober: Prober, port: u16) -> anyhow::Result<()> {
             "cannot listen on port {port}: choose another in the annotation {PROBE_PORT_ANNOTATION}"
         )
     })?;
-    tokio::spawn(async move {
-        let (mut open, mut replies) = (ByAddress::<AbortHandle>::default(), JoinSet::new());
-        loop {
-            let Ok((stream, peer)) = listener.accept().await else {
-                tokio::time::sleep(RETRY).await;
-                continue;
-            };
-            while let Some(ended) = replies.try_join_next() {
-                if let Ok((address, id)) = ended {
-                    open.remove(address, id);
-                }
-            }
-            let prober = prober.clone();
-            open.insert(peer.ip(), 1, |id| {
-                replies.spawn(reply(prober, stream).map(move |()| (peer.ip(), id)))
-            });
-            if open.weight() > MOST_CONNECTIONS {
-                open.evict().inspect(AbortHandle::abort);
-            }
-            // A task that was aborted closes its connection only when it next runs.
-            tokio::task::yield_now().await;
+    let service = service_fn(move |request: http::Request<_>| {
+        let prober = prober.clone();
+        async move {
+            let mut response = Response::new(String::new());
+            *response.status_mut() = answer(&prober, request.uri().path()).await;
+            Ok::<_, Infallible>(response)
         }
     });
+    tokio::spawn(plain_http::serve(listener, MOST_CONNECTIONS, service));
     Ok(())
-}
-
-async fn reply(prober: Prober, stream: TcpStream) {
-    let prober = &prober;
-    let service = service_fn(|request: http::Request<_>| async move {
-        let mut response = Response::new(String::new());
-        *response.status_mut() = answer(prober, request.uri().path()).await;
-        Ok::<_, Infallible>(response)
-    });
-    let mut server = http1::Builder::new();
-    server.keep_alive(false).max_buf_size(MOST_HEADER_BYTES);
-    let _ = server.serve_connection(TokioIo::new(stream), service).await;
 }
 
 async fn answer(prober: &Prober, path: &str) -> StatusCode {
