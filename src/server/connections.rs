@@ -133,7 +133,7 @@ impl Permit {
         self.connections.permit(self.address, weight, self.evicted.clone())
     }
 
-    pub fn is_anonymous(&self) -> bool {
+    fn is_anonymous(&self) -> bool {
         self.namespace.get().is_none()
     }
 

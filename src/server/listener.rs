@@ -5,15 +5,17 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::HttpBody;
+use axum::body::{Body, HttpBody};
 use axum::extract::Request;
 use axum::middleware::Next;
 use axum::response::Response;
 use axum::{Extension, Router};
 use axum_server::accept::{Accept, TcpConfigAcceptor, TcpKeepaliveConfig, TcpSocketConfig};
 use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
-use http::Version;
+use bytes::Bytes;
+use http::header::CACHE_CONTROL;
 use http::request::Parts;
+use http::{HeaderValue, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto::Builder;
 use hyper_util::service::TowerToHyperService;
@@ -69,9 +71,6 @@ struct Activity {
     requests: usize,
     /// When the connection closes, unless a request is under way.
     deadline: Instant,
-    /// The permits of finished HTTP/2 requests on an anonymous connection. They are kept because
-    /// the answers stay in memory until the client reads them.
-    kept_permits: Vec<Permit>,
 }
 
 /// Keeps its connection from being idle, until it is dropped.
@@ -79,7 +78,13 @@ struct OpenRequest {
     connection: Arc<ClientConnection>,
     /// The request's own permit. HTTP/2 carries any number of requests at once, so each one counts
     /// as a connection.
-    stream: Option<Permit>,
+    stream: Option<Arc<Permit>>,
+}
+
+/// Part of an HTTP/2 answer, which keeps its request's permit for as long as it is in memory.
+struct Unsent {
+    bytes: Bytes,
+    _stream: Arc<Permit>,
 }
 
 impl HttpsListener {
@@ -113,7 +118,7 @@ impl HttpsListener {
             let connection = Arc::new(ClientConnection {
                 permit,
                 idle_timeout: self.idle_timeout,
-                activity: Mutex::new(Activity { requests: 0, deadline, kept_permits: Vec::new() }),
+                activity: Mutex::new(Activity { requests: 0, deadline }),
                 closing: shutdown.child_token(),
             });
             tasks.spawn(async move {
@@ -214,10 +219,12 @@ impl Drop for OpenRequest {
         let mut activity = self.connection.activity.lock();
         activity.requests -= 1;
         activity.deadline = Instant::now() + self.connection.idle_timeout;
-        if let Some(stream) = self.stream.take().filter(|_| self.connection.permit.is_anonymous()) {
-            activity.kept_permits.push(stream);
-            self.connection.closing.cancel();
-        }
+    }
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
     }
 }
 
@@ -227,13 +234,33 @@ pub async fn count_request(
     mut request: Request,
     next: Next,
 ) -> Response {
-    let stream = (request.version() == Version::HTTP_2).then(|| connection.permit.extra(1));
+    let stream =
+        (request.version() == Version::HTTP_2).then(|| Arc::new(connection.permit.extra(1)));
     connection.activity.lock().requests += 1;
-    let open = Arc::new(OpenRequest { connection, stream });
+    let open = Arc::new(OpenRequest { connection, stream: stream.clone() });
     request.extensions_mut().insert(open.clone());
     let response = next.run(request).await;
     drop(open);
-    response
+    match stream {
+        Some(stream) => count_until_sent(response, stream).await,
+        None => response,
+    }
+}
+
+/// Keeps an HTTP/2 request's permit until its answer is sent or reset, because a client that does
+/// not read can leave any number of answers in memory. hyper drops a body as soon as it has queued
+/// the bytes, so the bytes themselves own the permit.
+async fn count_until_sent(response: Response, stream: Arc<Permit>) -> Response {
+    let counted = |bytes| Bytes::from_owner(Unsent { bytes, _stream: stream.clone() });
+    let (mut head, body) = response.into_parts();
+    // A header owns the permit too, since the answer to a release or a HEAD has no body. It is
+    // marked as sensitive, which keeps it out of the connection's table for header compression.
+    let no_store = HeaderValue::from_maybe_shared(counted(Bytes::from_static(b"no-store")));
+    let mut no_store = no_store.expect("the value is plain text");
+    no_store.set_sensitive(true);
+    head.headers.insert(CACHE_CONTROL, no_store);
+    let body = axum::body::to_bytes(body, usize::MAX).await.expect("every answer is in memory");
+    Response::from_parts(head, Body::from(counted(body)))
 }
 
 /// Middleware for the routes that read a large body from anybody. It counts the body towards the

@@ -6,6 +6,7 @@ use axum::Router;
 use axum::middleware::from_fn;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, put};
+use bytes::Bytes;
 use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, Method, StatusCode};
 use prometheus::IntCounterVec;
@@ -28,10 +29,11 @@ pub fn router(api: Arc<ClaimApi>, extra: Router) -> Router {
     let release =
         async |api, path, request| counted("DELETE", claims::release(api, path, request).await);
     let read = async |api, path, request| counted("GET", state::read(api, path, request).await);
+    let document = ([(CONTENT_TYPE, "application/json")], Bytes::from(openapi()));
     Router::new()
         .route(CLAIM, put(claim).delete(release))
         .route(LOCK, get(read))
-        .route("/openapi.json", get(async || ([(CONTENT_TYPE, "application/json")], openapi())))
+        .route("/openapi.json", get(document))
         .with_state(api)
         .merge(extra.layer(from_fn(listener::count_body)))
         .fallback(async || {

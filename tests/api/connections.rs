@@ -125,6 +125,49 @@ async fn each_request_over_http_2_counts_as_a_connection() {
 }
 
 #[tokio::test]
+async fn an_answer_over_http_2_counts_until_it_is_sent_or_reset() {
+    let limits = ["--max-anonymous-connections=20", "--max-connections-per-namespace=3"];
+    let scene = Scene::start(&[&NO_TIMEOUTS[..], &limits].concat()).await;
+    let mut holder = scene.open().await;
+    let renewal = scene.acquire(&mut holder).await;
+    // This client takes only the first byte of each body.
+    let mut builder = h2::client::Builder::new();
+    let tls = scene.dialer.as_host(2).tls().await.unwrap();
+    let (client, driver) = builder.initial_window_size(1).handshake::<_, &[u8]>(tls).await.unwrap();
+    let driver = tokio::spawn(driver);
+    let get = async |path: &str| {
+        let request = http::Request::get(format!("https://dlock{path}"))
+            .header("authorization", format!("Bearer {}", scene.site.caller.token));
+        let mut ready = client.clone().ready().await?;
+        ready.send_request(request.body(()).unwrap(), true)?.0.await
+    };
+    let mut unread = vec![get(&scene.path("")).await.unwrap()];
+    for _ in 0..10 {
+        unread.push(get("/openapi.json").await.unwrap());
+    }
+    scene.wait_for_connections("authenticated", 3.0).await;
+    scene.wait_for_connections("anonymous", 10.0).await;
+    unread.clear();
+    scene.wait_for_connections("authenticated", 2.0).await;
+    scene.wait_for_connections("anonymous", 0.0).await;
+
+    for _ in 0..30 {
+        unread.extend(get("/openapi.json").await);
+    }
+    assert_eq!(unread.len(), 20);
+    let _ = timeout(PATIENCE, driver).await.unwrap();
+    scene.wait_for_connections("anonymous", 0.0).await;
+    scene.ask(&mut holder, ("PUT", "/claims/holder", &renewal), 200).await;
+}
+
+#[tokio::test]
+async fn oversized_headers_get_431_and_no_body() {
+    let scene = Scene::start(&[]).await;
+    let answer = scene.open().await.send("GET /openapi.json", &"x".repeat(16_384), "").await;
+    assert_eq!(answer.unwrap(), (431, String::new()));
+}
+
+#[tokio::test]
 async fn a_flood_with_no_token_closes_only_its_own_connections() {
     let scene =
         Scene::start(&[&NO_TIMEOUTS[..], &["--max-anonymous-connections=8"]].concat()).await;
