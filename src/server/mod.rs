@@ -59,7 +59,7 @@ impl Server {
         let mut upkeep = JoinSet::new();
         let tls = ServerTls::start(options, &catalog, &mut upkeep).await;
         let api = Arc::new(ClaimApi {
-            authenticator: Authenticator::start(catalog.client(), &mut upkeep).await,
+            authenticator: Authenticator::start(options, catalog.client(), &mut upkeep).await,
             locks: Locks::start(catalog, &mut upkeep),
             quotas: Quotas::start(options, &mut upkeep),
             closing: CancellationToken::new(),

@@ -51,6 +51,11 @@ pub struct ServerOptions {
     #[arg(long, env = "DLOCK_MAX_WAITS_PER_NAMESPACE", value_name = "N", default_value = "4500")]
     pub max_waits_per_namespace: NonZeroUsize,
 
+    /// The most tokens of one namespace that this replica checks with the API server in a minute
+    #[arg(long, env = "DLOCK_MAX_TOKEN_REVIEWS_PER_NAMESPACE", value_name = "N")]
+    #[arg(default_value = "6000")]
+    pub max_token_reviews_per_namespace: NonZeroUsize,
+
     /// The most connections that one namespace may have to this replica
     #[arg(long, env = "DLOCK_MAX_CONNECTIONS_PER_NAMESPACE", value_name = "N")]
     #[arg(default_value = "5000")]

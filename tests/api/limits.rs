@@ -5,7 +5,7 @@ use http::Method;
 use serde_json::json;
 
 use crate::site::{PATIENCE, Site};
-use crate::support::{eventually, pods};
+use crate::support::{Namespace, eventually, pods};
 
 #[tokio::test]
 async fn bad_input_gets_a_problem_that_names_the_cause() {
@@ -120,4 +120,30 @@ async fn a_lock_past_its_namespaces_limit_takes_no_claim() {
     }
     site.caller.put("first/claims/a").await.held();
     site.caller.put("second/claims/a").await.problem(429, "limit of 1 locks");
+}
+
+#[tokio::test]
+async fn a_namespace_at_its_limit_on_token_reviews_keeps_its_claims_and_holds_up_no_other() {
+    let site = Site::start_with(&["--max-token-reviews-per-namespace=2"]).await;
+    site.lock("jobs", json!({"leaseDuration": "10m"})).await;
+    let token = site.caller.put("jobs/claims/holder").await.held();
+    let new_caller = async |namespace: &Namespace| {
+        site.caller.with_token(&namespace.token("default", Some("dlock"), None).await)
+    };
+    let refusal = eventually("a refusal", PATIENCE, async || {
+        let answer = new_caller(site.namespace()).await.put("jobs/claims/new?queue=false").await;
+        Some(answer).filter(|answer| answer.status != 409)
+    });
+    refusal.await.problem(503, "2 token reviews a minute (--max-token-reviews-per-namespace)");
+    let rotated = new_caller(site.namespace()).await;
+    rotated.renew("jobs/claims/holder", token).await.held();
+    rotated.delete("jobs/claims/holder").await.expect(204);
+    site.caller.put("jobs/claims/next").await.held();
+
+    let accepted =
+        async || site.replica.metric(r#"dlock_api_token_reviews_total{verdict="accepted"}"#).await;
+    let before = accepted().await;
+    let neighbour = site.cluster.namespace("neighbour").await;
+    new_caller(&neighbour).await.get("jobs").await.expect(403);
+    eventually("the neighbour's review", PATIENCE, async || accepted().await > before).await;
 }

@@ -3,6 +3,7 @@
 //! The API server reviews each token once, and an accepted token is remembered until it expires.
 //! While the API server does not answer, a valid signature is enough to keep existing claims alive.
 
+mod budget;
 mod keys;
 mod review;
 
@@ -22,6 +23,7 @@ use tokio::task::JoinSet;
 
 use self::keys::SigningKeys;
 use self::review::{ReviewResult, Reviewer, unauthenticated};
+use super::ServerOptions;
 use super::listener::assign_connection;
 use crate::api::problem::{Problem, ProblemType};
 use crate::api::token::{BoundObject, TokenPayload};
@@ -116,16 +118,21 @@ impl TokenCheck {
 }
 
 impl Authenticator {
-    pub async fn start(client: kube::Client, upkeep: &mut JoinSet<()>) -> Arc<Self> {
+    pub async fn start(
+        options: &ServerOptions,
+        client: kube::Client,
+        upkeep: &mut JoinSet<()>,
+    ) -> Arc<Self> {
         let keys = SigningKeys::start(client.clone(), upkeep).await;
-        let this =
-            Arc::new(Self { reviewer: Reviewer::new(client), keys, checks: Mutex::default() });
+        let reviewer = Reviewer::new(client, options.max_token_reviews_per_namespace);
+        let this = Arc::new(Self { reviewer, keys, checks: Mutex::default() });
         let swept = this.clone();
         upkeep.spawn(async move {
             loop {
                 tokio::time::sleep(SWEEP_EVERY).await;
                 let now = host::now();
                 swept.checks.lock().retain(|_, check| !check.is_over(now));
+                swept.reviewer.budgets.sweep(now);
             }
         });
         this
@@ -253,7 +260,7 @@ mod tests {
         let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}", silent.local_addr().unwrap());
         let client = kube::Config::new(url.parse().unwrap()).try_into().unwrap();
-        let (reviewer, keys) = (Reviewer::new(client), Arc::default());
+        let (reviewer, keys) = (Reviewer::new(client, std::num::NonZeroUsize::MIN), Arc::default());
         let authenticator = Authenticator { reviewer, keys, checks: Mutex::default() };
         let refusal =
             |account: &str| Some(authenticator.check(&unsigned_token(account)).err()?.kind);

@@ -1,5 +1,6 @@
 //! Asking the API server about a token.
 
+use std::num::NonZeroUsize;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -10,10 +11,11 @@ use parking_lot::Mutex;
 use prometheus::IntCounterVec;
 use tokio::sync::Semaphore;
 
+use super::budget::ReviewBudgets;
 use crate::api::problem::{Problem, ProblemType};
 use crate::api::token::TokenPayload;
 use crate::api::wire::AUDIENCE;
-use crate::lock::Instant;
+use crate::lock::{Instant, with_causes};
 use crate::server::clock::wall_clock;
 use crate::{host, metrics};
 
@@ -57,6 +59,7 @@ impl ReviewResult {
 
 pub struct Reviewer {
     reviews: Api<TokenReview>,
+    pub budgets: ReviewBudgets,
     signed_permits: Arc<Semaphore>,
     /// Tokens with no known signature have their own queue, so that forged ones do not delay those
     /// that are signed.
@@ -67,9 +70,10 @@ pub struct Reviewer {
 }
 
 impl Reviewer {
-    pub fn new(client: kube::Client) -> Self {
+    pub fn new(client: kube::Client, per_namespace: NonZeroUsize) -> Self {
         Self {
             reviews: Api::all(client),
+            budgets: ReviewBudgets::new(per_namespace),
             signed_permits: Arc::new(Semaphore::new(32)),
             unsigned_permits: Arc::new(Semaphore::new(8)),
             unsigned_slots: Arc::new(Semaphore::new(MAX_UNSIGNED_PENDING)),
@@ -90,6 +94,8 @@ impl Reviewer {
             let why = format!("{MAX_UNSIGNED_PENDING} tokens with no known signature await review");
             ProblemType::Unavailable.because(why)
         })?;
+        // Without a signature, the namespace in a token could be anybody's.
+        let budget = is_signed.then(|| self.budgets.spend(&payload.binding.namespace, host::now()));
         let (reviews, rejections_end) = (self.reviews.clone(), self.rejections_end.clone());
         let permits = if is_signed { &self.signed_permits } else { &self.unsigned_permits }.clone();
         let spec = TokenReviewSpec {
@@ -98,7 +104,18 @@ impl Reviewer {
         };
         Ok(async move {
             let _slot = place;
+            let budget = match budget.transpose() {
+                Ok(budget) => budget,
+                // This counts as no answer, so that the signature still serves to renew and release.
+                Err(why) => {
+                    return (ReviewResult::NoAnswer(why.into()), host::now() + ASK_AGAIN_AFTER);
+                }
+            };
             let ask = async {
+                let _turn = match &budget {
+                    Some(budget) => Some(budget.permits.acquire().await),
+                    None => None,
+                };
                 let _permit = permits.acquire().await;
                 if !is_signed && *rejections_end.lock() > host::now() + REJECTIONS_AHEAD {
                     return None;
@@ -114,7 +131,7 @@ impl Reviewer {
             let review_result = match answer {
                 Ok(Ok(review)) => judge(review.status.unwrap_or_default(), &payload),
                 Ok(Err(kube::Error::Api(status))) => ReviewResult::NoAnswer(status.message.into()),
-                Ok(Err(error)) => ReviewResult::NoAnswer(error.to_string().into()),
+                Ok(Err(error)) => ReviewResult::NoAnswer(with_causes(&error).into()),
                 Err(_) => {
                     ReviewResult::NoAnswer(format!("no answer came within {TIMEOUT:?}").into())
                 }
@@ -122,6 +139,9 @@ impl Reviewer {
             if !is_signed && matches!(review_result, ReviewResult::Rejected(_)) {
                 let mut end = rejections_end.lock();
                 *end = host::now().max(*end) + TIME_PER_REJECTION;
+            }
+            if let (Some(budget), ReviewResult::NoAnswer(_)) = (&budget, &review_result) {
+                budget.refund();
             }
             let (label, stands_for) = match review_result {
                 ReviewResult::Accepted => ("accepted", time_left(&payload, wall_clock())),
