@@ -160,9 +160,11 @@ impl Nodes {
             (Some(known), _) if known.latest.version >= latest.version => return,
             (known, _) => {
                 // While the watch is stalled, a punctual renewal is found only by the read at
-                // `overdue_at`. The second `TOLERANCE` gives that read time to return.
-                let on_time = known
-                    .filter(|known| !known.is_overdue() && now < known.overdue_at() + TOLERANCE);
+                // `overdue_at`, so a read is given time to return. A watch gets no such slack, since
+                // it also reports the late renewals of nodes that were not being read.
+                let slack = if read_sent.is_some() { TOLERANCE } else { Duration::ZERO };
+                let on_time =
+                    known.filter(|known| !known.is_overdue() && now <= known.overdue_at() + slack);
                 NodeLease {
                     latest,
                     renewed_at: now,

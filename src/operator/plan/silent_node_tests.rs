@@ -143,6 +143,60 @@ fn a_better_standby_on_a_dead_node_is_passed_over() {
 }
 
 #[test]
+fn a_waiting_successor_whose_node_misses_a_renewal_gives_way_to_a_live_one() {
+    let mut run = Run::new(&["a", "b", "c"], &[("b", 1..FOREVER)]);
+    run.until(5);
+    run.scenario.edit("c", |pod| pod.ready = false);
+    assert_eq!(run.until(100), [(0, "c"), (5, ""), (5 + LEASE.as_secs(), "a")]);
+}
+
+#[test]
+fn a_waiting_successor_keeps_its_claim_while_every_standbys_node_is_overdue() {
+    let mut run = Run::new(&["a", "b", "c"], &[("a", 1..FOREVER), ("b", 1..FOREVER)]);
+    run.until(5);
+    run.scenario.edit("c", |pod| pod.ready = false);
+    run.until(15);
+    run.scenario.edit("a", |pod| pod.priority = 1);
+    assert_eq!(run.until(100), [(0, "c"), (5, ""), (5 + LEASE.as_secs(), "b")]);
+}
+
+#[test]
+fn a_standby_on_the_holders_node_does_not_hide_a_live_one() {
+    let outages = ["b", "c", "e"].map(|node| (node, 21..FOREVER));
+    let mut run = Run::new(&["a", "b", "c", "d", "e"], &outages);
+    run.scenario.edit("d", |pod| pod.node = Some("e".into()));
+    run.until(10);
+    assert_eq!(run.followed, ["a", "b", "c", "e"]);
+    assert_eq!(run.until(100), [(0, "e"), (45, ""), (49, "a")]);
+}
+
+#[test]
+fn a_further_standbys_node_is_followed_for_each_that_is_overdue() {
+    let outages = ["b", "c", "d", "e"].map(|node| (node, 1..FOREVER));
+    let mut run = Run::new(&["a", "b", "c", "d", "e"], &outages);
+    run.until(1);
+    // The Lease of a node that is not followed is not watched.
+    run.scenario.nodes.observe("a", None, None, run.scenario.now);
+    run.stalled_watches = &["a"];
+    run.until(12);
+    assert_eq!(run.followed, ["b", "c", "d", "e"]);
+    run.until(13);
+    assert_eq!(run.followed, ["a", "b", "c", "d", "e"]);
+    run.stalled_watches = &[];
+    assert_eq!(run.until(100), [(0, "e"), (45, ""), (49, "a")]);
+}
+
+#[test]
+fn an_outage_of_all_kubelets_deposes_nobody_though_a_further_standby_comes_back_first() {
+    for end in 13..60 {
+        let mut outages = ["b", "c", "d", "e"].map(|node| (node, 1..end + 2 * PERIOD)).to_vec();
+        outages.push(("a", 1..end));
+        let mut run = Run::new(&["a", "b", "c", "d", "e"], &outages);
+        assert_eq!(run.until(120), [(0, "e")], "until second {end}");
+    }
+}
+
+#[test]
 fn no_more_holders_are_deposed_than_standbys_can_replace() {
     let mut run = Run::new(&["a", "b", "c"], &[("b", 1..FOREVER), ("c", 1..FOREVER)]);
     run.scenario.spec.permits = 2;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use compact_str::CompactString;
 use itertools::Itertools;
 
 use super::decisions::Plan;
@@ -16,8 +17,11 @@ use crate::operator::spec::Election;
 /// wait, and no wait helps a pod that is cut off and cannot see its marks. This wait is for a pod
 /// that is alive and watching its marks while only its kubelet is down.
 pub(super) const SHORT_DRAIN: Duration = Duration::from_secs(4);
-/// How many nodes of standby pods are followed, starting with those of the best candidates.
+/// How many nodes of standby pods are followed, starting with those of the best candidates. A
+/// holder's node and an overdue node are followed without being counted.
 const STANDBY_NODES: usize = 3;
+/// Bounds the reads that one election causes when every node is overdue.
+const MOST_OVERDUE_NODES: usize = 16;
 
 /// Makes each holder on a silent node leave, if a standby pod on a live node can replace it. Also
 /// lists in `plan` the nodes whose Leases must be followed.
@@ -32,10 +36,7 @@ pub(super) fn depose(
     if facts.closing.is_some() || facts.spec.lease > DEFAULT_LEASE {
         return;
     }
-    let is_standby = |pod: &Pod| !elected_pods.iter().any(|p| p.id == pod.id && p.is_taken());
-    let candidates = facts.pods.candidates(&facts.spec.namespace, &election.selector);
-    let standbys = candidates.filter(|pod| is_standby(pod)).filter_map(|pod| pod.node.as_ref());
-    let standbys: Vec<_> = standbys.unique().take(STANDBY_NODES).collect();
+    let standbys = standby_nodes(facts, election, elected_pods);
     let placed = elected_pods.iter().filter_map(|elected| elected.pod.last_seen()?.node.as_ref());
     plan.nodes = placed.chain(standbys.iter().copied()).cloned().sorted().dedup().collect();
     if standbys.is_empty() || plan.nodes.len() == 1 {
@@ -61,6 +62,32 @@ pub(super) fn depose(
             leaving += 1;
         }
     }
+}
+
+/// The nodes of the best standby pods, far enough down the list to find some that can outlive the
+/// holders' nodes.
+fn standby_nodes<'a>(
+    facts: &LockFacts<'a>,
+    election: &'a Election,
+    elected_pods: &[ElectedPod],
+) -> Vec<&'a CompactString> {
+    let is_standby = |pod: &Pod| !elected_pods.iter().any(|p| p.id == pod.id && p.is_taken());
+    let holders = elected_pods.iter().filter(|elected| elected.own.holds());
+    let of_holders: Vec<_> = holders.filter_map(|p| p.pod.last_seen()?.node.as_ref()).collect();
+    let candidates = facts.pods.candidates(&facts.spec.namespace, &election.selector);
+    let (mut nodes, mut on_time, mut overdue) = (Vec::new(), 0, 0);
+    for node in candidates.filter(|pod| is_standby(pod)).filter_map(|p| p.node.as_ref()).unique() {
+        nodes.push(node);
+        if facts.nodes.is_overdue(node) {
+            overdue += 1;
+        } else if !of_holders.contains(&node) {
+            on_time += 1;
+        }
+        if on_time == STANDBY_NODES || overdue == MOST_OVERDUE_NODES {
+            break;
+        }
+    }
+    nodes
 }
 
 /// Whether the holder was unmarked for its node's silence, and the node has not come back.

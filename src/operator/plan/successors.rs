@@ -48,13 +48,13 @@ pub(super) fn choose(
     // Once its predecessor's claim has gone, a successor is not displaced by a better candidate.
     let is_next =
         |pod: &Pod| elected_pods.iter().any(|p| p.id == pod.id && p.own.awaits_grant(facts));
-    // Pods on a dead node stay Ready for a while, so those on an overdue node go last. A pod that
-    // is already waiting keeps its position in the queue, since its kubelet may only be restarting.
-    let may_be_dead = |pod: &Pod| {
-        pod.node.as_ref().is_some_and(|node| facts.nodes.is_overdue(node))
-            && !elected_pods.iter().any(|elected| elected.id == pod.id)
+    // Pods on a dead node stay Ready for a while, so those on an overdue node go last. Among these,
+    // a pod that is already waiting keeps its position, since no other is more likely to be alive.
+    let doubt = |pod: &Pod| {
+        let is_overdue = pod.node.as_ref().is_some_and(|node| facts.nodes.is_overdue(node));
+        is_overdue.then(|| !elected_pods.iter().any(|elected| elected.id == pod.id))
     };
-    wanted.sort_by_key(|pod| (!is_named(pod), !was_holder(pod), !is_next(pod), may_be_dead(pod)));
+    wanted.sort_by_key(|pod| (!is_named(pod), !was_holder(pod), !is_next(pod), doubt(pod)));
     if let Some((index, _)) = handover
         && wanted.first().is_some_and(|pod| named.is_none() || is_named(pod))
         && elected_pods[index].disposition == Disposition::Stays
