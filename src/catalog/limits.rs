@@ -3,11 +3,12 @@
 //! The answer depends only on the objects, so all replicas agree. Locks that are in use rank first,
 //! and then the oldest, so neither a new lock nor an edit pushes out a lock that works.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use compact_str::CompactString;
+use itertools::Itertools;
 
 use super::{LockName, LockObject, NotReady, Reason};
 use crate::api::condition::{ACQUIRED, READY};
@@ -49,7 +50,7 @@ struct NamespaceRanking {
     locks: Cutoff,
     by_heartbeat: HashMap<HeartbeatGroup, BTreeSet<Arc<LockRank>>>,
     /// Each heartbeat is ranked by the highest-ranking lock that uses it.
-    heartbeats: Cutoff,
+    heartbeats: FirstFit,
 }
 
 /// Identifies a heartbeat by its backend's name (`None` for the built-in one) and its lease.
@@ -78,13 +79,21 @@ enum LockUsage {
     Unused,
 }
 
-/// Ranked items with their weights, split before the first one that does not fit within a limit.
+/// Ranked locks, split after as many as the limit allows.
 #[derive(Default)]
 struct Cutoff {
-    within: BTreeMap<Arc<LockRank>, usize>,
+    within: BTreeSet<Arc<LockRank>>,
+    beyond: BTreeSet<Arc<LockRank>>,
+}
+
+/// Ranked heartbeats, of which each is admitted if it fits beside those admitted before it. So a
+/// heavy one that is refused does not block the lighter ones behind it.
+#[derive(Default)]
+struct FirstFit {
+    by_weight: BTreeMap<usize, BTreeSet<Arc<LockRank>>>,
+    within: HashSet<HeartbeatGroup>,
     /// The sum of the weights in `within`.
     used: usize,
-    beyond: BTreeMap<Arc<LockRank>, usize>,
 }
 
 impl Ranking {
@@ -117,7 +126,7 @@ impl Ranking {
         let Some(known) = self.namespaces.get(namespace) else { return Ok(()) };
         if let Some(heartbeat) = heartbeat_of(lock)
             && let weight = self.limits.weight(heartbeat.1)
-            && !known.heartbeats.admits(known.first_of(&heartbeat), weight, heartbeats)
+            && !known.admits_heartbeat(&heartbeat, weight, heartbeats)
         {
             let message = format!(
                 "namespace {namespace} is at the limit of {heartbeats} heartbeats \
@@ -126,7 +135,7 @@ impl Ranking {
             );
             return Err(NotReady::new(Reason::TooManyHeartbeats, message));
         }
-        if !known.locks.admits(known.by_name.get(name), 1, locks) {
+        if !known.locks.admits(known.by_name.get(name), locks) {
             let message = format!(
                 "namespace {namespace} is at the limit of {locks} locks \
                  (--max-locks-per-namespace): delete some, or use tags under one lock"
@@ -141,7 +150,7 @@ impl NamespaceRanking {
     fn note(&mut self, name: &str, new: Option<LockRank>, limits: Limits) -> Vec<Arc<LockRank>> {
         let (old, new) = (self.by_name.remove(name), new.map(Arc::new));
         self.by_name.extend(new.clone().map(|new| (name.into(), new)));
-        self.locks.replace(old.as_ref(), new.clone(), 1);
+        self.locks.replace(old.as_ref(), new.clone());
         let mut crossed = self.locks.balance(limits.locks);
 
         let [before, after] = [&old, &new].map(|rank| rank.as_ref()?.heartbeat.as_ref());
@@ -154,14 +163,18 @@ impl NamespaceRanking {
             self.heartbeats.replace(first.as_ref(), users.first().cloned(), weight);
             self.by_heartbeat.extend((!users.is_empty()).then(|| (heartbeat.clone(), users)));
         }
-        for first in self.heartbeats.balance(limits.heartbeats) {
-            crossed.extend(first.heartbeat.iter().flat_map(|it| &self.by_heartbeat[it]).cloned());
+        for heartbeat in self.heartbeats.balance(limits.heartbeats) {
+            crossed.extend(self.by_heartbeat.get(&heartbeat).into_iter().flatten().cloned());
         }
         crossed
     }
 
-    fn first_of(&self, heartbeat: &HeartbeatGroup) -> Option<&Arc<LockRank>> {
-        self.by_heartbeat.get(heartbeat)?.first()
+    fn admits_heartbeat(&self, heartbeat: &HeartbeatGroup, weight: usize, limit: usize) -> bool {
+        if self.by_heartbeat.contains_key(heartbeat) {
+            self.heartbeats.within.contains(heartbeat)
+        } else {
+            self.heartbeats.used + weight <= limit
+        }
     }
 }
 
@@ -196,42 +209,34 @@ fn heartbeat_of(lock: &LockObject) -> Option<HeartbeatGroup> {
 }
 
 impl Cutoff {
-    fn admits(&self, rank: Option<&Arc<LockRank>>, weight: usize, limit: usize) -> bool {
-        match rank {
-            Some(rank) => !self.beyond.contains_key(rank),
-            None => self.beyond.is_empty() && self.used + weight <= limit,
-        }
+    fn admits(&self, rank: Option<&Arc<LockRank>>, limit: usize) -> bool {
+        rank.map_or(self.within.len() < limit, |rank| !self.beyond.contains(rank))
     }
 
     /// Puts `new` on the side where `old` was, so that `balance` has little to move.
-    fn replace(&mut self, old: Option<&Arc<LockRank>>, new: Option<Arc<LockRank>>, weight: usize) {
-        let side = if old.is_some_and(|old| self.within.remove(old).is_some()) {
-            self.used -= if new.is_none() { weight } else { 0 };
-            &mut self.within
+    fn replace(&mut self, old: Option<&Arc<LockRank>>, new: Option<Arc<LockRank>>) {
+        if old.is_some_and(|old| self.within.remove(old)) {
+            self.within.extend(new);
         } else {
-            old.and_then(|old| self.beyond.remove(old));
-            &mut self.beyond
-        };
-        side.extend(new.map(|new| (new, weight)));
+            old.and_then(|old| self.beyond.take(old));
+            self.beyond.extend(new);
+        }
     }
 
     /// Moves the split to where it belongs, and returns the ranks that changed sides.
     fn balance(&mut self, limit: usize) -> Vec<Arc<LockRank>> {
         let mut crossed = Vec::new();
         loop {
-            if self.used > limit
-                && let Some((last, weight)) = self.within.pop_last()
+            if self.within.len() > limit
+                && let Some(last) = self.within.pop_last()
             {
-                self.used -= weight;
-                self.beyond.insert(last.clone(), weight);
+                self.beyond.insert(last.clone());
                 crossed.push(last);
-            } else if let Some(next) = self.beyond.first_entry()
-                && (self.used + next.get() <= limit
-                    || self.within.keys().next_back() > Some(next.key()))
+            } else if let Some(next) = self.beyond.first().cloned()
+                && (self.within.len() < limit || self.within.last() > Some(&next))
             {
-                let (next, weight) = next.remove_entry();
-                self.used += weight;
-                self.within.insert(next.clone(), weight);
+                self.beyond.remove(&next);
+                self.within.insert(next.clone());
                 crossed.push(next);
             } else {
                 return crossed;
@@ -240,9 +245,34 @@ impl Cutoff {
     }
 }
 
+impl FirstFit {
+    fn replace(&mut self, old: Option<&Arc<LockRank>>, new: Option<Arc<LockRank>>, weight: usize) {
+        let ranks = self.by_weight.entry(weight).or_default();
+        old.and_then(|old| ranks.take(old));
+        ranks.extend(new);
+    }
+
+    /// Chooses the heartbeats again, and returns those that changed sides.
+    fn balance(&mut self, limit: usize) -> Vec<HeartbeatGroup> {
+        // Only the first few of each weight can fit, however many heartbeats the locks ask for.
+        let contenders = self.by_weight.iter().map(|(&weight, ranks)| {
+            let most = limit.checked_div(weight).unwrap_or(usize::MAX);
+            ranks.iter().take(most).map(move |rank| (rank, weight))
+        });
+        let before = std::mem::take(&mut self.within);
+        self.used = 0;
+        for (rank, weight) in contenders.kmerge() {
+            if self.used + weight <= limit {
+                self.used += weight;
+                self.within.extend(rank.heartbeat.clone());
+            }
+        }
+        before.symmetric_difference(&self.within).cloned().collect()
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use itertools::Itertools;
     use proptest::prelude::*;
     use serde_json::json;
 
@@ -304,10 +334,11 @@ mod tests {
                 let heartbeats = sorted.iter().filter_map(|lock| heartbeat_of(lock)).unique();
                 let mut used = 0;
                 let fits = |(_, lease): &HeartbeatGroup| {
-                    used += LIMITS.weight(*lease);
-                    used <= LIMITS.heartbeats
+                    let fits = used + LIMITS.weight(*lease) <= LIMITS.heartbeats;
+                    used += if fits { LIMITS.weight(*lease) } else { 0 };
+                    fits
                 };
-                let allowed: Vec<_> = heartbeats.take_while(fits).collect();
+                let allowed: Vec<_> = heartbeats.filter(fits).collect();
                 for (rank, lock) in sorted.into_iter().enumerate() {
                     let expected = match heartbeat_of(lock) {
                         Some(own) if !allowed.contains(&own) => Some(Reason::TooManyHeartbeats),

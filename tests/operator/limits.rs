@@ -48,6 +48,18 @@ async fn a_lock_past_the_limit_on_heartbeats_waits_for_one_to_be_free() {
 }
 
 #[tokio::test]
+async fn a_lock_whose_heartbeat_does_not_fit_blocks_no_later_one_that_does() {
+    let site = Site::new().await;
+    for (name, lease) in [("a-oldest", 40), ("b-heavy", 4), ("c-light", 41)] {
+        site.create(name, holder_with_lease(lease)).await;
+    }
+    let _replica = site.operator.start_with(None, &["--max-heartbeats-per-namespace=2"]).await;
+    site.wait_reason("b-heavy", "TooManyHeartbeats", "this lock needs 2").await;
+    site.wait_acquired("c-light").await;
+    site.wait_acquired("a-oldest").await;
+}
+
+#[tokio::test]
 async fn a_lock_whose_backend_is_missing_uses_no_heartbeat() {
     let site = Site::new().await;
     let mut spec = holder_with_lease(20);
