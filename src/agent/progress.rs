@@ -7,7 +7,7 @@ use itertools::Itertools;
 use parking_lot::Mutex;
 
 use super::say;
-use crate::client::{Guard, Lock, Progress};
+use crate::client::{Guard, Progress};
 use crate::host;
 use crate::lock::{Instant, Key};
 
@@ -27,11 +27,6 @@ impl ProgressReporter {
     /// With `quiet`, the reporter prints only a long outage, and a wait that goes past its limit.
     pub fn new(key: &Key, quiet: bool) -> Self {
         Self { key: key.clone(), quiet, situation: Arc::default(), failing_since: Arc::default() }
-    }
-
-    pub fn follow(&self, lock: Lock) -> Lock {
-        let this = self.clone();
-        lock.on_progress(move |progress| this.report(progress))
     }
 
     pub fn report(&self, progress: Progress) {

@@ -1,6 +1,7 @@
 //! `dlock sidecar`: campaigns beside an application, and tells it over HTTP who leads.
 
 use std::convert::Infallible;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,12 +15,13 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::probes::{self, Prober, Probes};
 use super::progress::ProgressReporter;
 use super::run::RELEASE_TIMEOUT;
 use super::say;
 use super::target::{LockRoute, LockTarget};
 use crate::api::wire::LockState;
-use crate::client::Guard;
+use crate::client::{Guard, Progress};
 use crate::host::Host;
 use crate::lock::{Error, Token};
 use crate::store::Pace;
@@ -58,7 +60,19 @@ impl SidecarState {
 }
 
 /// Runs until SIGTERM or SIGINT, and then releases the lock.
-pub async fn run(target: LockTarget, listener: TcpListener) -> anyhow::Result<()> {
+///
+/// The readiness probe on `probe_socket` passes once the claim has been in the queue, so that a
+/// rollout stops at a pod that cannot reach its lock.
+pub async fn run(
+    target: LockTarget,
+    listener: TcpListener,
+    probe_socket: Option<&Path>,
+) -> anyhow::Result<()> {
+    // The kubelet probes the application itself, so the sidecar has none of its probes to run.
+    let prober = Prober::new(Probes::default(), String::new());
+    if let Some(path) = probe_socket {
+        probes::socket::serve(prober.clone(), path)?;
+    }
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let election = SharedState::default();
@@ -71,7 +85,7 @@ pub async fn run(target: LockTarget, listener: TcpListener) -> anyhow::Result<()
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
         result = axum::serve(listener, router).into_future() => result.context("cannot serve"),
-        error = campaign(&target, &election) => Err(error).with_context(|| target.key.to_string()),
+        error = campaign(&target, &election, &prober) => Err(error).with_context(|| target.key.to_string()),
         never = follow(&target, &election) => match never {},
     };
     election.lock().guard = None;
@@ -91,16 +105,23 @@ async fn leader(State(election): State<SharedState>) -> (StatusCode, Json<Value>
 
 /// Acquires the lock, and again whenever it is lost. Returns only for an error that retrying cannot
 /// fix.
-async fn campaign(target: &LockTarget, election: &SharedState) -> Error {
+async fn campaign(target: &LockTarget, election: &SharedState, prober: &Prober) -> Error {
     let (key, progress_reporter) = (&target.key, ProgressReporter::new(&target.key, false));
     let mut last_refusal = None;
     loop {
-        let guard = match progress_reporter.follow((target.claim)()).acquire().await {
+        let listeners = (prober.clone(), progress_reporter.clone());
+        let lock = (target.claim)().on_progress(move |progress| {
+            let (prober, reporter) = &listeners;
+            prober.note(progress);
+            reporter.report(progress);
+        });
+        let guard = match lock.acquire().await {
             Ok(guard) => guard,
             Err(error @ Error::Invalid(_)) => return error,
             // The missing DistributedLock or permission may still be created, so the sidecar keeps
             // trying while the application runs.
             Err(error) => {
+                prober.note(Progress::Retrying(&error));
                 if last_refusal.replace(error.clone()).as_ref() != Some(&error) {
                     say(format_args!("{key}: {error}; trying again"));
                 }
@@ -108,6 +129,7 @@ async fn campaign(target: &LockTarget, election: &SharedState) -> Error {
                 continue;
             }
         };
+        prober.note_grant();
         say(format_args!("leading {key} with fencing token {}", guard.token()));
         let (lost, lease_state) = (guard.lost(), guard.lease_state());
         election.lock().own_token = Some(guard.token());

@@ -8,7 +8,7 @@ use crate::agent::probes::{self, ProbeKind};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Ask the `dlock run` that listens here
+    /// Ask the `dlock run` or `dlock sidecar` that listens here
     #[arg(long, requires = "kind", required_unless_present = "tcp")]
     socket: Option<PathBuf>,
     /// Which of its probes

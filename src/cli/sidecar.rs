@@ -1,6 +1,7 @@
 //! `dlock sidecar`.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
@@ -22,6 +23,9 @@ pub struct Args {
         default_value = "127.0.0.1:4040"
     )]
     listen: SocketAddr,
+    /// Where `dlock probe` asks whether the lock has been reached
+    #[arg(long, hide = true, value_name = "FILE")]
+    probe_socket: Option<PathBuf>,
     #[command(flatten)]
     claim: ClaimArgs,
 }
@@ -34,6 +38,7 @@ impl Args {
             sidecar::run(
                 target,
                 listener.with_context(|| format!("cannot listen on {}", self.listen))?,
+                self.probe_socket.as_deref(),
             )
             .await?;
             Ok(ExitCode::SUCCESS)

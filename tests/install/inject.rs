@@ -192,6 +192,86 @@ async fn sidecars_fail_over_and_clients_have_what_they_need() {
 }
 
 #[tokio::test]
+async fn a_pod_with_no_resources_to_spare_is_admitted_or_told_what_to_set() {
+    let fixture = Fixture::start().await;
+    let team = &fixture.team;
+    let exactly = |cpu, memory| {
+        let size = json!({"cpu": cpu, "memory": memory});
+        json!({"requests": size, "limits": size})
+    };
+    let sized = |label, of_pod: &Value, of_application: &Value| {
+        let mut pod = pod("web", label, json!({"resources": of_application}));
+        pod["spec"]["resources"] = of_pod.clone();
+        pod
+    };
+    let limit = async |limit: Value| {
+        let range = json!({
+            "apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "sizes"},
+            "spec": {"limits": [limit]},
+        });
+        team.kubectl(&["apply", "-f", "-"], &range.to_string()).await.unwrap();
+    };
+    let wait_for_refusal = async |pod: Value, advice: &str| {
+        eventually(advice, TIMEOUT, async || match create(team, &pod, true).await {
+            Err(refusal) if refusal.contains("dlock-sidecar") && refusal.contains(advice) => Ok(()),
+            other => Err(format!("{:?}", other.err())),
+        })
+        .await;
+    };
+    let (none, full) = (Value::Null, exactly("500m", "256Mi"));
+    for label in ["run", "sidecar", "client"] {
+        for (of_pod, of_application) in [
+            (&json!({"requests": {"cpu": "10m"}}), &none),
+            (&exactly("20m", "32Mi"), &none),
+            (&full, &full),
+        ] {
+            create(team, &sized(label, of_pod, of_application), true).await.unwrap();
+        }
+    }
+
+    limit(json!({"type": "Pod", "max": full["limits"]})).await;
+    wait_for_refusal(sized("sidecar", &none, &full), "leave 50m free").await;
+    create(team, &sized("sidecar", &none, &exactly("450m", "192Mi")), true).await.unwrap();
+    create(team, &sized("sidecar", &full, &full), true).await.unwrap();
+    create(team, &sized("run", &none, &full), true).await.unwrap();
+
+    limit(json!({"type": "Container", "min": {"cpu": "100m"}})).await;
+    wait_for_refusal(sized("sidecar", &full, &full), "spec.resources.requests.cpu").await;
+    create(team, &sized("sidecar", &exactly("600m", "256Mi"), &full), true).await.unwrap();
+    create(team, &sized("run", &full, &full), true).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_sidecar_is_ready_once_it_has_reached_its_lock_and_stays_so_in_an_outage() {
+    let fixture = Fixture::start().await;
+    let start = async |name| {
+        let listen = format!("--listen=127.0.0.1:{}", free_port());
+        let mut pod = with_args(pod(name, "sidecar", json!({})), &listen);
+        pod["metadata"]["annotations"]["dlock.dev/lock"] = json!("late");
+        let sandbox = fixture.admit(&pod).await;
+        (sandbox.initialise().await.remove(0), sandbox)
+    };
+    let readiness =
+        async |sandbox: &Sandbox| sandbox.probe("dlock-sidecar", "readinessProbe").await;
+
+    let (leader, first) = start("first").await;
+    leader.wait_for_output("trying again", TIMEOUT).await;
+    let failure = readiness(&first).await.unwrap_err();
+    assert!(failure.contains("the lock cannot be reached"), "{failure}");
+
+    lock(&fixture.team, "late", json!({"leaseDuration": "10s"}), "Ready").await;
+    leader.wait_for_output("leading", TIMEOUT).await;
+    readiness(&first).await.unwrap();
+    let (standby, second) = start("second").await;
+    eventually("the standby to be ready", TIMEOUT, async || readiness(&second).await).await;
+
+    fixture.operator.kill();
+    standby.wait_for_output("trying again", TIMEOUT).await;
+    readiness(&first).await.unwrap();
+    readiness(&second).await.unwrap();
+}
+
+#[tokio::test]
 async fn the_webhook_is_idempotent_refuses_with_advice_and_fails_closed() {
     let fixture = Fixture::start().await;
     let team = &fixture.team;

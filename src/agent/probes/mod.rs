@@ -34,7 +34,7 @@ const FIRST_ANSWER_TIME: Duration = Duration::from_secs(2);
 const KUBELET_SLACK: Duration = Duration::from_secs(1);
 
 /// The container's original probes, with named ports resolved.
-#[derive(Clone, Debug, serde::Deserialize)]
+#[derive(Clone, Debug, Default, serde::Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Probes {
     startup: Option<Probe>,
@@ -102,6 +102,11 @@ impl Prober {
         });
     }
 
+    /// Records that the claim was granted, which it may be without ever waiting.
+    pub(super) fn note_grant(&self) {
+        self.0.queued.send_modify(|queued| *queued = Ok(()));
+    }
+
     fn original(&self, kind: ProbeKind) -> Option<&Probe> {
         match kind {
             ProbeKind::Liveness => self.0.probes.liveness.as_ref(),
@@ -152,7 +157,7 @@ impl Prober {
     /// startup probe has failed for too long, and gives the time that the application has to stop.
     pub(super) async fn follow(&self, set_ready: impl Fn(bool)) -> Duration {
         let granted = *self.0.granted.get_or_init(Instant::now);
-        self.0.queued.send_modify(|queued| *queued = Ok(()));
+        self.note_grant();
         if let Some(probe) = &self.0.probes.startup
             && let Err(cause) = self.await_startup(probe, granted).await
         {

@@ -1,5 +1,5 @@
-//! The Unix socket through which `dlock probe` asks `dlock run`. The request is one byte for the
-//! kind of probe, and the answer is the result in JSON.
+//! The Unix socket through which `dlock probe` asks `dlock run` or the sidecar. The request is one
+//! byte for the kind of probe, and the answer is the result in JSON.
 
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;
@@ -41,7 +41,7 @@ async fn reply(prober: Prober, mut stream: UnixStream) -> io::Result<()> {
     stream.write_all(&serde_json::to_vec(&result)?).await
 }
 
-/// Asks the `dlock run` that listens on `path` for the result of a probe.
+/// Asks the process that listens on `path` for the result of a probe.
 pub fn ask(path: &Path, kind: ProbeKind) -> anyhow::Result<ProbeResult> {
     let started = Instant::now();
     let mut stream = loop {
@@ -54,10 +54,10 @@ pub fn ask(path: &Path, kind: ProbeKind) -> anyhow::Result<ProbeResult> {
             }
             result => {
                 break result
-                    .with_context(|| format!("dlock run does not listen on {}", path.display()))?;
+                    .with_context(|| format!("dlock does not listen on {}", path.display()))?;
             }
         }
     };
     stream.write_all(&[kind as u8])?;
-    serde_json::from_reader(io::BufReader::new(stream)).context("dlock run gave no answer")
+    serde_json::from_reader(io::BufReader::new(stream)).context("dlock gave no answer")
 }

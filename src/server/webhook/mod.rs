@@ -57,7 +57,7 @@ pub struct WebhookOptions {
 }
 
 /// Serves `POST /inject`. The route needs no authentication, because it stores nothing, and reveals
-/// only the CA and the container size that a namespace's `LimitRange` allows.
+/// only the CA and the sizes that a namespace's `LimitRange` allows.
 pub fn router(
     options: WebhookOptions,
     client: kube::Client,
@@ -104,8 +104,8 @@ fn respond(
         return response;
     }
     let pod = json!(request.object);
-    let size = limit_ranges.size_in(request.namespace.as_deref().unwrap_or_default());
-    match mutate::inject(&pod, settings, ca_pem, &size) {
+    let limits = limit_ranges.limits_in(request.namespace.as_deref().unwrap_or_default());
+    match mutate::inject(&pod, settings, ca_pem, &limits) {
         Ok(injected) => {
             response.warnings = Some(injected.warnings);
             let patched = response.clone().with_patch(json_patch::diff(&pod, &injected.pod));

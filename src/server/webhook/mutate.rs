@@ -3,14 +3,14 @@
 //! The pod is read as a typed value and changed as JSON, so that fields newer than this
 //! program survive. Each step is idempotent, because a copy of an injected pod comes here again.
 
-use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
+use k8s_openapi::api::core::v1::{Container, LimitRangeItem, Pod, PodSpec};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::intent::{InjectionIntent, LockArguments};
 use super::refusal::Refusal;
 use super::settings::InjectionSettings;
-use super::{parts, probes};
+use super::{parts, probes, size};
 use crate::api::injection::ARGS_ANNOTATION;
 
 #[derive(Debug)]
@@ -19,12 +19,12 @@ pub struct Injected {
     pub warnings: Vec<String>,
 }
 
-/// Injects dlock into a labelled pod. `size` is the CPU and memory of an added container.
+/// Injects dlock into a labelled pod. `limits` are those of its namespace's `LimitRange`s.
 pub fn inject(
     original: &Value,
     settings: &InjectionSettings,
     ca_pem: &str,
-    size: &Value,
+    limits: &[LimitRangeItem],
 ) -> Result<Injected, Refusal> {
     // Parsing also checks the JSON's structure, on which the indexing below relies.
     let Pod { metadata, spec, .. } = Pod::deserialize(original)
@@ -46,6 +46,7 @@ pub fn inject(
     list(&mut target["initContainers"])
         .retain(|container| ![parts::INSTALLER, parts::SIDECAR].contains(&name(container)));
     let variables = parts::variables(settings, intent.lock());
+    let size = &size::of_added_container(&spec, limits);
     warnings.extend(dns_warning(&spec, settings));
     match intent {
         InjectionIntent::Run { container: index, lock_arguments, probe_port } => {
@@ -57,6 +58,7 @@ pub fn inject(
         }
         InjectionIntent::Sidecar(lock_arguments) => {
             equip_all(target, &variables);
+            size::check_room_for_sidecar(&spec, size, limits)?;
             add_sidecar(&spec, target, lock_arguments, settings, size)?;
         }
         InjectionIntent::Client { .. } => equip_all(target, &variables),
@@ -130,7 +132,8 @@ fn add_sidecar(
 ) -> Result<(), Refusal> {
     let LockArguments { lock, flags } = lock_arguments;
     check_operator_flags(&flags)?;
-    let arguments = [vec!["sidecar".to_owned()], flags, vec![lock.clone()]].concat();
+    let socket = format!("--probe-socket={}", parts::PROBE_SOCKET);
+    let arguments = [vec!["sidecar".to_owned(), socket], flags, vec![lock.clone()]].concat();
     check_usage(&arguments, &lock, settings)?;
     list(&mut target["initContainers"]).push(parts::sidecar(&arguments, settings, spec, size));
     Ok(())

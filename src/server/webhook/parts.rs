@@ -109,6 +109,12 @@ pub fn sidecar(
         "timeoutSeconds": 5,
         "failureThreshold": 60,
     });
+    // The pod is not ready until it has reached its lock. The answer never changes after that, so
+    // the long timeout only keeps a busy node from making the pod unready.
+    container["readinessProbe"] = json!({
+        "exec": {"command": [BINARY, "probe", format!("--socket={PROBE_SOCKET}"), "readiness"]},
+        "timeoutSeconds": 30,
+    });
     container
 }
 
@@ -158,7 +164,7 @@ fn container(
     })
 }
 
-/// The mount is writable, because `dlock run` keeps its probe socket there.
+/// The mount is writable, because `dlock run` and the sidecar keep their probe socket there.
 fn binary_mount() -> Value {
     json!({"name": BINARY_VOLUME, "mountPath": BINARY_DIRECTORY})
 }

@@ -14,8 +14,7 @@ fn try_inject(pod: &Value) -> Result<Injected, String> {
         server_url: "https://dlock.test.svc".into(),
         usage_check: None,
     };
-    inject(pod, &settings, "the CA", &super::size::within([]))
-        .map_err(|refusal| refusal.to_string())
+    inject(pod, &settings, "the CA", &[]).map_err(|refusal| refusal.to_string())
 }
 
 fn injected(pod: &Value) -> Value {
