@@ -19,6 +19,8 @@ use crate::store::{ExchangeResult, Interest};
 /// An exchange may take the shortest lease that depends on it, divided by this number.
 const TRIES_PER_LEASE: u32 = 5;
 const SHORTEST_TRY: Duration = Duration::from_millis(250);
+const SLOW_BATCH: Duration = Duration::from_millis(200);
+const TIME_TO_CALL_AGAIN: Duration = Duration::from_millis(2);
 
 pub struct Lane {
     core: Arc<Core>,
@@ -74,6 +76,10 @@ impl Lane {
             }
             if self.arrivals.is_empty() && !self.scheduler.has_backlog() {
                 self.wait_for_work().await;
+            } else if core.host.now() - context.now > SLOW_BATCH {
+                // A grant that came this late may be due for renewal already. That renewal must not
+                // wait behind another slow batch, so its caller gets a moment to send it.
+                core.host.sleep(TIME_TO_CALL_AGAIN).await;
             } else {
                 // Callers that were just answered may call again at once. Yielding lets those calls
                 // share the next batch.

@@ -146,7 +146,10 @@ impl Session {
             let is_long = wanted.len() > FEW;
             // One listing costs less than asking for many nodes that have gone.
             let asked = if is_long && fetched.listing.is_none() { &[] } else { &wanted[..] };
-            fetched = self.fetch(queue, asked, is_missing || is_long).await?;
+            // Nodes that a listing showed may be gone by now. Another listing, sent with the reads,
+            // confirms that without a further round trip.
+            let lists = is_missing || is_long || fetched.listing.is_some();
+            fetched = self.fetch(queue, asked, lists).await?;
             if minds_moves && fetched.shows_move_of(&wanted) {
                 return Ok(None);
             }
