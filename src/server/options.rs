@@ -44,7 +44,7 @@ pub struct ServerOptions {
 
     /// The most claims that one namespace may have through this replica
     #[arg(long, env = "DLOCK_MAX_CLAIMS_PER_NAMESPACE", value_name = "N")]
-    #[arg(default_value = "50000")]
+    #[arg(default_value = "20000")]
     pub max_claims_per_namespace: NonZeroUsize,
 
     /// The most requests that one namespace may have waiting on this replica

@@ -1,8 +1,10 @@
 //! What a process is told, and what it does about a Lease that somebody deletes.
 
-use dlock::store::{Action, Change, EntryId, Interest, Read, Store};
+use dlock::lock::Key;
+use dlock::store::{Action, Change, EntryId, Interest, Notify, Read, Step, Store};
+use futures::StreamExt;
 
-use crate::site::{PATIENCE, Site, holders};
+use crate::site::{PATIENCE, Site, append, holders};
 use crate::support::eventually;
 
 #[tokio::test]
@@ -72,4 +74,28 @@ async fn a_lease_that_cannot_be_put_back_is_read_as_gone() {
     .await;
     site.leases().delete(&waiter.handle, &Default::default()).await.unwrap();
     assert_eq!(holders(&operator.read(Read::ALL).await), ["holder"]);
+}
+
+#[tokio::test]
+async fn among_many_keys_a_fresh_read_writes_an_empty_lease_in_place_of_a_list() {
+    let site = Site::new().await;
+    let other = site.process();
+    let hold_tag = async |tag: usize| {
+        let key = Key::new(Some(site.namespace.name()), "tags", Some(&tag.to_string())).unwrap();
+        let step = Step { key, action: append("tag"), notify: Notify::No };
+        other.store.exchange(0, &[step]).await.unwrap().outcomes.remove(0).unwrap();
+    };
+    futures::stream::iter(0..1001).for_each_concurrent(8, hold_tag).await;
+
+    // The empty Lease stays only if its writer is dropped within a second.
+    eventually("an empty Lease", PATIENCE, async || {
+        let operator = site.operator();
+        operator.try_read(Read::ALL).await.unwrap();
+        let (id, before) = (other.append("new").await, site.all_leases().await.len());
+        let entries = operator.try_read(Read { fresh: true, ..Read::ALL }).await.unwrap();
+        drop(operator);
+        assert_eq!(entries.last().map(|entry| entry.id.position), Some(id.position));
+        site.all_leases().await.len() > before
+    })
+    .await;
 }

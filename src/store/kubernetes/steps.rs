@@ -21,6 +21,8 @@ use crate::store::{Action, Entry, EntryId, Outcome, Read, Step, Value};
 /// Up to this many entries are read by name, one after the other. A list takes one round trip, but
 /// makes the server match every Lease of the namespace.
 const MOST_GETS: usize = 3;
+/// A process that watches more keys than this avoids lists.
+const MOST_KEYS_TO_LIST: usize = 1000;
 /// A fresh read of a key's head covers this many more entries, in case some have just gone.
 const SPARE_ENTRIES: usize = 16;
 
@@ -78,6 +80,7 @@ impl<'a> KeySteps<'a> {
                 if let Some(entries) = self.read_by_name(&read).await? {
                     return Ok(Outcome::Read(entries));
                 }
+                let read = Read { fresh: read.fresh && !self.refresh_by_writing().await?, ..read };
                 let snapshot = self.snapshot(&read).await?;
                 Ok(Outcome::Read(self.entries(snapshot, &read, self.shared.scope.upgrades).await?))
             }
@@ -97,6 +100,29 @@ impl<'a> KeySteps<'a> {
 
     async fn empty(&self, name: &str, over: Option<Version>) -> Result<bool> {
         self.shared.empty((self.key, &self.location), name, over).await
+    }
+
+    /// Brings a large cache up to date by writing an empty Lease, which the cache must report before
+    /// it is read again. Returns false if a list is the better way to a fresh read.
+    ///
+    /// Each write that times out leads to a fresh read. If those were lists of many Leases, they
+    /// would keep an overloaded API server overloaded.
+    async fn refresh_by_writing(&mut self) -> Result<bool> {
+        let cache = self.shared.watchers.of_scope(self.shared, Some(self.namespace()));
+        let keys = cache.map_or(0, |cache| cache.look_at_all(|keys| keys.len()));
+        if keys <= MOST_KEYS_TO_LIST || !self.shared.scope.upgrades {
+            return Ok(false);
+        }
+        self.has_written |= match self.empty(&self.new_name(), None).await {
+            // A ResourceQuota may forbid another Lease.
+            Err(error) if !matches!(error, Error::Unreachable(_)) => false,
+            written => written?,
+        };
+        Ok(self.has_written)
+    }
+
+    fn new_name(&self) -> String {
+        self.location.name_with(format_args!("{:016x}", rand::random::<u64>()))
     }
 
     async fn put_at_back(
@@ -138,8 +164,7 @@ impl<'a> KeySteps<'a> {
             if let Some(id) = id {
                 break id;
             }
-            let name = self.location.name_with(format_args!("{:016x}", rand::random::<u64>()));
-            id = self.put_at_back(&name, None, value).await?;
+            id = self.put_at_back(&self.new_name(), None, value).await?;
         };
 
         let after = ahead_after.unwrap_or(id.position - 1);
