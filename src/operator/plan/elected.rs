@@ -53,7 +53,8 @@ pub(super) fn plan(
     let holders = || elected_pods.iter().filter(|elected| elected.own.holds());
     let held = holders().count();
     let in_the_way =
-        orphans.pods().filter(|pod| holders().all(|elected| elected.id != **pod)).count();
+        orphans.pods().filter(|pod| holders().all(|elected| elected.id != **pod)).count()
+            + usize::from(orphans.has_unseen());
     for elected in &mut elected_pods {
         match elected.disposition {
             Disposition::Stays => {

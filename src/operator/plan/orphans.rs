@@ -4,8 +4,9 @@ use compact_str::CompactString;
 
 use super::decisions::{Call, Plan};
 use super::drain::Drain;
-use super::facts::LockFacts;
+use super::facts::{LockFacts, ShownStatus};
 use super::own_claim::OwnClaim;
+use crate::lock::Instant;
 use crate::operator::cause::Cause;
 use crate::operator::pods::{Marking, Pod, PodPresence, PodRef};
 use crate::operator::spec::LockSpec;
@@ -15,6 +16,8 @@ use crate::operator::spec::LockSpec;
 pub struct OrphanedPods {
     pods: Vec<OrphanedPod>,
     has_looked_back: bool,
+    /// Until when a holder that this reconciler never saw may still be at work.
+    unseen_until: Option<Instant>,
 }
 
 #[derive(Debug)]
@@ -34,7 +37,12 @@ impl OrphanedPods {
 
     /// Whether the lock is known to have no orphaned pods.
     pub fn are_ruled_out(&self) -> bool {
-        self.has_looked_back && self.pods.is_empty()
+        self.has_looked_back && self.pods.is_empty() && !self.has_unseen()
+    }
+
+    /// Whether there may be one more orphaned pod, which no longer exists as an object.
+    pub fn has_unseen(&self) -> bool {
+        self.unseen_until.is_some()
     }
 
     /// Whether the pod lost its claim through no fault of its own.
@@ -73,6 +81,7 @@ impl OrphanedPods {
         if !std::mem::replace(&mut self.has_looked_back, true) {
             self.look_back(facts, &holds);
         }
+        self.unseen_until.take_if(|until| plan.reached(*until, facts.now));
         // An orphan with a new grant is forgotten only once it is marked. If that grant ended
         // before the mark, it would be released with no wait, while the pod's earlier work went on.
         let is_marked =
@@ -97,6 +106,12 @@ impl OrphanedPods {
         let recent = touched().filter(|pod| since < pod.marks_seen || pod.grace_end.is_some());
         for pod in recent.chain(facts.pods.departed_from(namespace, name, since)) {
             self.remember(&pod.id, pod.mark(name).is_some_and(|mark| mark.was_lost));
+        }
+        // The status shows a holder, but no pod does. That pod may have been force-deleted while no
+        // replica ran, and its claim may have run out.
+        let is_shown = matches!(facts.shown, ShownStatus::Acquired(_));
+        if is_shown && self.pods.is_empty() && !touched().any(|pod| pod.is_marked(name)) {
+            self.unseen_until = Some(facts.now + *lease);
         }
     }
 
