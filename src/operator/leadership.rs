@@ -94,7 +94,12 @@ impl Leadership {
     /// While the reconciler is ready, a standby only watches the lock, because a claim in the queue
     /// would need renewing.
     pub async fn win(&self) -> Result<Guard> {
-        let lock = || self.client.lock(&self.name).tag(TAG).lease(LEASE).holder(&self.replica);
+        let lock = || {
+            let lock = self.client.lock(&self.name).tag(TAG).lease(LEASE).holder(&self.replica);
+            // The claim may win while this replica is cut off. The standbys must then join the
+            // queue at once, and not take it for a ready reconciler.
+            if self.failing.borrow().is_empty() { lock } else { lock.not_ready() }
+        };
         let is_ready = |claim: &Claim| claim.holding.as_ref().is_some_and(|held| held.ready);
         loop {
             self.until(|holder| !holder.is_some_and(is_ready)).await;
