@@ -51,7 +51,8 @@ pub(super) fn plan(
         successors::choose(facts, election, &mut elected_pods, joining, orphans, plan);
 
     let holders = || elected_pods.iter().filter(|elected| elected.own.holds());
-    let held = holders().count();
+    // Other objects and programs that share the key take up permits too.
+    let held = holders().count().max(facts.record.map_or(0, |record| record.holders().len()));
     let in_the_way =
         orphans.pods().filter(|pod| holders().all(|elected| elected.id != **pod)).count()
             + usize::from(orphans.has_unseen());
