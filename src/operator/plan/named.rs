@@ -44,11 +44,14 @@ pub(super) fn plan(
             (ShownStatus::Acquired(_), _) if facts.backend_is_gone => {
                 AcquiredState::Ended(Cause::LockChanged)
             }
-            (ShownStatus::Acquired(_), _) if facts.record.is_some() => {
-                AcquiredState::Ended(Cause::Lost)
-            }
             (ShownStatus::Acquired(_), _) => {
-                hold_unread(facts, holder, &mut memory.acquired_at, plan)
+                match hold_unread(facts, holder, &mut memory.acquired_at, plan) {
+                    // A claim that has gone counts as lost only if its `holdFor` was not used up.
+                    AcquiredState::Unchanged if facts.record.is_some() => {
+                        AcquiredState::Ended(Cause::Lost)
+                    }
+                    state => state,
+                }
             }
             (_, Liveness::Lapsed) => AcquiredState::Unavailable,
             _ => join(facts, holder, plan),
@@ -74,8 +77,8 @@ fn join(facts: &LockFacts, holder: &NamedHolder, plan: &mut Plan) -> AcquiredSta
     AcquiredState::Unchanged
 }
 
-/// Handles a grant that an earlier reconciler showed in the status, while this one has yet to read
-/// the record. The grant still expires when its `holdFor` is used up.
+/// Handles a grant that an earlier reconciler showed in the status, and that this one has not seen
+/// in the record. The grant still expires when its `holdFor` is used up.
 fn hold_unread(
     facts: &LockFacts,
     holder: &NamedHolder,
