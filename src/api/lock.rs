@@ -83,6 +83,12 @@ pub struct DistributedLockSpec {
     #[schemars(extend("x-kubernetes-validations" = pod_selector_rules()))]
     pub pod_selector: Option<LabelSelector>,
 
+    /// Once a candidate or a claim has waited this long with a higher priority than a holder, that holder is asked to stop. At least `1s`. Without it, a healthy holder keeps the lock.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("maxLength" = 32))]
+    #[schemars(extend("x-kubernetes-validations" = [rules::lease("preemptAfter")]))]
+    pub preempt_after: Option<GoDuration>,
+
     /// Takes the lock under this name, once. Immutable.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = MAX_HOLDER_BYTES))]
@@ -111,6 +117,7 @@ impl Default for DistributedLockSpec {
             lease_duration: default_lease(),
             permits: one(),
             pod_selector: None,
+            preempt_after: None,
             holder: None,
             hold_for: None,
             mode: LockMode::default(),
@@ -336,6 +343,10 @@ pub struct HolderStatus {
     /// For an exclusive holder, it is above that of every earlier holder of the key.
     #[schemars(with = "i64")]
     pub fencing_token: u64,
+    /// With `permits` above 1, a number from 0 that no other holder has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i64>")]
+    pub slot: Option<u32>,
     /// When the lock was granted.
     pub since: Time,
     /// Whether it holds alone, or beside other shared holders.
@@ -350,6 +361,7 @@ impl From<&lock::HolderInfo> for HolderStatus {
         Self {
             name: holder.name.clone(),
             fencing_token: holder.token,
+            slot: holder.slot,
             since: super::condition::time(holder.since.timestamp()),
             mode: holder.mode.into(),
             cluster: holder.cluster.clone(),

@@ -61,6 +61,9 @@ pub enum ClaimAnswer {
 pub struct Held {
     /// Below 2^53, and for an exclusive holder above that of every earlier holder.
     pub fencing_token: u64,
+    /// On a lock with several permits, a number from 0 that no other holder has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slot: Option<u32>,
     /// The holder may work until this long after it sent the request.
     pub valid_for_ms: u64,
     /// How much time each renewal buys.
@@ -95,6 +98,9 @@ pub struct Holder {
     pub name: String,
     /// Its fencing token; 0 for a program that locks another way.
     pub fencing_token: u64,
+    /// Its number, on a lock with several permits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slot: Option<u32>,
     /// Exclusive or shared.
     pub mode: Mode,
     /// When it was granted.
@@ -127,6 +133,12 @@ pub struct Waiter {
 pub struct LockState {
     /// Changes when holders or waiters do. Pass it as `after`; it has no order.
     pub version: String,
+    /// The lock's key, as the backend has it. Whoever takes several locks takes them in the order of their keys, and then of their backends.
+    #[serde(default)]
+    pub key: String,
+    /// The LockBackend's name, or `kubernetes` for the built-in backend.
+    #[serde(default)]
+    pub backend: String,
     /// The holders.
     pub holders: Vec<Holder>,
     /// The waiters, the next one first.
@@ -152,6 +164,8 @@ impl From<&Record> for LockState {
         };
         Self {
             version: Self::version_of(record),
+            key: String::new(),
+            backend: String::new(),
             holders: record.holders().iter().map(|c| lock::HolderInfo::from(c).into()).collect(),
             waiters: record.waiters().iter().map(waiter).collect(),
             overview: None,
@@ -177,6 +191,7 @@ impl From<Grant> for Held {
     fn from(grant: Grant) -> Self {
         Self {
             fencing_token: grant.token,
+            slot: grant.slot,
             valid_for_ms: millis(grant.valid_for),
             lease_ms: millis(grant.lease),
         }
@@ -187,6 +202,7 @@ impl From<Held> for Grant {
     fn from(held: Held) -> Self {
         Self {
             token: held.fencing_token,
+            slot: held.slot,
             valid_for: Duration::from_millis(held.valid_for_ms),
             lease: Duration::from_millis(held.lease_ms),
         }
@@ -222,6 +238,7 @@ impl From<lock::HolderInfo> for Holder {
         Self {
             name: holder.name,
             fencing_token: holder.token,
+            slot: holder.slot,
             mode: holder.mode.into(),
             since: holder.since.timestamp(),
             cluster: holder.cluster,
@@ -235,6 +252,7 @@ impl From<Holder> for lock::HolderInfo {
         Self {
             name: holder.name,
             token: holder.fencing_token,
+            slot: holder.slot,
             mode: holder.mode.into(),
             since: holder.since.into(),
             cluster: holder.cluster,

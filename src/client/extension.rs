@@ -61,6 +61,7 @@ mod tests {
         let holder = HolderInfo {
             name: "other".into(),
             token: 7,
+            slot: None,
             mode: ClaimMode::Exclusive,
             since: WallTime(0),
             cluster: None,

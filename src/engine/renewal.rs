@@ -65,6 +65,11 @@ pub async fn keep<Try: Future<Output = Result<Grant>>>(
         match answer {
             // The lock counts as lost from `warn_at` on, even if a late renewal succeeds.
             Ok(_) if now >= deadline.warn_at => {}
+            // A failover can lose the write that gave the claim its slot, and another may replace it.
+            Ok(answer) if answer.slot != grant.slot => {
+                let error = Error::Lost("the backend lost its slot".into());
+                return Loss { error, deadline: deadline.cut_short(now) };
+            }
             Ok(grant) => {
                 tries.clear();
                 (deadline, lease, last_error) = (Deadline::new(sent, &grant), grant.lease, None);

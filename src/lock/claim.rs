@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::input::check_text;
 use super::mode::ClaimMode;
-use super::token::Token;
+use super::token::{Slot, Token};
 use super::{Error, Key, Result, WallTime, text};
 
 /// The shortest lease.
@@ -68,7 +68,10 @@ pub struct Request {
     /// If this is set, the claim needs no renewals of its own, and lasts as long as the heartbeat.
     pub heartbeat: Option<HeartbeatRef>,
     /// Once granted, the claim outlasts its heartbeat by this long. [`Duration::MAX`] is for ever.
+    /// A claim with no heartbeat lasts this long after its last renewal, in place of a lease.
     pub hold_for: Option<Duration>,
+    /// Once the claim has waited this long, holders with a lower priority are revoked to make room.
+    pub preempt_after: Option<Duration>,
     /// Whether the holder is ready to serve as soon as it is granted. If not, it reports that it is
     /// ready in a later renewal.
     pub ready: bool,
@@ -88,6 +91,7 @@ impl Request {
             lease,
             heartbeat: None,
             hold_for: None,
+            preempt_after: None,
             ready: true,
             details: BTreeMap::new(),
         }
@@ -151,6 +155,9 @@ pub struct Claim {
     pub renewed_at: WallTime,
     /// The claim's grant, or `None` while it waits.
     pub holding: Option<Box<Holding>>,
+    /// The claim's number among the holders of a semaphore. It is written before the grant, and
+    /// never changes while the entry keeps its position.
+    pub slot: Option<Slot>,
 }
 
 /// A grant, as others see it.
@@ -177,11 +184,15 @@ pub enum Ending {
 }
 
 impl Claim {
+    /// A claim that has just joined the queue.
+    pub fn new(request: Arc<Request>, renewed_at: WallTime) -> Self {
+        Self { request, renewed_at, holding: None, slot: None }
+    }
+
     /// A claim that stands for another program's request for the lock. It has no grant yet.
     pub fn foreign(holder: &str, since: WallTime) -> Self {
         // No claim of dlock's has an empty id.
-        let request = Arc::new(Request::new("", holder, FOREIGN_LEASE));
-        Self { request, renewed_at: since, holding: None }
+        Self::new(Arc::new(Request::new("", holder, FOREIGN_LEASE)), since)
     }
 
     /// Whether this claim stands for another program; see [`Claim::foreign`].
@@ -193,6 +204,18 @@ impl Claim {
     /// grant that is not ending outlasts its heartbeat.
     pub fn outlasts_heartbeat_by(&self) -> Option<Duration> {
         self.request.hold_for.filter(|_| self.holding.is_some() && self.ending().is_none())
+    }
+
+    /// When a grant ends that no process renews, as after `dlock acquire`.
+    pub fn detached_until(&self) -> Option<WallTime> {
+        let hold_for = self.outlasts_heartbeat_by().filter(|_| self.request.heartbeat.is_none())?;
+        Some(self.renewed_at + hold_for)
+    }
+
+    /// Whether the claim cannot hold until it has been given a slot. A holder that was granted
+    /// under stored format 1 keeps its grant, and has no slot.
+    pub fn lacks_slot(&self) -> bool {
+        self.request.permits > 1 && self.slot.is_none() && self.holding.is_none()
     }
 
     /// The claim's id.
@@ -224,7 +247,9 @@ impl Claim {
     pub fn looks_dead(&self, now: WallTime) -> bool {
         match self.ending() {
             Some(Ending::KeptUntil(until)) => now >= *until,
-            _ if self.outlasts_heartbeat_by().is_some() => false,
+            _ if self.outlasts_heartbeat_by().is_some() => {
+                self.detached_until().is_some_and(|until| now >= until)
+            }
             _ => now > self.renewed_at + self.request.lease,
         }
     }

@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
-use super::{Instant, Token};
+use super::{Instant, Slot, Token};
 
 /// The answer that a claim holds the lock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grant {
     /// The fencing token.
     pub token: Token,
+    /// The holder's number, on a lock with several permits.
+    pub slot: Option<Slot>,
     /// How long the grant is safe, counted from when the request was *sent*. This includes the time
     /// spent waiting, so it can be more than a lease.
     pub valid_for: Duration,

@@ -73,6 +73,7 @@ fn convert((old, state): (OldRequest, OldState), version: Version) -> Claim {
         lease: old.lease,
         heartbeat: old.heartbeat,
         hold_for: None,
+        preempt_after: None,
         ready: old.ready,
         details: old.details,
     };
@@ -80,5 +81,5 @@ fn convert((old, state): (OldRequest, OldState), version: Version) -> Claim {
     let holding = state.holding.map(|(token, since, ready, ending)| {
         Box::new(Holding { token: token.unwrap_or(version), since, ready, ending })
     });
-    Claim { request: Arc::new(request), renewed_at: state.renewed_at, holding }
+    Claim { holding, ..Claim::new(Arc::new(request), state.renewed_at) }
 }

@@ -1,9 +1,10 @@
 //! Who holds, and who is served next. Each rule takes a key's claims in order of position.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::ops::Range;
 
-use super::{ClaimMode, Request, Token};
+use super::{Claim, ClaimMode, Ending, Request, Slot, Token};
 
 /// How many claims at the front of the queue may hold the lock together. These claims are said to
 /// be admitted.
@@ -33,6 +34,36 @@ pub fn in_the_way<'a>(
         }
     }
     0..count
+}
+
+/// The lowest slot that none of these claims has.
+pub fn free_slot<'a>(claims: impl IntoIterator<Item = &'a Claim>) -> Slot {
+    let taken: HashSet<Slot> = claims.into_iter().filter_map(|claim| claim.slot).collect();
+    (0..).find(|slot| !taken.contains(slot)).expect("a key has far fewer claims than numbers")
+}
+
+/// The indices of the holders to revoke so that `waiter` can hold. They are as few as will do: the
+/// lowest priority goes first, and among equals the latest holder.
+///
+/// The result is empty if holders that are already leaving make enough room, or if room cannot be
+/// made. A holder that was promised a time, with `hold_for` or after a finished run, is never
+/// revoked, and neither is another program.
+pub fn preempted(holders: &[&Claim], waiter: &Request) -> Vec<usize> {
+    let is_revoked = |claim: &Claim| matches!(claim.ending(), Some(Ending::Revoked(_)));
+    let gives_way = |claim: &Claim| {
+        claim.request.priority < waiter.priority
+            && claim.request.hold_for.is_none()
+            && claim.ending().is_none()
+            && !claim.is_foreign()
+    };
+    let staying = (0..holders.len()).filter(|index| !is_revoked(holders[*index]));
+    let (mut lower, fixed): (Vec<_>, Vec<_>) = staying.partition(|at| gives_way(holders[*at]));
+    let mut occupancy = Occupancy::default();
+    if !occupancy.add(waiter) || !fixed.iter().all(|at| occupancy.add(&holders[*at].request)) {
+        return Vec::new();
+    }
+    lower.sort_by_key(|at| Reverse(holders[*at].request.priority));
+    lower.into_iter().skip_while(|at| occupancy.add(&holders[*at].request)).collect()
 }
 
 /// The order in which waiters should be served. The lower rank goes first.

@@ -29,7 +29,7 @@ pub use claim::{
 pub use codec::{StoredClaim, seal, unseal};
 pub use deadline::{Deadline, Grant};
 pub use error::{Error, Message, Result, with_causes};
-pub use grant::{Rank, admitted, in_the_way, out_of_turn};
+pub use grant::{Rank, admitted, free_slot, in_the_way, out_of_turn, preempted};
 #[cfg(feature = "conformance")]
 pub use key::MAX_TAG_BYTES;
 pub use key::{Key, MAX_NAME_BYTES};
@@ -38,4 +38,4 @@ pub use record::{ClaimStatus, Record};
 pub use status::{HolderInfo, QueueStatus};
 pub use text::{is_unsafe_to_print, printable};
 pub use time::{Instant, WallTime};
-pub use token::{Token, Version};
+pub use token::{Slot, Token, Version};

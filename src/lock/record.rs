@@ -84,6 +84,7 @@ impl From<&Claim> for HolderInfo {
         Self {
             name: claim.request.holder.to_string(),
             token: claim.token().unwrap_or(0),
+            slot: claim.slot,
             mode: claim.request.mode,
             since: claim.holding.as_ref().map_or(claim.renewed_at, |holding| holding.since),
             cluster: claim.request.detail(detail::CLUSTER).map(str::to_owned),

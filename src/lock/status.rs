@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::{ClaimMode, Token, WallTime, printable};
+use super::{ClaimMode, Slot, Token, WallTime, printable};
 
 /// What stands between a claim and the lock.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,6 +53,8 @@ pub struct HolderInfo {
     pub name: String,
     /// The fencing token, or 0 for the holder of a foreign lock.
     pub token: Token,
+    /// The holder's number, on a lock with several permits.
+    pub slot: Option<Slot>,
     /// Exclusive or shared.
     pub mode: ClaimMode,
     /// When the lock was granted.

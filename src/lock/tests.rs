@@ -31,7 +31,7 @@ fn bytes(hex: &str) -> Vec<u8> {
 fn stored(ending: Option<Ending>) -> StoredClaim {
     let holding = Holding { token: 7, since: WallTime(1), ready: true, ending };
     let request = Request::new("a", "a", LEASE).into();
-    Claim { request, renewed_at: WallTime(2), holding: Some(holding.into()) }.into()
+    Claim { holding: Some(holding.into()), ..Claim::new(request, WallTime(2)) }.into()
 }
 
 fn queue() -> impl Strategy<Value = Vec<Request>> {
@@ -100,7 +100,7 @@ proptest! {
     #[test]
     fn work_stops_before_a_faster_clock_sees_the_lease_end(lease in 1000..3_600_000u64, waited in 0..60_000u64) {
         let (lease, waited) = (Duration::from_millis(lease), Duration::from_millis(waited));
-        let deadline = Deadline::new(Instant::default(), &Grant { token: 1, valid_for: waited + lease, lease });
+        let deadline = Deadline::new(Instant::default(), &Grant { token: 1, slot: None, valid_for: waited + lease, lease });
         prop_assert!(deadline.stop_by.0.mul_f64(1.02) < waited + lease);
         prop_assert!(deadline.warn_at < deadline.stop_by);
         prop_assert!(deadline.renew_at + lease / 2 < deadline.warn_at || !waited.is_zero());

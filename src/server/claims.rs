@@ -288,6 +288,7 @@ impl ClaimCall<'_> {
             lease: spec.lease(),
             heartbeat: None,
             hold_for: None,
+            preempt_after: spec.preempt_after.map(Into::into),
             ready: asked.ready.unwrap_or(true),
             details,
         })

@@ -69,7 +69,8 @@ pub async fn read(
             target.backend.inspect(&target.key).await?
         }
     };
-    let mut state = LockState::from(&*record);
+    let (key, backend) = (target.key.name().to_owned(), target.lock.backend_name().to_owned());
+    let mut state = LockState { key, backend, ..LockState::from(&*record) };
     if is_full {
         // A search for tags can be slow, so it counts against the namespace's limit as a wait does.
         let _open = api.quotas.open_wait(&name.namespace, Duration::MAX)?;

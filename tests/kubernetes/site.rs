@@ -157,7 +157,7 @@ impl Process {
 pub fn value(holder: &str) -> Value {
     let request = Arc::new(Request::new(holder, holder, Duration::from_secs(15)));
     let renewed_at = WallTime::from(jiff::Timestamp::UNIX_EPOCH);
-    Value::new(&StoredClaim::from(Claim { request, renewed_at, holding: None }))
+    Value::new(&StoredClaim::from(Claim::new(request, renewed_at)))
 }
 
 pub fn append(holder: &str) -> Action {

@@ -54,7 +54,7 @@ impl Process {
 }
 
 fn value(lifetime: Lifetime) -> Value {
-    let claim = Claim { request: request("any", LONG), renewed_at: WallTime(0), holding: None };
+    let claim = Claim::new(request("any", LONG), WallTime(0));
     Value { lifetime, ..Value::new(&StoredClaim::from(claim)) }
 }
 

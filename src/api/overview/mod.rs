@@ -57,6 +57,9 @@ pub struct ClaimDetails {
     pub position: Option<usize>,
     /// A holder's fencing token; 0 for a program that locks another way.
     pub fencing_token: Option<u64>,
+    /// A holder's number, on a lock with several permits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slot: Option<u32>,
     /// When it was granted.
     #[cfg_attr(feature = "operator", schema(value_type = Option<String>, format = DateTime))]
     pub since: Option<Timestamp>,
@@ -76,4 +79,8 @@ pub struct ClaimDetails {
     /// Set when it has finished, and the lock stays taken until this time.
     #[cfg_attr(feature = "operator", schema(value_type = Option<String>, format = DateTime))]
     pub kept_until: Option<Timestamp>,
+    /// Set when it took the lock with `dlock acquire`, and holds it until this time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "operator", schema(value_type = Option<String>, format = DateTime))]
+    pub held_until: Option<Timestamp>,
 }

@@ -108,6 +108,7 @@ impl<'a> Reader<'a> {
             priority: Some(request.priority),
             position: None,
             fencing_token: claim.token(),
+            slot: claim.holding.as_ref().and(claim.slot),
             since: claim.holding.as_ref().map(|holding| holding.since.timestamp()),
             renewed_at: renewed.map(|claim| claim.renewed_at.timestamp()),
             cluster: request.detail(detail::CLUSTER).map(str::to_owned),
@@ -116,6 +117,7 @@ impl<'a> Reader<'a> {
             overdue: renewed.is_some_and(|claim| claim.looks_dead(now)),
             revoked,
             kept_until,
+            held_until: claim.detached_until().map(WallTime::timestamp),
         }
     }
 }

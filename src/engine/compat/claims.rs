@@ -27,6 +27,12 @@ impl Claims for Compat {
         if request.heartbeat.is_some() {
             return self.join_by_heartbeat(key, request, wait).await;
         }
+        if request.hold_for.is_some() {
+            return Err(Error::Invalid(format!(
+                "with {} compatibility, a lock needs a process that renews it: use dlock run",
+                self.kind
+            )));
+        }
         let status = self.wait_for_both(key, request, wait).await;
         if let Err(Error::Invalid(_) | Error::Refused(_)) = &status {
             // The claim may already be first in dlock's own queue, where it would block others

@@ -313,7 +313,7 @@ impl KeyState {
             self.last_lease = Some(request.lease);
             let is_followed = request.heartbeat.is_some() || self.others_show(true, plan.context);
             let notify = if is_followed { Notify::Always } else { Notify::No };
-            let stored = Claim { request, renewed_at: plan.context.wall, holding: None }.into();
+            let stored = Claim::new(request, plan.context.wall).into();
             let ahead_after = (index + 1 == count).then_some(after);
             let action = Action::Append { value: self.value(&stored), ahead_after };
             plan.batch.steps.push(Step { key: self.key.clone(), action, notify });

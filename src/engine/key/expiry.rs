@@ -40,8 +40,7 @@ impl KeyState {
                 entry.expiry(context.now, context.wall).is_some_and(|at| at <= context.now);
             if is_due && (watches_all || !is_head) {
                 self.expired.push(entry.position());
-            } else if watches_all || entry.lives_by_heartbeat() || entry.claim().ending().is_some()
-            {
+            } else if watches_all || !entry.is_renewed() {
                 self.watch_expiry(index, context);
             }
         }

@@ -20,10 +20,12 @@ mod context;
 mod expiry;
 mod order;
 mod outcomes;
+mod preemption;
 mod queue;
 mod queue_order;
 mod read_state;
 mod reads;
+mod slots;
 mod timing;
 mod waiters;
 
@@ -99,6 +101,8 @@ pub struct KeyState {
     expired: Vec<Token>,
     reads: Reads,
     order: QueueOrder,
+    /// This process leaves the slots of other processes' entries to them until this time.
+    slot_help_at: Instant,
     joins_go_first: bool,
     /// The interest that was last declared to the store.
     interest: Interest,
@@ -141,6 +145,7 @@ impl KeyState {
             expired: Vec::new(),
             reads: Reads::default(),
             order: QueueOrder::default(),
+            slot_help_at: Instant::default(),
             joins_go_first: false,
             interest: Interest::None,
             last_lease: None,
@@ -178,6 +183,7 @@ impl KeyState {
         if self.calls.is_empty() && context.now < self.retry_at {
             return;
         }
+        self.preempt(context);
         let (capabilities, first) = (context.capabilities, batch.steps.len());
         let mut writes_left = capabilities.max_batch - first;
         if batch.only_renewals {
@@ -195,6 +201,7 @@ impl KeyState {
             if !self.joins_go_first {
                 self.plan_moves(&mut plan);
             }
+            self.plan_slot(&mut plan);
             self.plan_grants(&mut plan);
         }
         self.plan_appends(joins, &mut plan);
@@ -247,7 +254,7 @@ impl KeyState {
         let claim = stored.as_ref().map(|stored| &stored.claim).filter(|_| !moves);
         let shown = |claim: &crate::lock::Claim| {
             let ready = claim.holding.as_ref().map_or(claim.request.ready, |held| held.ready);
-            (ready, claim.ending().is_some())
+            (ready, claim.ending().is_some(), claim.slot)
         };
         let has_changed = claim.is_none_or(|claim| shown(claim) != shown(old));
         let by_heartbeat = old.request.heartbeat.is_some();

@@ -25,7 +25,7 @@ use std::time::Duration;
 use super::queue::TrackedClaim;
 use super::queue_order::QueueOrder;
 use super::{BatchContext, KeyPlan, KeyState};
-use crate::lock::{self, Rank, StoredClaim};
+use crate::lock::{self, Rank};
 use crate::store::{Lifetime, Value};
 
 /// How long the process that should restore the order may make no progress before another takes
@@ -36,8 +36,8 @@ const TRIES_TOGETHER: usize = 6;
 /// After this many whole reads in a row have missed, a process relies on others to check the order.
 const MOST_MISSED_READS: usize = 3;
 
-/// What a rewrite does to an entry: clear its flag, flag it, or move it to the back. The claim
-/// itself does not change.
+/// What a rewrite does to an entry: clear its flag, flag it, or move it to the back, which
+/// gives up its slot. The claim does not change otherwise.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Rewrite {
     Unflagged,
@@ -186,13 +186,11 @@ impl KeyState {
 
     fn rewrite(&mut self, index: usize, how: Rewrite, plan: &mut KeyPlan) {
         let entry = self.at(index);
-        let is_owner = entry.written_here && entry.stored.owners_version.is_none();
-        let stored = StoredClaim {
-            claim: entry.claim().clone(),
-            arrival: Some(entry.rank().arrival),
-            owners_version: (!is_owner).then(|| entry.owners_version()),
-            yields: how == Rewrite::Flagged,
-        };
+        let mut stored = entry.rewritten();
+        (stored.arrival, stored.yields) = (Some(entry.rank().arrival), how == Rewrite::Flagged);
+        if how == Rewrite::Moved {
+            stored.claim.slot = None;
+        }
         let value = Value { lifetime: Lifetime::Unchanged, ..self.value(&stored) };
         self.write(index, Some((stored, value)), how == Rewrite::Moved, None, plan);
     }

@@ -193,7 +193,8 @@ impl KeyState {
                 op.fail(moved_away());
             }
             Some(Op::Renew { token, reply, .. }) => {
-                let _ = reply.send(Ok(Grant { token, valid_for: lease, lease }));
+                let slot = stored.claim.slot;
+                let _ = reply.send(Ok(Grant { token, slot, valid_for: lease, lease }));
             }
             Some(Op::Leave { reply, .. } | Op::Adopt { reply, .. }) => drop(reply.send(Ok(()))),
             _ => {}

@@ -21,6 +21,8 @@ pub struct TrackedClaim {
     pub stored: StoredClaim,
     /// When this process first saw the owner's last write. The claim's lease counts from this time.
     pub first_seen: Instant,
+    /// When this process first saw the entry. The claim has been in the queue at least since then.
+    pub known_since: Instant,
     /// When the last read from the front that showed this entry was sent.
     pub front_read_at: Option<Instant>,
     /// This process wrote the entry's current version, and has sent no write to the entry since.
@@ -44,6 +46,7 @@ impl TrackedClaim {
             id,
             stored,
             first_seen: now,
+            known_since: now,
             front_read_at: None,
             written_here: false,
             grant_unreported: false,
@@ -115,7 +118,7 @@ impl TrackedClaim {
     /// Whether the claim counts as a holder once it is admitted.
     pub fn holds_if_admitted(&self, epoch: &Epoch) -> bool {
         let is_paused = epoch.paused_for.is_some() && self.position() >= epoch.start;
-        self.has_grant() || !self.lives_by_heartbeat() && !is_paused
+        self.has_grant() || !self.lives_by_heartbeat() && !is_paused && !self.claim().lacks_slot()
     }
 
     /// The claim with its grant filled in. `since` is used as the time of the grant if this process
@@ -131,9 +134,13 @@ impl TrackedClaim {
     /// When the claim expires unless its entry is written again. `None` if no such time is known.
     pub fn expiry(&self, now: Instant, wall: WallTime) -> Option<Instant> {
         let claim = self.claim();
-        match claim.ending() {
+        let kept_until = match claim.ending() {
+            Some(&Ending::KeptUntil(until)) => Some(until),
+            _ => claim.detached_until(),
+        };
+        match kept_until {
             // The monotonic bound frees the lock even if this wall clock is far behind.
-            Some(&Ending::KeptUntil(until)) => {
+            Some(until) => {
                 Some((now + (until - wall)).min(self.first_seen + (until - claim.renewed_at)))
             }
             _ if claim.is_foreign() => None,
@@ -147,13 +154,25 @@ impl TrackedClaim {
 
     /// Whether the claim has missed a renewal.
     pub fn is_overdue(&self, now: Instant) -> bool {
-        let has_lease = !self.lives_by_heartbeat() && self.claim().ending().is_none();
-        has_lease && now > self.first_seen + self.request().lease / 2
+        self.is_renewed() && now > self.first_seen + self.request().lease / 2
+    }
+
+    /// Whether the claim's owner is expected to renew it.
+    pub fn is_renewed(&self) -> bool {
+        let claim = self.claim();
+        !self.lives_by_heartbeat() && claim.ending().is_none() && claim.detached_until().is_none()
     }
 
     /// The version that the claim's owner last wrote.
     pub fn owners_version(&self) -> Version {
         self.stored.owners_version.unwrap_or(self.id.version)
+    }
+
+    /// The entry's value for a write that is not a renewal, and that any process may make.
+    pub fn rewritten(&self) -> StoredClaim {
+        let is_owner = self.written_here && self.stored.owners_version.is_none();
+        let owners_version = (!is_owner).then(|| self.owners_version());
+        StoredClaim { owners_version, ..self.stored.clone() }
     }
 
     /// Records a new version of the entry, which this process has written or read.

@@ -38,6 +38,8 @@ impl KeyState {
         let chores = [
             (has_writes || self.reads.are_wanted()).then_some(now),
             self.order.next_step_at(now).filter(|_| self.corruption.is_none()),
+            self.slot_due_at(context),
+            self.preemption_due_at(context),
             self.waiters_poll_at(context),
             self.followers_poll_at(context),
         ];

@@ -71,6 +71,11 @@ impl KeyState {
 
     /// Whether the entry's owner may be told, for the first time, that it holds the lock.
     pub(super) fn may_be_granted(&self, index: usize) -> bool {
+        self.has_its_turn(index) && !self.at(index).claim().lacks_slot()
+    }
+
+    /// Whether nothing but a slot may be missing for the entry's grant.
+    pub(super) fn has_its_turn(&self, index: usize) -> bool {
         let (entry, epoch) = (self.at(index), self.epoch());
         entry.admitted
             && epoch.allows_grants()
@@ -95,7 +100,8 @@ impl KeyState {
         entry.grant_unreported = false;
         entry.admitted_at.get_or_insert(context.wall);
         let valid_for = waiter.renewed - waiter.arrived + lease;
-        waiter.answer(Ok(ClaimOutcome::Held(Grant { token: entry.token(), valid_for, lease })));
+        let (token, slot) = (entry.token(), entry.claim().slot);
+        waiter.answer(Ok(ClaimOutcome::Held(Grant { token, slot, valid_for, lease })));
     }
 
     fn wait_or_answer(&mut self, index: usize, mut waiter: WaitingCall, context: &BatchContext) {
@@ -110,6 +116,7 @@ impl KeyState {
             let may_change = self.reads.are_wanted()
                 || !self.expired.is_empty()
                 || self.order.is_unfair_to(position)
+                || entry.claim().lacks_slot() && self.has_its_turn(index)
                 || !entry.admitted && index < self.queue.admitted();
             if waiter.gives_up && entry.front_read_at.is_none_or(|at| at < waiter.until) {
                 self.reads.want(0, position);
@@ -211,7 +218,7 @@ impl KeyState {
     }
 
     /// Whether this process has something to do once the entry is admitted.
-    fn is_awaited_at(&self, index: usize, context: &BatchContext) -> bool {
+    pub(super) fn is_awaited_at(&self, index: usize, context: &BatchContext) -> bool {
         self.waiters.contains_key(&self.at(index).position())
             || self.writes_grant_of(index, context)
     }
@@ -233,6 +240,7 @@ impl KeyState {
             |index| self.writes_grant_of(index, context) && !self.at(index).admitted;
         self.epoch().allows_grants() && (0..self.queue.admitted()).any(is_unconfirmed)
             || !self.grants_to_write(context).is_empty()
+            || self.slot_due_at(context).is_some()
     }
 
     pub(super) fn grants_to_write(&self, context: &BatchContext) -> Vec<usize> {
@@ -243,6 +251,7 @@ impl KeyState {
             let entry = self.at(index);
             self.writes_grant_of(index, context)
                 && entry.admitted
+                && !entry.claim().lacks_slot()
                 && !self.order.holds_back(entry.position())
                 && self.queue.find(entry.claim().id()) == Some(index)
         };

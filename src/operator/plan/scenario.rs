@@ -161,7 +161,7 @@ impl Scenario {
                 let is_ahead =
                     |c: &Claim| c.holding.is_some() || c.request.priority >= request.priority;
                 let index = claims.partition_point(is_ahead);
-                claims.insert(index, Claim { request, renewed_at, holding: None });
+                claims.insert(index, Claim::new(request, renewed_at));
             }
         });
     }
