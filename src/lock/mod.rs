@@ -13,6 +13,7 @@ mod input;
 mod key;
 mod mode;
 mod record;
+pub mod shards;
 mod status;
 mod text;
 mod time;
