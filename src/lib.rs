@@ -22,8 +22,10 @@
 
 #[cfg(feature = "remote")]
 pub use client::RemoteConfig;
-pub use client::{Client, ClientBuilder, DEFAULT_LEASE, Guard, Lock, Progress};
-pub use lock::{ClaimMode, Error, HolderInfo, Key, Message, QueueStatus, Result, Token, WallTime};
+pub use client::{Client, ClientBuilder, DEFAULT_LEASE, Guard, Lock, Progress, Shards};
+pub use lock::{
+    ClaimMode, Error, HolderInfo, Key, Message, QueueStatus, Result, Slot, Token, WallTime,
+};
 pub use store::Compatibility;
 
 #[cfg(feature = "conformance")]
@@ -47,6 +49,8 @@ mod fuzz;
 mod metrics;
 #[cfg(feature = "operator")]
 mod plain_http;
+#[cfg(feature = "operator")]
+mod progress;
 #[cfg(feature = "operator")]
 mod stderr;
 

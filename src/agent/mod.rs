@@ -9,7 +9,6 @@ pub mod target;
 pub mod tree;
 
 mod procfs;
-mod progress;
 mod signals;
 
 use crate::stderr::say;

@@ -7,9 +7,10 @@
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use itertools::Itertools;
 
 use super::procfs::{self, Stat};
-use crate::lock::{ClaimMode, Token};
+use crate::lock::{ClaimMode, Slot, Token};
 
 pub(super) const VARIABLE: &str = "DLOCK_HELD";
 
@@ -20,7 +21,9 @@ pub struct HeldLock {
     pub identity: String,
     pub mode: ClaimMode,
     pub token: Token,
+    pub slot: Slot,
     pub name: String,
+    pub tag: Option<String>,
     pub holder: String,
 }
 
@@ -41,10 +44,18 @@ impl HeldLock {
         })
     }
 
-    /// The value of [`VARIABLE`] for a command under `watchdog`.
-    pub(super) fn listing(&self, watchdog: Stat) -> String {
-        let entry = postcard::to_stdvec(&(watchdog.pid.as_raw(), watchdog.started, self));
-        let entry = URL_SAFE_NO_PAD.encode(entry.expect("plain data can be encoded"));
+    /// The lock's name in `DLOCK_FENCING_TOKENS`.
+    pub(super) fn name_with_tag(&self) -> String {
+        self.tag.as_ref().map_or_else(|| self.name.clone(), |tag| format!("{}/{tag}", self.name))
+    }
+
+    /// The value of [`VARIABLE`] for a command that runs under `watchdog` with these locks.
+    pub(super) fn listing(locks: &[Self], watchdog: Stat) -> String {
+        let entry = |held| {
+            let entry = postcard::to_stdvec(&(watchdog.pid.as_raw(), watchdog.started, held));
+            URL_SAFE_NO_PAD.encode(entry.expect("plain data can be encoded"))
+        };
+        let entry = locks.iter().map(entry).join(",");
         match std::env::var(VARIABLE) {
             Ok(outer) => format!("{entry},{outer}"),
             Err(_) => entry,

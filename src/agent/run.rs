@@ -6,19 +6,20 @@ use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::Context;
+use itertools::{Itertools, izip};
 use nix::sys::signal::{SigSet, Signal, raise};
 
 use super::once::{self, RunDecision};
 use super::probes::Prober;
-use super::progress::ProgressReporter;
 use super::reentry::{self, HeldLock};
 use super::say;
 use super::signals::{ReceivedSignal, Signals};
-use super::target::LockTarget;
+use super::target::{LockTarget, NamedLock};
 use super::tree::{Ended, Tree, end_container};
-use crate::client::{Guard, Progress};
+use crate::client::{Guard, Lock, Progress};
 use crate::host::{self, Host};
 use crate::lock::{ClaimMode, Error, Instant};
+use crate::progress::ProgressReporter;
 
 /// How long releasing the lock may delay an exit. If the release does not finish, the claim expires
 /// anyway.
@@ -40,21 +41,15 @@ pub struct RunOptions {
 
 /// Runs the command under the lock, and returns the status to exit with.
 pub async fn run(tree: Tree, target: LockTarget, options: RunOptions) -> anyhow::Result<u8> {
-    let identity = reentry::identity(&target.place, target.key.as_stored());
-    if let Some(outer) = HeldLock::find(&identity) {
-        if (outer.mode, target.mode) == (ClaimMode::Shared, ClaimMode::Exclusive) {
-            let fault = format!(
-                "an outer dlock run holds {} shared, so it cannot be had exclusively",
-                target.key
-            );
-            return Err(Error::Invalid(fault).into());
-        }
+    let identity = |lock: &NamedLock| reentry::identity(&target.place, lock.key.as_stored());
+    let identities: Vec<_> = target.locks.iter().map(identity).collect();
+    if let Some(outer) = held_by_outer_runs(&target, &identities)? {
         return Ok(tree.reenter(&outer));
     }
     tree.check_stoppable()?;
     let signals = tree.signals()?;
     let mut session = Supervisor { tree, signals, target, options, interrupted: false };
-    let result = session.run(identity).await;
+    let result = session.run(identities).await;
     let error = result.as_ref().err().and_then(anyhow::Error::downcast_ref);
     let is_outage = matches!(error, Some(Error::Unreachable(_)));
     let release_timeout = if is_outage { RELEASE_TIMEOUT_IN_OUTAGE } else { RELEASE_TIMEOUT };
@@ -68,6 +63,29 @@ pub async fn run(tree: Tree, target: LockTarget, options: RunOptions) -> anyhow:
     result
 }
 
+/// The grants that this process already runs under, if it runs under all of the target's locks.
+fn held_by_outer_runs(
+    target: &LockTarget,
+    identities: &[String],
+) -> Result<Option<Vec<HeldLock>>, Error> {
+    let outer: Vec<_> = identities.iter().map(|identity| HeldLock::find(identity)).collect();
+    let is_whole = outer.iter().all(Option::is_some);
+    for (NamedLock { key, .. }, held) in target.locks.iter().zip(&outer) {
+        let fault = match held.as_ref().map(|held| (held.mode, target.mode)) {
+            Some((ClaimMode::Shared, ClaimMode::Exclusive)) => {
+                format!("an outer dlock run holds {key} shared, so it cannot be had exclusively")
+            }
+            // Taking the rest now would break the order that prevents deadlocks.
+            Some(_) if !is_whole => {
+                format!("an outer dlock run holds {key} but not the others: name them all there")
+            }
+            _ => continue,
+        };
+        return Err(Error::Invalid(fault));
+    }
+    Ok(outer.into_iter().collect())
+}
+
 struct Supervisor {
     tree: Tree,
     signals: Signals,
@@ -78,8 +96,8 @@ struct Supervisor {
 }
 
 impl Supervisor {
-    async fn run(&mut self, identity: String) -> anyhow::Result<u8> {
-        let key = self.target.key.clone();
+    async fn run(&mut self, identities: Vec<String>) -> anyhow::Result<u8> {
+        let key = self.target.locks.iter().map(|lock| &lock.key).join(" and ");
         let acquired = tokio::select! {
             biased;
             signal = self.fatal_signal() => Err(signal),
@@ -91,7 +109,7 @@ impl Supervisor {
                 self.interrupted = signal.is_ctrl_c();
                 return Ok(128 + signal.number as u8);
             }
-            Ok(result) => match result.with_context(|| key.to_string())? {
+            Ok(result) => match result.with_context(|| key.clone())? {
                 RunDecision::Run(guard) => guard,
                 RunDecision::Skip(other) => {
                     if !self.options.quiet {
@@ -102,35 +120,52 @@ impl Supervisor {
             },
         };
         let granted = host::now();
-        let (name, holder) = (self.target.name.clone(), guard.holder().to_owned());
-        let held =
-            HeldLock { identity, mode: self.target.mode, token: guard.token(), name, holder };
-        self.tree.start(held, &guard.lease_state().borrow());
-        let status = self.supervise(&guard).await.with_context(|| key.to_string())?;
+        let grants = guard.tokens().zip(guard.slots());
+        let held = izip!(identities, &self.target.locks, grants).map(
+            |(identity, lock, ((_, token), slot))| HeldLock {
+                identity,
+                mode: self.target.mode,
+                token,
+                slot: slot.unwrap_or(0),
+                name: lock.name.clone(),
+                tag: lock.key.tag().map(str::to_owned),
+                holder: guard.holder().to_owned(),
+            },
+        );
+        self.tree.start(held.collect(), &guard.lease_state().borrow());
+        let status = self.supervise(&guard).await.with_context(|| key.clone())?;
         self.release(guard, granted, status).await;
         Ok(status)
     }
 
     async fn acquire(&self) -> anyhow::Result<RunDecision> {
         let RunOptions { wait, at_least, quiet, ref prober, .. } = self.options;
-        let progress_reporter = ProgressReporter::new(&self.target.key, quiet);
-        let mut lock = (self.target.claim)();
-        if prober.as_ref().is_some_and(Prober::decides_readiness) {
-            lock = lock.not_ready();
-        }
-        let (prober, reporter) = (prober.clone(), progress_reporter.clone());
-        let report = move |progress: Progress| {
-            prober.iter().for_each(|prober| prober.note(progress));
-            reporter.report(progress);
-        };
+        let LockTarget { locks, claim, .. } = &self.target;
+        let reporters: Vec<_> =
+            locks.iter().map(|lock| ProgressReporter::new(&lock.key, quiet)).collect();
+        let mut claims = locks.iter().zip(&reporters).map(|(lock, reporter)| {
+            let is_ready = !prober.as_ref().is_some_and(Prober::decides_readiness);
+            let (prober, reporter) = (prober.clone(), reporter.clone());
+            let report = move |progress: Progress| {
+                prober.iter().for_each(|prober| prober.note(progress));
+                reporter.report(progress);
+            };
+            (if is_ready { claim(lock) } else { claim(lock).not_ready() }, report)
+        });
+        let (lock, report) = claims.next().expect("a target has a lock");
         let turn = match at_least {
             Some(window) => {
                 once::await_decision(&<dyn Host>::system(), lock, wait, window, report).await?
             }
-            None => RunDecision::Run(once::acquire(lock.on_progress(report), wait).await?),
+            None => {
+                let others = claims.map(|(lock, report)| lock.on_progress(report));
+                RunDecision::Run(
+                    once::acquire(others.fold(lock.on_progress(report), Lock::and), wait).await?,
+                )
+            }
         };
         if let RunDecision::Run(guard) = &turn {
-            progress_reporter.acquired(guard);
+            reporters.iter().zip(guard.tokens()).for_each(|(to, (_, token))| to.acquired(token));
         }
         Ok(turn)
     }
@@ -196,7 +231,7 @@ impl Supervisor {
                 Err(error) => (options.lost_status, error.to_string()),
             };
             let action = "ending the container, since a process in it could not be killed";
-            end_container(status, format_args!("{}: {cause}; {action}", target.key));
+            end_container(status, format_args!("{}: {cause}; {action}", target.key()));
         }
         outcome
     }
@@ -220,7 +255,7 @@ impl Supervisor {
             result = releasing => result.err(),
             () = told_to_go => Some(Error::Unreachable("no answer came".into())),
         };
-        let key = &self.target.key;
+        let key = self.target.key();
         match (error, window) {
             (None, _) => {}
             (Some(error), None) => say(format_args!("{key} is left to expire: {error}")),

@@ -16,7 +16,6 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::probes::{self, Prober, Probes};
-use super::progress::ProgressReporter;
 use super::run::RELEASE_TIMEOUT;
 use super::say;
 use super::target::{LockRoute, LockTarget};
@@ -24,6 +23,7 @@ use crate::api::wire::LockState;
 use crate::client::{Guard, Progress};
 use crate::host::Host;
 use crate::lock::{Error, Token};
+use crate::progress::ProgressReporter;
 use crate::store::Pace;
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -85,7 +85,7 @@ pub async fn run(
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
         result = axum::serve(listener, router).into_future() => result.context("cannot serve"),
-        error = campaign(&target, &election, &prober) => Err(error).with_context(|| target.key.to_string()),
+        error = campaign(&target, &election, &prober) => Err(error).with_context(|| target.key().to_string()),
         never = follow(&target, &election) => match never {},
     };
     election.lock().guard = None;
@@ -97,7 +97,9 @@ async fn leader(State(election): State<SharedState>) -> (StatusCode, Json<Value>
     let election = election.lock();
     match election.held() {
         Some(guard) => {
-            (StatusCode::OK, Json(json!({ "name": guard.holder(), "fencingToken": guard.token() })))
+            let mut answer = json!({ "name": guard.holder(), "fencingToken": guard.token() });
+            guard.slots().flatten().for_each(|slot| answer["slot"] = slot.into());
+            (StatusCode::OK, Json(answer))
         }
         None => (StatusCode::SERVICE_UNAVAILABLE, election.describe()),
     }
@@ -106,11 +108,11 @@ async fn leader(State(election): State<SharedState>) -> (StatusCode, Json<Value>
 /// Acquires the lock, and again whenever it is lost. Returns only for an error that retrying cannot
 /// fix.
 async fn campaign(target: &LockTarget, election: &SharedState, prober: &Prober) -> Error {
-    let (key, progress_reporter) = (&target.key, ProgressReporter::new(&target.key, false));
+    let (key, progress_reporter) = (target.key(), ProgressReporter::new(target.key(), false));
     let mut last_refusal = None;
     loop {
         let listeners = (prober.clone(), progress_reporter.clone());
-        let lock = (target.claim)().on_progress(move |progress| {
+        let lock = (target.claim)(&target.locks[0]).on_progress(move |progress| {
             let (prober, reporter) = &listeners;
             prober.note(progress);
             reporter.report(progress);
@@ -149,7 +151,7 @@ async fn follow(target: &LockTarget, election: &SharedState) -> Infallible {
         LockRoute::Backend(backend) => {
             let election = election.clone();
             let _following = backend.follow(
-                &target.key,
+                target.key(),
                 Pace::Prompt,
                 Arc::new(move |_, record| {
                     election.lock().see(record.ok().map(|record| (&*record).into()))
@@ -160,7 +162,7 @@ async fn follow(target: &LockTarget, election: &SharedState) -> Infallible {
         LockRoute::Operator(remote) => {
             let mut version = None;
             loop {
-                let asking = remote.state(&target.key, version.as_deref(), LONG_POLL);
+                let asking = remote.state(target.key(), version.as_deref(), LONG_POLL);
                 let state = tokio::time::timeout(LONG_POLL + RETRY * 2, asking)
                     .await
                     .ok()

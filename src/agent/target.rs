@@ -1,4 +1,4 @@
-//! Which lock a command claims, and how it reaches that lock.
+//! Which locks a command claims, and how it reaches them.
 
 use std::sync::Arc;
 
@@ -12,16 +12,30 @@ pub enum LockRoute {
     Operator(Arc<Remote>),
 }
 
-/// A lock, and how to claim it.
+/// One lock, as the user named it.
+#[derive(Clone)]
+pub struct NamedLock {
+    pub key: Key,
+    /// The lock's name as it was typed, without the namespace or the tag.
+    pub name: String,
+}
+
+/// The locks to hold, and how to claim them.
 pub struct LockTarget {
     pub route: LockRoute,
     pub client: Client,
     /// The URL that identifies the backend or the operator. It may contain a password.
     pub place: String,
-    pub key: Key,
-    /// The lock's name as it was typed.
-    pub name: String,
+    /// At least one lock, and none twice.
+    pub locks: Vec<NamedLock>,
     pub mode: ClaimMode,
-    /// Builds the request for a new claim on this lock.
-    pub claim: Box<dyn Fn() -> Lock + Send + Sync>,
+    /// Builds the request for a new claim on one of the locks.
+    pub claim: Box<dyn Fn(&NamedLock) -> Lock + Send + Sync>,
+}
+
+impl LockTarget {
+    /// The key of the lock that was named first.
+    pub fn key(&self) -> &Key {
+        &self.locks[0].key
+    }
 }

@@ -141,6 +141,7 @@ mod tests {
         let holder = HolderInfo {
             name: "a".into(),
             token: 7,
+            slot: Some(1),
             mode: ClaimMode::Shared,
             since: WallTime(1_001),
             cluster: Some("east".into()),

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use itertools::Itertools;
+
 use super::backend::BackendArgs;
-use super::cluster::{self, Kubeconfig, namespace_variable, object_name};
+use super::cluster::{self, Kubeconfig, check_one_namespace, namespace_variable};
 use super::server::ServerArgs;
-use crate::agent::target::{LockRoute, LockTarget};
+use crate::agent::target::{LockRoute, LockTarget, NamedLock};
 use crate::api::duration;
-use crate::client::{Client, DEFAULT_LEASE, variable};
+use crate::client::{Client, DEFAULT_LEASE, MAX_LOCKS_TOGETHER, variable};
 use crate::lock::{ClaimMode, Error, Key, Request, Result, detail};
 
 #[derive(clap::Args)]
@@ -18,9 +20,9 @@ pub struct ClaimArgs {
     /// The lock's namespace [default: DLOCK_NAMESPACE, or else the pod's or the kubeconfig's, which a backend's URL does not use]
     #[arg(short = 'N', long, value_parser = cluster::namespace)]
     namespace: Option<String>,
-    /// Take one of any number of independent locks under this name, such as an order's id
-    #[arg(long, value_name = "TEXT")]
-    tag: Option<String>,
+    /// Take one of any number of independent locks under this name, such as an order's id; dlock run takes all that you give
+    #[arg(long = "tag", value_name = "TEXT")]
+    tags: Vec<String>,
     /// The name that others see [default: the pod's or the host's]
     #[arg(long, value_name = "NAME")]
     holder: Option<String>,
@@ -36,6 +38,9 @@ pub struct ClaimArgs {
     /// How many may hold at once [default: 1]
     #[arg(long, value_name = "N")]
     pub permits: Option<u32>,
+    /// After waiting this long, ask a holder with a lower priority to stop [default: never]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    preempt_after: Option<Duration>,
     #[command(flatten)]
     kubeconfig: Kubeconfig,
 
@@ -44,11 +49,11 @@ pub struct ClaimArgs {
 }
 
 impl ClaimArgs {
-    /// Checks the flags and reads local files. It does not connect.
-    pub async fn target(self, mode: ClaimMode) -> Result<LockTarget> {
+    /// Checks the flags and reads local files. It does not connect. `others` names the locks to
+    /// take together with the first.
+    pub async fn target(self, mode: ClaimMode, others: &[String]) -> Result<LockTarget> {
         let (route, place, namespace) = self.route().await?;
-        self.check_one_namespace(namespace.as_deref())?;
-        let key = Key::new(namespace.as_deref(), &self.lock, self.tag.as_deref())?;
+        let locks = self.locks(namespace.as_deref(), others)?;
         let mut client = match &route {
             LockRoute::Backend(backend) => Client::new(backend.clone()),
             LockRoute::Operator(remote) => Client::new(remote.clone()),
@@ -56,7 +61,7 @@ impl ClaimArgs {
         if let Some(namespace) = &namespace {
             client = client.in_namespace(namespace);
         }
-        let Self { lock: name, tag, holder, priority, lease, permits, .. } = self;
+        let Self { holder, priority, lease, permits, preempt_after, .. } = self;
         let (lease, permits) = (lease.unwrap_or(DEFAULT_LEASE), permits.unwrap_or(1));
         let pod = variable("DLOCK_POD_NAME");
         let holder = holder.or(pod.clone());
@@ -65,14 +70,16 @@ impl ClaimArgs {
             .map(|(namespace, pod)| format!("{namespace}/{pod}"));
         // The request is checked here so that bad usage is reported at once, even if the backend is
         // unreachable.
-        Request { permits, ..Request::new("-", holder.as_deref().unwrap_or("-"), lease) }
-            .check(Duration::MAX)?;
-        let (claimant, lock_name) = (client.clone(), name.clone());
-        let claim = Box::new(move || {
-            let mut lock =
-                claimant.lock(&lock_name).lease(lease).permits(permits).priority(priority);
-            if let Some(tag) = &tag {
+        let plain = Request::new("-", holder.as_deref().unwrap_or("-"), lease);
+        Request { permits, preempt_after, ..plain }.check(Duration::MAX)?;
+        let claimant = client.clone();
+        let claim = Box::new(move |NamedLock { key, name }: &NamedLock| {
+            let mut lock = claimant.lock(name).lease(lease).permits(permits).priority(priority);
+            if let Some(tag) = key.tag() {
                 lock = lock.tag(tag);
+            }
+            if let Some(wait) = preempt_after {
+                lock = lock.preempt_after(wait);
             }
             if let Some(holder) = &holder {
                 lock = lock.holder(holder);
@@ -82,23 +89,25 @@ impl ClaimArgs {
             }
             if mode == ClaimMode::Shared { lock.shared() } else { lock }
         });
-        Ok(LockTarget { route, client, place, key, name, mode, claim })
+        Ok(LockTarget { route, client, place, locks, mode, claim })
     }
 
-    /// Refuses an ambiguous name with a slash. The user may mean `shop/billing` as a whole key, or
-    /// `dlock/billing` as an object. Putting a namespace in front would silently take another lock.
-    fn check_one_namespace(&self, namespace: Option<&str>) -> Result<()> {
-        let Some((namespace, (prefix, _))) = namespace.zip(self.lock.split_once('/')) else {
-            return Ok(());
-        };
-        if self.namespace.is_some() && prefix != namespace && object_name(&self.lock).is_none() {
-            return Ok(());
+    /// The first lock once for each tag, and then the others, which have no tag.
+    fn locks(&self, namespace: Option<&str>, others: &[String]) -> Result<Vec<NamedLock>> {
+        let tags = self.tags.iter().map(|tag| Some(tag.as_str()));
+        let first = tags.chain(self.tags.is_empty().then_some(None)).map(|tag| (&self.lock, tag));
+        let mut locks = Vec::new();
+        for (name, tag) in first.chain(others.iter().map(|name| (name, None))).unique() {
+            check_one_namespace(name, namespace, self.namespace.is_some())?;
+            locks.push(NamedLock { key: Key::new(namespace, name, tag)?, name: name.clone() });
         }
-        Err(Error::Invalid(format!(
-            "\"{lock}\" in the namespace {namespace} would be the key \"{namespace}/{lock}\": \
-             give the namespace once, with -N, and the name without it",
-            lock = self.lock
-        )))
+        if locks.len() > MAX_LOCKS_TOGETHER {
+            return Err(Error::Invalid(format!(
+                "--and and --tag name {} locks, and at most {MAX_LOCKS_TOGETHER} can be taken together",
+                locks.len()
+            )));
+        }
+        Ok(locks)
     }
 
     /// Returns the route to the lock, the URL that identifies that route, and the namespace.
@@ -127,6 +136,11 @@ impl ClaimArgs {
         if self.lease.is_some() || self.permits.is_some() {
             return Err(invalid(
                 "--lease and --permits need --backend: through the operator, the DistributedLock decides",
+            ));
+        }
+        if self.preempt_after.is_some() {
+            return Err(invalid(
+                "--preempt-after needs --backend: through the operator, the DistributedLock's preemptAfter decides",
             ));
         }
         let remote = self.operator.remote(server)?;

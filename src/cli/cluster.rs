@@ -147,3 +147,23 @@ pub fn explain(error: kube::Error) -> Error {
         error => Error::unreachable(format!("{:#}", anyhow::Error::from(error))),
     }
 }
+
+/// Refuses an ambiguous name with a slash. The user may mean `shop/billing` as a whole key, or
+/// `dlock/billing` as an object. Putting a namespace in front would silently take another lock.
+/// `is_typed` says that the namespace came from the command line.
+pub fn check_one_namespace(
+    lock: &str,
+    namespace: Option<&str>,
+    is_typed: bool,
+) -> Result<(), Error> {
+    let Some((namespace, (prefix, _))) = namespace.zip(lock.split_once('/')) else {
+        return Ok(());
+    };
+    if is_typed && prefix != namespace && object_name(lock).is_none() {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "\"{lock}\" in the namespace {namespace} would be the key \"{namespace}/{lock}\": \
+         give the namespace once, with -N, and the name without it"
+    )))
+}

@@ -3,6 +3,7 @@
 //! A command is an `Args` with `fn run(self) -> anyhow::Result<ExitCode>`. It starts the Tokio
 //! runtime that suits it, if any.
 
+mod acquire;
 mod backend;
 mod cluster;
 mod completions;
@@ -11,7 +12,9 @@ mod exit;
 mod handover;
 mod init;
 mod interruption;
+mod named;
 mod output;
+mod release;
 mod revoke;
 mod runtime;
 mod server;
@@ -54,6 +57,10 @@ enum Command {
     Run(run::Args),
     /// Campaign beside an application, and tell it over HTTP who leads
     Sidecar(sidecar::Args),
+    /// Take a lock that outlives this command, for a pipeline of separate steps
+    Acquire(acquire::Args),
+    /// Release a lock that dlock acquire took
+    Release(release::Args),
     /// Show holders, queues and the health of backends
     Status(status::Args),
     /// Break a stuck lock safely: refuse its holder's renewals
@@ -83,6 +90,8 @@ impl Command {
             Self::Operator(args) => args.run(),
             Self::Run(args) => args.run(),
             Self::Sidecar(args) => args.run(),
+            Self::Acquire(args) => args.run(),
+            Self::Release(args) => args.run(),
             Self::Status(args) => args.run(),
             Self::Revoke(args) => args.run(),
             Self::Init(args) => args.run(),

@@ -16,8 +16,8 @@ use crate::client::variable;
 use crate::lock::{ClaimMode, Error};
 
 const AFTER_HELP: &str = "\
-The command gets DLOCK_FENCING_TOKEN, DLOCK_LOCK and DLOCK_HOLDER. All that it starts is dead before \
-the lock moves on.
+The command gets DLOCK_FENCING_TOKEN, DLOCK_FENCING_TOKENS, DLOCK_SLOT, DLOCK_LOCK and \
+DLOCK_HOLDER. All that it starts is dead before the lock moves on.
 
 Exit status: the command's; 75 not acquired in time; 76 lock lost; 69 backend or operator unusable; \
 2 bad usage.
@@ -38,6 +38,9 @@ pub struct Args {
     /// Fail after waiting this long [default: wait without limit]
     #[arg(short, long, alias = "timeout", value_name = "DURATION", value_parser = duration::parse)]
     wait: Option<Duration>,
+    /// Also take this lock; the command runs with all of the locks or with none
+    #[arg(long, value_name = "LOCK")]
+    and: Vec<String>,
     /// Hold beside other shared holders
     #[arg(short, long)]
     shared: bool,
@@ -104,10 +107,12 @@ impl Args {
             if let Some((prober, port)) = prober.clone().zip(self.probe_port) {
                 probes::http::serve(prober, port).await?;
             }
-            let target = self
-                .claim
-                .target(if self.shared { ClaimMode::Shared } else { ClaimMode::Exclusive })
-                .await?;
+            let mode = if self.shared { ClaimMode::Shared } else { ClaimMode::Exclusive };
+            let target = self.claim.target(mode, &self.and).await?;
+            if self.at_least.is_some() && target.locks.len() > 1 {
+                let fault = "--at-least records a success on one lock, so it cannot go with --and or a second --tag";
+                return Err(Error::Invalid(fault.into()).into());
+            }
             let wait = if self.nonblock { Some(Duration::ZERO) } else { self.wait };
             run(
                 tree,

@@ -10,7 +10,7 @@ use tokio::net::TcpListener;
 use super::claim::ClaimArgs;
 use super::runtime::block_on;
 use crate::agent::sidecar;
-use crate::lock::ClaimMode;
+use crate::lock::{ClaimMode, Error};
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
@@ -33,7 +33,12 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         block_on(async {
-            let target = self.claim.target(ClaimMode::Exclusive).await?;
+            let target = self.claim.target(ClaimMode::Exclusive, &[]).await?;
+            if target.locks.len() > 1 {
+                return Err(
+                    Error::Invalid("a sidecar takes one lock: give --tag once".into()).into()
+                );
+            }
             let listener = TcpListener::bind(self.listen).await;
             sidecar::run(
                 target,

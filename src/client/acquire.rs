@@ -1,15 +1,13 @@
-//! Describing a claim, and waiting for its grant.
+//! Making one claim, and waiting for its grant.
 
 use std::sync::Arc;
 use std::time::Duration;
-
-use compact_str::CompactString;
 
 use super::extension::{CHECK_INTERVAL, WaitExtension};
 use super::guard::{Guard, JoinedClaim};
 use super::inner::ClientInner;
 use crate::lock::{
-    BackOff, ClaimMode, ClaimStatus, Deadline, Error, Instant, Key, QueueStatus, Request, Result,
+    BackOff, ClaimStatus, Deadline, Error, Instant, Key, QueueStatus, Request, Result,
 };
 use crate::store::Wait;
 
@@ -18,7 +16,7 @@ pub const DEFAULT_LEASE: Duration = Duration::from_secs(15);
 
 /// How long the first call waits. This must suit any lease, because the operator has not yet said
 /// which lease applies.
-const FIRST_POLL: Duration = Duration::from_millis(300);
+pub(super) const FIRST_POLL: Duration = Duration::from_millis(300);
 /// How long an answer may take beyond the wait that the call asked for. The time doubles after each
 /// call that gets no answer.
 const FIRST_TIMEOUT: Duration = Duration::from_secs(2);
@@ -28,7 +26,7 @@ const RETRY: BackOff = BackOff::new(FIRST_RETRY, Duration::from_secs(1));
 /// it fail.
 const FEWEST_TRIES: u32 = 3;
 /// How long past the end of a bounded wait its last answer may take.
-const LAST_ANSWER_TIME: Duration = Duration::from_secs(2);
+pub(super) const LAST_ANSWER_TIME: Duration = Duration::from_secs(2);
 /// Even a caller that does not wait allows this long to connect and get an answer.
 const FIRST_ANSWER_TIME: Duration = Duration::from_secs(3);
 
@@ -45,128 +43,23 @@ pub enum Progress<'a> {
     Retrying(&'a Error),
 }
 
-type ProgressCallback = Box<dyn Fn(Progress) + Send + Sync>;
+pub(super) type ProgressCallback = Arc<dyn Fn(Progress) + Send + Sync>;
 
-/// A claim that is yet to be made. Dropping an unfinished `acquire` leaves the queue.
-#[must_use = "nothing happens until it is acquired"]
-pub struct Lock {
-    shared: Arc<ClientInner>,
-    /// The key without its tag.
-    key: Result<Key>,
-    tag: Option<CompactString>,
-    request: Request,
-    reporter: Option<ProgressCallback>,
-    longest_poll: Duration,
+/// One claim that is ready to be made.
+#[derive(Clone)]
+pub(super) struct Acquisition {
+    pub shared: Arc<ClientInner>,
+    pub key: Key,
+    pub request: Request,
+    pub reporter: Option<ProgressCallback>,
+    pub longest_poll: Duration,
 }
 
-impl Lock {
-    pub(super) fn new(
-        shared: Arc<ClientInner>,
-        namespace: Option<&str>,
-        name: &str,
-        holder: &str,
-    ) -> Self {
-        let request = Request::new("", holder, DEFAULT_LEASE);
-        let key = match name.split_once('/') {
-            // It is probably meant as a whole key, and would silently be another lock.
-            Some((prefix, _)) if Some(prefix) == namespace => Err(Error::Invalid(format!(
-                "the client is in the namespace {prefix} already: give {name:?} without it"
-            ))),
-            _ => Key::new(namespace, name, None),
-        };
-        Self { shared, key, tag: None, request, reporter: None, longest_poll: Duration::MAX }
-    }
-
-    /// Picks one of any number of independent locks under this name.
-    pub fn tag(mut self, tag: &str) -> Self {
-        self.tag = Some(tag.into());
-        self
-    }
-
-    /// The name that others see. By default it is the pod's or the host's.
-    pub fn holder(mut self, holder: &str) -> Self {
-        self.request.holder = holder.into();
-        self
-    }
-
-    /// How long the lock stays taken after a holder stops renewing it. Through the operator, the
-    /// `DistributedLock` sets this instead.
-    pub fn lease(mut self, lease: Duration) -> Self {
-        self.request.lease = lease;
-        self
-    }
-
-    /// How many claims may hold the lock at once. Through the operator, the `DistributedLock` sets
-    /// this instead.
-    pub fn permits(mut self, permits: u32) -> Self {
-        self.request.permits = permits;
-        self
-    }
-
-    /// Asks to hold the lock together with other shared holders.
-    pub fn shared(mut self) -> Self {
-        self.request.mode = ClaimMode::Shared;
-        self
-    }
-
-    /// Goes ahead of waiters with a lower priority. The default is 0.
-    pub fn priority(mut self, priority: i32) -> Self {
-        self.request.priority = priority;
-        self
-    }
-
-    /// Keeps the held label off the pod until [`Guard::set_ready`].
-    pub fn not_ready(mut self) -> Self {
-        self.request.ready = false;
-        self
-    }
-
-    /// Notes where the claim comes from; see [`crate::lock::detail`].
-    #[doc(hidden)]
-    pub fn detail(mut self, name: &str, value: &str) -> Self {
-        self.request.details.insert(name.into(), value.into());
-        self
-    }
-
-    /// Calls `reporter` each time that the claim finds it must wait longer.
-    pub fn on_progress(mut self, reporter: impl Fn(Progress) + Send + Sync + 'static) -> Self {
-        self.reporter = Some(Box::new(reporter));
-        self
-    }
-
-    /// Checks the queue at least this often while the claim waits. The default is about three times
-    /// per lease. A grant is noticed at once either way.
-    #[doc(hidden)]
-    pub fn poll_every(mut self, interval: Duration) -> Self {
-        self.longest_poll = interval.max(FIRST_POLL);
-        self
-    }
-
-    /// Waits for the lock for as long as it takes, through outages too.
-    pub async fn acquire(self) -> Result<Guard> {
-        self.acquire_by(None).await
-    }
-
-    /// Waits for the lock for at most `limit`, and then fails with [`Error::NotAcquired`], or with
-    /// [`Error::Unreachable`] if no answer has come a few seconds later.
-    ///
-    /// If only a pause after a failover, or a holder that looks dead, is blocking the claim by
-    /// then, the call waits for up to one more pause or lease and reports [`Progress::Extended`].
-    /// Otherwise callers with short limits could never get the lock again.
-    pub async fn acquire_within(self, limit: Duration) -> Result<Guard> {
-        let end = self.shared.host.now() + limit;
-        self.acquire_by(Some(end)).await
-    }
-
-    /// Takes the lock if it is free. This is [`Lock::acquire_within`] with a limit of zero.
-    pub async fn try_acquire(self) -> Result<Guard> {
-        self.acquire_within(Duration::ZERO).await
-    }
-
-    async fn acquire_by(&self, mut end: Option<Instant>) -> Result<Guard> {
+impl Acquisition {
+    /// Waits for the grant until `end`, or without limit.
+    pub async fn acquire_by(&self, mut end: Option<Instant>) -> Result<Guard> {
         let host = &*self.shared.host;
-        let key = self.key.clone()?.with_tag(self.tag.as_deref())?;
-        let mut joined = self.join(&key);
+        let mut joined = self.join();
         let mut poll = if self.reporter.is_some() { Duration::ZERO } else { FIRST_POLL };
         let (mut answer_timeout, mut failures) = (FIRST_TIMEOUT, 0);
         let only_tries = end.is_some_and(|end| end <= host.now());
@@ -183,7 +76,7 @@ impl Lock {
             // leaves the other half for another try.
             let spare = last_answer_by.map(|by| (by - due) / if gives_up { 2 } else { 1 });
             let allowed = spare.map_or(answer_timeout, |spare| spare.min(answer_timeout));
-            let asking = self.shared.claims.claim(&key, joined.request(), wait);
+            let asking = self.shared.claims.claim(&self.key, joined.request(), wait);
             let error = match host.before(due + allowed, asking).await {
                 Some(Ok(ClaimStatus::Held(grant))) => {
                     if host.now() < Deadline::new(sent, &grant).renew_at + grant.lease / 3 {
@@ -209,7 +102,7 @@ impl Lock {
                             return Err(Error::NotAcquired(Box::new(queue.clone())));
                         };
                         if has_left {
-                            joined = self.join(&key);
+                            joined = self.join();
                         }
                         if end.replace(until) != Some(until) {
                             self.report(Progress::Extended(queue, until - now));
@@ -225,7 +118,7 @@ impl Lock {
                     continue;
                 }
                 Some(Err(error @ (Error::Lost(_) | Error::Revoked(_)))) => {
-                    joined = self.join(&key);
+                    joined = self.join();
                     error
                 }
                 Some(Err(error @ Error::Unreachable(_))) => error,
@@ -257,13 +150,40 @@ impl Lock {
         }
     }
 
-    fn join(&self, key: &Key) -> JoinedClaim {
-        let mut request = self.request.clone();
-        request.ticket.id = self.shared.host.new_id();
-        JoinedClaim::new(self.shared.clone(), key.clone(), Arc::new(request))
+    /// Repeats a call to the backend through an outage, for as long as a claim would be tried.
+    pub async fn through_outage<T, Try: Future<Output = Result<T>>>(
+        &self,
+        end: Option<Instant>,
+        call: impl Fn() -> Try,
+    ) -> Result<T> {
+        let host = &*self.shared.host;
+        let last_answer_by = end.map(|end| end.max(host.now() + FIRST_ANSWER_TIME));
+        let mut failures = 0;
+        loop {
+            let limit = host.now() + DEFAULT_LEASE;
+            let limit = last_answer_by.map_or(limit, |by| by.min(limit));
+            let error = match host.before(limit, call()).await {
+                Some(Err(error @ Error::Unreachable(_))) => error,
+                Some(result) => return result,
+                None => Error::unreachable("no answer came"),
+            };
+            failures += 1;
+            let has_passed = |time: Option<Instant>| time.is_some_and(|time| host.now() >= time);
+            if has_passed(last_answer_by) || failures >= FEWEST_TRIES && has_passed(end) {
+                return Err(error);
+            }
+            self.report(Progress::Retrying(&error));
+            host.sleep(RETRY.delay(failures - 1)).await;
+        }
     }
 
-    fn report(&self, progress: Progress) {
+    fn join(&self) -> JoinedClaim {
+        let mut request = self.request.clone();
+        request.ticket.id = self.shared.host.new_id();
+        JoinedClaim::new(self.shared.clone(), self.key.clone(), Arc::new(request))
+    }
+
+    pub fn report(&self, progress: Progress) {
         if let Some(reporter) = &self.reporter {
             reporter(progress);
         }

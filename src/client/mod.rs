@@ -6,9 +6,12 @@ pub(crate) mod extension;
 mod from_env;
 mod guard;
 mod inner;
+mod lock;
 #[cfg(feature = "remote")]
 mod remote;
 mod renewer;
+mod several;
+mod shards;
 mod target;
 
 use std::sync::Arc;
@@ -16,12 +19,13 @@ use std::sync::Arc;
 use compact_str::CompactString;
 use tokio_util::task::TaskTracker;
 
-pub use self::acquire::{DEFAULT_LEASE, Lock, Progress};
+pub use self::acquire::{DEFAULT_LEASE, Progress};
 pub use self::builder::ClientBuilder;
 #[cfg(feature = "operator")]
 pub(crate) use self::from_env::variable;
 pub use self::guard::Guard;
 use self::inner::ClientInner;
+pub use self::lock::Lock;
 #[cfg(all(feature = "remote", not(feature = "internals")))]
 pub(crate) use self::remote::Remote;
 #[cfg(all(feature = "remote", feature = "internals"))]
@@ -32,6 +36,8 @@ pub use self::remote::RemoteConfig;
 pub(crate) use self::renewer::LeaseState;
 #[cfg(feature = "internals")]
 pub use self::renewer::LeaseState;
+pub use self::several::MAX_LOCKS_TOGETHER;
+pub use self::shards::Shards;
 use crate::engine::Engine;
 use crate::host::Host;
 use crate::store::{Claims, Store};

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use futures::future::select_all;
 use tokio::sync::{Notify, watch};
 
 use super::target::ClaimTarget;
 use crate::engine::renewal;
-use crate::lock::{Deadline, Error, Grant, Instant, Token};
+use crate::lock::{Deadline, Error, Grant, Instant, Key};
 
 /// How long a guard's lock is safe.
 #[derive(Clone, Debug)]
@@ -25,6 +26,7 @@ pub struct Renewer {
     ready: AtomicBool,
     renew_now: Notify,
     stop: Notify,
+    hand_over: Notify,
     lease_state: watch::Receiver<LeaseState>,
 }
 
@@ -34,14 +36,21 @@ impl Renewer {
         let deadline = Deadline::new(sent, &grant);
         let (publish, lease_state) = watch::channel(LeaseState { deadline, lost: None });
         let ready = target.request.ready.into();
-        let (renew_now, stop) = (Notify::new(), Notify::new());
-        let renewer = Arc::new(Self { target, grant, ready, renew_now, stop, lease_state });
+        let (renew_now, stop, hand_over) = Default::default();
+        let renewer =
+            Arc::new(Self { target, grant, ready, renew_now, stop, hand_over, lease_state });
         renewer.target.shared.host.spawn(Box::pin(renewer.clone().keep(sent, publish)));
         renewer
     }
 
-    pub fn token(&self) -> Token {
-        self.grant.token
+    /// The grant as it was first given.
+    pub fn grant(&self) -> &Grant {
+        &self.grant
+    }
+
+    /// Whether the grant is still being renewed.
+    pub fn is_kept(&self) -> bool {
+        self.is_held() && self.lease_state.has_changed().is_ok()
     }
 
     pub fn is_held(&self) -> bool {
@@ -63,6 +72,11 @@ impl Renewer {
         self.stop.notify_one();
     }
 
+    /// Stops renewing, and tells the holder to stop by its present deadline.
+    pub fn hand_over(&self) {
+        self.hand_over.notify_one();
+    }
+
     async fn keep(self: Arc<Self>, sent: Instant, publish: watch::Sender<LeaseState>) {
         let ClaimTarget { shared, key, request } = &self.target;
         let ready = || self.ready.load(Ordering::Relaxed);
@@ -72,8 +86,46 @@ impl Renewer {
         let loss = tokio::select! {
             biased;
             () = self.stop.notified() => return,
+            () = self.hand_over.notified() => {
+                let cause = Error::Revoked("its shard moves to another member".into());
+                return publish.send_modify(|lease_state| lease_state.lost = Some(cause));
+            }
             loss = renewal::keep(&*shared.host, grant, &self.renew_now, renew, renewed) => loss,
         };
         publish.send_replace(LeaseState { deadline: loss.deadline, lost: Some(loss.error) });
     }
+}
+
+/// The state of several locks as one: safe for as long as all of them are.
+pub(super) fn combine(renewers: &[&Arc<Renewer>]) -> watch::Receiver<LeaseState> {
+    let mut states: Vec<_> = renewers.iter().map(|renewer| renewer.lease_state()).collect();
+    let keys: Vec<_> = renewers.iter().map(|renewer| renewer.target.key.clone()).collect();
+    let (publish, combined) = watch::channel(earliest(&keys, &mut states));
+    renewers[0].target.shared.host.spawn(Box::pin(async move {
+        while publish.borrow().lost.is_none() {
+            let changes = states.iter_mut().map(|state| Box::pin(state.changed()));
+            if select_all(changes).await.0.is_err() {
+                return;
+            }
+            publish.send_replace(earliest(&keys, &mut states));
+        }
+    }));
+    combined
+}
+
+fn earliest(keys: &[Key], states: &mut [watch::Receiver<LeaseState>]) -> LeaseState {
+    let states = keys.iter().zip(states).map(|(key, state)| {
+        let LeaseState { deadline, lost } = state.borrow_and_update().clone();
+        let lost = lost.map(|error| match error {
+            Error::Lost(cause) => Error::Lost(format!("{key}: {cause}")),
+            Error::Revoked(cause) => Error::Revoked(format!("{key}: {cause}")),
+            error => error,
+        });
+        LeaseState { deadline, lost }
+    });
+    let earlier = |one: LeaseState, other: LeaseState| LeaseState {
+        deadline: one.deadline.earlier(other.deadline),
+        lost: one.lost.or(other.lost),
+    };
+    states.reduce(earlier).expect("a guard has at least one lock")
 }

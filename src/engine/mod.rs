@@ -19,10 +19,12 @@ mod scheduler;
 mod sweep;
 mod timeout;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures::TryStreamExt;
 use futures::stream::BoxStream;
 
 use self::call::Op;
@@ -38,7 +40,7 @@ use self::monitor::HeartbeatMonitors;
 use self::timeout::with_timeout;
 use crate::host::Host;
 use crate::lock::{
-    ClaimStatus, Error, Grant, HeartbeatRef, Key, Record, Request, Result, Ticket, Token,
+    Claim, ClaimStatus, Error, Grant, HeartbeatRef, Key, Record, Request, Result, Ticket, Token,
 };
 use crate::store::{
     Backend, Claims, FollowHandle, Health, Heartbeat, Move, Pace, RecordListener, Store, Wait,
@@ -86,6 +88,20 @@ impl Claims for Engine {
     async fn flush(&self) {
         let host = &self.0.host;
         host.before(host.now() + LONGEST_FLUSH, self.0.store.flush()).await;
+    }
+
+    async fn holders(&self, key: &Key) -> Result<Vec<String>> {
+        Ok(names(self.0.read(key).await?.holders()))
+    }
+
+    async fn tags(&self, key: &Key) -> Result<BTreeMap<String, Vec<String>>> {
+        let (mut listing, mut tags) = (self.list(key.name()), BTreeMap::new());
+        while let Some((found, record)) = listing.try_next().await? {
+            if let Some(tag) = found.tag().filter(|_| found.name() == key.name()) {
+                tags.insert(tag.to_owned(), names(&record?.claims));
+            }
+        }
+        Ok(tags)
     }
 }
 
@@ -136,4 +152,8 @@ impl Backend for Engine {
     async fn init(&self) -> Result<()> {
         with_timeout(&*self.0.host, self.0.store.init()).await
     }
+}
+
+fn names(claims: &[Claim]) -> Vec<String> {
+    claims.iter().map(|claim| claim.request.holder.to_string()).collect()
 }

@@ -107,6 +107,8 @@ impl Request {
             format!("the claim's details are above the limit of {MAX_DETAILS_BYTES} bytes")
         } else if self.permits == 0 {
             "permits must be at least 1".to_owned()
+        } else if self.preempt_after.is_some_and(|wait| wait < MIN_LEASE) {
+            format!("the wait before preempting must be at least {MIN_LEASE:?}")
         } else if lease < MIN_LEASE {
             format!("the lease of {lease:?} is below the minimum of {MIN_LEASE:?}")
         } else if lease > max_lease {

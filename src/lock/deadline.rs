@@ -48,6 +48,15 @@ impl Deadline {
         }
     }
 
+    /// The deadline for work that needs both grants.
+    pub fn earlier(self, other: Self) -> Self {
+        Self {
+            renew_at: self.renew_at.min(other.renew_at),
+            warn_at: self.warn_at.min(other.warn_at),
+            stop_by: self.stop_by.min(other.stop_by),
+        }
+    }
+
     /// The deadline once the claim is known to be gone. The work is told to stop at once, and gets
     /// no more than the usual time between `warn_at` and `stop_by`.
     pub fn cut_short(self, now: Instant) -> Self {

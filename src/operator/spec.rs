@@ -21,6 +21,7 @@ pub struct LockSpec {
     pub uid: CompactString,
     pub lease: Duration,
     pub permits: u32,
+    pub preempt_after: Option<Duration>,
     pub kind: LockKind,
 }
 
@@ -118,7 +119,8 @@ impl From<&LockObject> for LockSpec {
             }),
             (None, None) => LockKind::Claimed,
         };
-        Self { lease: spec.lease(), permits: spec.permits, kind, ..bare }
+        let preempt_after = spec.preempt_after.map(Into::into);
+        Self { lease: spec.lease(), permits: spec.permits, preempt_after, kind, ..bare }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Locks at the level of claims: what the client, the operator and the commands call.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use tokio::sync::watch;
 
 use super::Move;
 use crate::lock::{
-    ClaimStatus, Deadline, Grant, HeartbeatRef, Key, Record, Request, Result, Ticket, Token,
+    ClaimStatus, Deadline, Error, Grant, HeartbeatRef, Key, Record, Request, Result, Ticket, Token,
 };
 
 /// How long a claim waits for its grant, and what it does then.
@@ -27,6 +28,16 @@ impl Wait {
         let (Self::ThenStay(duration) | Self::ThenGiveUp(duration)) = self;
         duration
     }
+}
+
+/// Where a lock is kept, whatever name a caller knows it by. Locks that are taken together are
+/// taken in this order, so the order of the fields must not change.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Location {
+    /// The key without its tag, as the backend has it.
+    pub key: String,
+    /// The LockBackend's name, if the lock is reached through the operator.
+    pub backend: String,
 }
 
 /// The calls that a holder needs. A backend and the operator's claim API both provide them.
@@ -48,6 +59,26 @@ pub trait Claims: Send + Sync + 'static {
     /// Sends anything that is still pending, such as a notification, before the process ends. It
     /// returns quickly, and leaves claims as they are, so that other processes can renew them.
     async fn flush(&self);
+
+    /// Where the lock is kept.
+    async fn locate(&self, key: &Key) -> Result<Location> {
+        Ok(Location { key: key.name().to_owned(), backend: String::new() })
+    }
+
+    /// The names of the key's holders, in the order of the queue. Only shards need it.
+    async fn holders(&self, _key: &Key) -> Result<Vec<String>> {
+        Err(no_shards())
+    }
+
+    /// Each tag of the key that is in use, with the names of its holders and then of its waiters.
+    /// Only shards need it.
+    async fn tags(&self, _key: &Key) -> Result<BTreeMap<String, Vec<String>>> {
+        Err(no_shards())
+    }
+}
+
+fn no_shards() -> Error {
+    Error::Invalid("this backend cannot be used for shards".into())
 }
 
 /// A place that keeps locks. Making one does no I/O: it connects, and reconnects, when needed.

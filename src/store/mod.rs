@@ -44,7 +44,8 @@ pub mod zookeeper;
 
 pub(crate) use backend::heartbeat_with_task;
 pub use backend::{
-    Backend, Claims, FollowHandle, Health, Heartbeat, HeartbeatRenewal, Pace, RecordListener, Wait,
+    Backend, Claims, FollowHandle, Health, Heartbeat, HeartbeatRenewal, Location, Pace,
+    RecordListener, Wait,
 };
 pub use compatibility::Compatibility;
 pub use config::{BackendKind, BackendUrl, Config, DEFAULT_MAX_LEASE, Tls, needs_upgrade};

@@ -10,9 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::agent::reentry::HeldLock;
 use crate::agent::signals::ReceivedSignal;
+use crate::client::MAX_LOCKS_TOGETHER;
 
-/// Large enough for a message with the longest lock name and the longest holder name.
-const MAX_MESSAGE_BYTES: usize = 2048;
+/// Large enough for the most locks, each with the longest name, tag and holder name.
+const MAX_MESSAGE_BYTES: usize = MAX_LOCKS_TOGETHER * 1152;
 
 /// What `dlock` tells the watchdog.
 #[derive(Serialize, Deserialize)]
@@ -22,7 +23,7 @@ pub enum WatchdogRequest {
         warn_at: Duration,
         kill_at: Duration,
     },
-    Start(HeldLock),
+    Start(Vec<HeldLock>),
     Signal(ReceivedSignal),
 }
 

@@ -36,21 +36,27 @@ impl ChildCommand {
     pub(super) fn await_start(&self, gate: &Channel) -> u8 {
         let _ = prctl::set_pdeathsig(Signal::SIGKILL);
         let watchdog = procfs::ancestors().next();
-        match gate.receive::<HeldLock>() {
-            Ok(Some(held)) => self.exec(&held, watchdog.map(|stat| held.listing(stat))),
+        match gate.receive::<Vec<HeldLock>>() {
+            Ok(Some(locks)) => {
+                self.exec(&locks, watchdog.map(|stat| HeldLock::listing(&locks, stat)))
+            }
             _ => NOT_EXECUTABLE,
         }
     }
 
     /// Executes the command. Returns only on failure, with the status that a shell would give.
-    pub(super) fn exec(&self, held: &HeldLock, listing: Option<String>) -> u8 {
-        let program = &self.words[0];
+    pub(super) fn exec(&self, locks: &[HeldLock], listing: Option<String>) -> u8 {
+        let (program, held) = (&self.words[0], &locks[0]);
+        let tokens = locks.iter().map(|held| (held.name_with_tag(), held.token.into()));
+        let tokens = serde_json::Value::Object(tokens.collect());
         self.blocked.restore();
         // dlock's allocator turned huge pages off, and the command would inherit that.
         let _ = prctl::set_thp_disable(false);
         let error = std::process::Command::new(program)
             .args(&self.words[1..])
             .env("DLOCK_FENCING_TOKEN", held.token.to_string())
+            .env("DLOCK_FENCING_TOKENS", tokens.to_string())
+            .env("DLOCK_SLOT", held.slot.to_string())
             .env("DLOCK_LOCK", &held.name)
             .env("DLOCK_HOLDER", &held.holder)
             .envs(listing.map(|listing| (reentry::VARIABLE, listing)))

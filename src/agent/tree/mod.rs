@@ -123,7 +123,7 @@ impl Tree {
 
     /// Replaces this process with the command, for a nested `dlock run` whose ancestor already
     /// holds the lock and has a watchdog. Returns only if `exec` fails, with the exit status.
-    pub(super) fn reenter(self, held: &HeldLock) -> u8 {
+    pub(super) fn reenter(self, held: &[HeldLock]) -> u8 {
         self.stop_watchdog().exec(held, None)
     }
 
@@ -135,7 +135,7 @@ impl Tree {
         self.command
     }
 
-    pub(super) fn start(&self, held: HeldLock, lease_state: &LeaseState) {
+    pub(super) fn start(&self, held: Vec<HeldLock>, lease_state: &LeaseState) {
         if let Some(job) = &self.job {
             let _ = job.arm(KillTarget::Group(Pid::this()));
         }

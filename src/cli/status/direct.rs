@@ -108,5 +108,8 @@ fn is_over(record: &RecordDetails) -> bool {
     let has_ended = |until| until <= Timestamp::now();
     record.error.is_none()
         && record.waiters.is_empty()
-        && record.holders.iter().all(|holder| holder.kept_until.is_some_and(has_ended))
+        && record
+            .holders
+            .iter()
+            .all(|holder| holder.kept_until.or(holder.held_until).is_some_and(has_ended))
 }

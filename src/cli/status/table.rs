@@ -93,12 +93,13 @@ fn rows(lock: &LockReport, now: Timestamp) -> Vec<TableRow> {
     let key = prefix.and_then(|prefix| key.strip_prefix(&prefix)).unwrap_or(key);
     let row = |style, state: String, claim: &ClaimDetails| {
         let shared = if claim.mode == Mode::Shared { ", shared" } else { "" };
+        let slot = claim.slot.map(|slot| format!(", slot {slot}")).unwrap_or_default();
         let cells = [
             text(&lock.namespace),
             lock.name.clone(),
             if key == lock.name { String::new() } else { key.to_owned() },
             text(&lock.tag),
-            state + shared,
+            state + shared + &slot,
             claim.name.clone(),
             if lock.objects.len() > 1 { text(&claim.object) } else { String::new() },
             text(&claim.fencing_token.map(|token| token.to_string())),
@@ -117,6 +118,10 @@ fn rows(lock: &LockReport, now: Timestamp) -> Vec<TableRow> {
                 row(PLAIN, format!("kept for {}", between(now, until)), claim)
             }
             (_, Some(_)) => row(PLAIN, "finished".into(), claim),
+            _ if let Some(until) = claim.held_until => match until > now {
+                true => row(GOOD, format!("held for {}", between(now, until)), claim),
+                false => row(PLAIN, "expired".into(), claim),
+            },
             _ if claim.overdue => row(WARNING, "held, overdue".into(), claim),
             _ => row(GOOD, "held".into(), claim),
         });

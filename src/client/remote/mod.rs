@@ -3,6 +3,7 @@
 mod config;
 mod route;
 
+use std::collections::BTreeMap;
 use std::error::Error as _;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -17,12 +18,12 @@ use serde::de::DeserializeOwned;
 
 pub use self::config::RemoteConfig;
 use self::route::{Route, Routes};
-use crate::api::overview::Overview;
+use crate::api::overview::{Overview, RecordDetails};
 use crate::api::problem::Problem;
 use crate::api::token::TokenPayload;
 use crate::api::wire::{ClaimAnswer, ClaimRequest, Held, LockState, MAX_WAIT, Queue};
 use crate::lock::{ClaimStatus, Error, Grant, Key, Request, Result, Ticket, Token, printable};
-use crate::store::{Claims, Wait};
+use crate::store::{Claims, Location, Wait};
 
 /// How long past its wait an answer may take, for a caller that sets no limit of its own.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -187,6 +188,30 @@ impl Claims for Remote {
     }
 
     async fn flush(&self) {}
+
+    async fn locate(&self, key: &Key) -> Result<Location> {
+        let LockState { key, backend, .. } = self.state(key, None, Duration::ZERO).await?;
+        if key.is_empty() {
+            return Err(Error::refused("the operator is too old to order several locks"));
+        }
+        Ok(Location { key, backend })
+    }
+
+    async fn holders(&self, key: &Key) -> Result<Vec<String>> {
+        let state = self.state(key, None, Duration::ZERO).await?;
+        Ok(state.holders.into_iter().map(|holder| holder.name).collect())
+    }
+
+    async fn tags(&self, key: &Key) -> Result<BTreeMap<String, Vec<String>>> {
+        let overview = self.overview(key).await?;
+        if overview.truncated {
+            return Err(Error::Full(format!("{key} has more tags in use than the operator lists")));
+        }
+        let names = |RecordDetails { tag, holders, waiters, .. }| {
+            Some((tag?, holders.into_iter().chain(waiters).map(|claim| claim.name).collect()))
+        };
+        Ok(overview.records.into_iter().filter_map(names).collect())
+    }
 }
 
 impl ApiRequest {

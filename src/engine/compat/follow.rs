@@ -239,7 +239,8 @@ impl ForeignFollower {
                 self.foreign_holder = None;
                 let Some(granted) = &mut self.granted else { return };
                 let lease = granted.claim.request.lease;
-                let deadline = Deadline::new(sent, &Grant { token: 0, slot: None, valid_for: lease, lease });
+                let deadline =
+                    Deadline::new(sent, &Grant { token: 0, slot: None, valid_for: lease, lease });
                 if step != ForeignOp::ReadHolder {
                     self.next_step = deadline.renew_at;
                 }

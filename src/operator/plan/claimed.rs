@@ -42,9 +42,9 @@ pub(super) fn plan(facts: &LockFacts, memory: &mut PlanMemory, plan: &mut Plan) 
             if let (PodPresence::Here(pod), token) = (pod, holding.token)
                 && is_open
                 && holding.ready
-                && !serving.iter().any(|(other, _)| *other == pod)
+                && !serving.iter().any(|(other, ..)| *other == pod)
             {
-                serving.push((pod, token));
+                serving.push((pod, token, own.claim.slot));
             }
         } else if let (PodPresence::Here(pod), Some(record)) = (pod, facts.record)
             && let Some(holder) =
@@ -62,19 +62,20 @@ pub(super) fn plan(facts: &LockFacts, memory: &mut PlanMemory, plan: &mut Plan) 
         _ => AcquiredState::Unavailable,
     };
 
-    let serves = |pod: &Pod| serving.iter().any(|(holder, _)| holder.id == pod.id);
+    let serves = |pod: &Pod| serving.iter().any(|(holder, ..)| holder.id == pod.id);
     if !facts.unmark_others(Cause::Released, serves, plan).is_empty() {
         return;
     }
-    serving.retain(|(pod, token)| !pod.mark(&facts.spec.name).is_some_and(|m| m.shows(*token)));
+    serving.retain(|(pod, token, _)| !pod.mark(&facts.spec.name).is_some_and(|m| m.shows(*token)));
     if serving.is_empty() {
         return;
     }
     let rests = |(at, _): &(_, _)| !plan.reached(*at + MARK_INTERVAL, facts.now);
     let round = memory.marking.take().filter(rests);
     let round = round.unwrap_or_else(|| (facts.now, serving.iter().map(|held| held.1).collect()));
-    let due = serving.into_iter().filter(|(_, token)| round.1.contains(token));
-    plan.calls.extend(due.map(|(pod, token)| Call::Mark(pod.clone(), Marking::Set(token))));
+    let due = serving.into_iter().filter(|(_, token, _)| round.1.contains(token));
+    plan.calls
+        .extend(due.map(|(pod, token, slot)| Call::Mark(pod.clone(), Marking::Set(token, slot))));
     memory.marking = Some(round);
 }
 

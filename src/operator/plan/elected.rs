@@ -165,7 +165,7 @@ fn mark(facts: &LockFacts, elected: &ElectedPod, plan: &mut Plan) {
         && (pod.is_marked(&facts.spec.name) || has_waited_for_unseen_pods(facts, elected.own, plan))
         && elected.own.may_be_shown(facts, plan)
     {
-        plan.calls.push(Call::Mark(pod.clone(), Marking::Set(token)));
+        plan.calls.push(Call::Mark(pod.clone(), Marking::Set(token, elected.own.claim.slot)));
     }
 }
 

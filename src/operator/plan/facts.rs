@@ -101,6 +101,8 @@ impl LockFacts<'_> {
         let mut request = Request::new(id, holder, heartbeat.lease);
         (request.permits, request.priority) = (*permits, priority);
         request.heartbeat = Some(heartbeat);
+        // The highest priority only keeps a chosen successor's place, and is no reason to preempt.
+        request.preempt_after = self.spec.preempt_after.filter(|_| priority != i32::MAX);
         request.details.extend([
             (detail::CLUSTER.into(), self.cluster.name.as_str().into()),
             (CLUSTER_ID_DETAIL.into(), self.cluster.id.as_str().into()),

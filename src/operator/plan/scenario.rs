@@ -188,7 +188,7 @@ impl Scenario {
             Call::Mark(seen, marking) => {
                 let lock = self.spec.name.clone();
                 let mark = match marking {
-                    Marking::Set(token) => Mark {
+                    Marking::Set(token, _) => Mark {
                         label: Some(true),
                         token: Some(token),
                         condition: true,

@@ -1,5 +1,6 @@
 //! Choosing the pods that should have a claim.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use compact_str::format_compact;
@@ -36,7 +37,8 @@ pub(super) fn choose(
         .iter()
         .all(|elected| elected.disposition == Disposition::Stays && elected.own.holds());
     let mut wanted: Vec<&Arc<Pod>> = Vec::new();
-    if !settled || elected_pods.len() != permits || handover.is_some() {
+    let may_preempt = facts.spec.preempt_after.is_some();
+    if !settled || elected_pods.len() != permits || handover.is_some() || may_preempt {
         let is_taken = |pod: &Pod| elected_pods.iter().any(|p| p.id == pod.id && p.is_taken());
         wanted.extend(facts.pods.candidates(&facts.spec.namespace, &election.selector));
         wanted.retain(|pod| !is_taken(pod));
@@ -74,7 +76,10 @@ pub(super) fn choose(
     }
     let returning =
         elected_pods.iter().filter(|elected| will_return(facts, election, elected)).count();
-    wanted.truncate(permits.saturating_sub(holders + returning));
+    let vacancies = permits.saturating_sub(holders + returning);
+    let challenger = challenger(facts, elected_pods, wanted.get(vacancies..).unwrap_or_default());
+    wanted.truncate(vacancies);
+    wanted.extend(challenger);
     // After `permits` is raised, holders get their new claims one at a time, because each new claim
     // must be next in line when the old one is released.
     let short_of_permits =
@@ -94,10 +99,15 @@ pub(super) fn choose(
     {
         let PodPresence::Here(_) = elected.pod else { continue };
         let rank = wanted.iter().position(|pod| pod.id == elected.id);
-        match rank.map(|rank| wanted.remove(rank)) {
-            Some(_) if elected.own.claim.request.permits == facts.spec.permits => {}
-            Some(_) => elected.disposition = Disposition::Leaves(Some(Cause::PermitsChanged)),
-            None => elected.disposition = Disposition::Leaves(Some(Cause::Outranked)),
+        let request = &elected.own.claim.request;
+        let cause = match rank.map(|rank| wanted.remove(rank)) {
+            Some(_) if request.permits != facts.spec.permits => Some(Cause::PermitsChanged),
+            Some(pod) if preempts_otherwise(facts, request, pod) => Some(Cause::Outranked),
+            Some(_) => None,
+            None => Some(Cause::Outranked),
+        };
+        if cause.is_some() {
+            elected.disposition = Disposition::Leaves(cause);
         }
     }
 
@@ -113,6 +123,32 @@ pub(super) fn choose(
     }
     plan.calls.extend(joining.iter().cloned().map(Call::Join));
     has_candidates
+}
+
+/// With `preemptAfter`, the best of the `standbys` gets a claim too if it outranks one of this
+/// lock's holders. The engine revokes that holder once the claim has waited long enough. Among equal
+/// standbys, one that already waits is kept, so that its wait goes on counting.
+fn challenger<'a>(
+    facts: &LockFacts,
+    elected_pods: &[ElectedPod],
+    standbys: &[&'a Arc<Pod>],
+) -> Option<&'a Arc<Pod>> {
+    facts.spec.preempt_after?;
+    let holders =
+        elected_pods.iter().filter(|p| p.own.holds() && p.disposition == Disposition::Stays);
+    let lowest = holders.map(|holder| holder.own.claim.request.priority).min()?;
+    let is_overdue = |pod: &Pod| pod.node.as_ref().is_some_and(|node| facts.nodes.is_overdue(node));
+    let outranking = standbys.iter().filter(|pod| pod.priority > lowest && !is_overdue(pod));
+    let waits = |pod: &Pod| elected_pods.iter().any(|elected| elected.id == pod.id);
+    outranking.min_by_key(|pod| Reverse((pod.priority, waits(pod)))).copied()
+}
+
+/// Whether a waiting claim no longer says what its lock and its pod ask for in preempting. A claim
+/// cannot be edited, so it is made again.
+fn preempts_otherwise(facts: &LockFacts, request: &Request, pod: &Pod) -> bool {
+    let wanted = facts.spec.preempt_after;
+    request.priority != i32::MAX
+        && (request.preempt_after != wanted || wanted.is_some() && request.priority != pod.priority)
 }
 
 /// Whether the pod lost its marks through no fault of its own. The pod's condition records this, so

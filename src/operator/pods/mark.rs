@@ -6,6 +6,7 @@ use crate::lock::{Token, WallTime};
 use crate::operator::cause::Cause;
 
 pub(super) const HELD: &str = "held.dlock.dev/";
+pub(super) const SLOT: &str = "slot.dlock.dev/";
 pub(super) const TOKEN: &str = "token.dlock.dev/";
 /// A ReplicaSet deletes the pod with the highest cost last, so that a rollout moves the lock once.
 pub(super) const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";

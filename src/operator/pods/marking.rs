@@ -3,9 +3,9 @@
 use compact_str::CompactString;
 use serde_json::{Value, json};
 
-use super::mark::{CLAIM, DELETION_COST, HELD, TOKEN};
+use super::mark::{CLAIM, DELETION_COST, HELD, SLOT, TOKEN};
 use super::{Mark, Pod};
-use crate::lock::{Token, WallTime};
+use crate::lock::{Slot, Token, WallTime};
 use crate::operator::cause::Cause;
 
 /// The cost given to a holder. Nobody else is likely to choose this number, so dlock can tell its
@@ -15,20 +15,18 @@ const HOLDERS_COST: &str = "1000003";
 /// A change to a pod's marks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Marking {
-    Set(Token),
+    /// Marks the pod with its token, and with its slot if the lock has several permits.
+    Set(Token, Option<Slot>),
     /// Removes the marks. Naming a claim also fences the pod: the write changes even a pod that is
     /// not marked, so a deposed reconciler's late mark for that claim fails its version check.
-    Clear {
-        claim: Option<CompactString>,
-        cause: Cause,
-    },
+    Clear { claim: Option<CompactString>, cause: Cause },
 }
 
 impl Marking {
     /// Whether the pod's marks for `lock` reflect this change.
     pub fn is_on(&self, pod: &Pod, lock: &str) -> bool {
         pod.mark(lock).is_some_and(|mark| match self {
-            Self::Set(token) => mark.shows(*token),
+            Self::Set(token, _) => mark.shows(*token),
             Self::Clear { claim, .. } => !mark.is_set() && mark.ended_claim == *claim,
         })
     }
@@ -42,6 +40,7 @@ impl Marking {
             let (token, held) = (marking.token(), format!("{HELD}{lock}"));
             let (reason, message) = marking.reason_and_message();
             labels[&held] = json!(token.map(|_| "true"));
+            labels[format!("{SLOT}{lock}")] = json!(marking.slot().map(|slot| slot.to_string()));
             annotations[format!("{TOKEN}{lock}")] = json!(token.map(|token| token.to_string()));
             conditions.push(json!({
                 "type": held,
@@ -69,14 +68,21 @@ impl Marking {
 
     fn token(&self) -> Option<Token> {
         match self {
-            Self::Set(token) => Some(*token),
+            Self::Set(token, _) => Some(*token),
+            Self::Clear { .. } => None,
+        }
+    }
+
+    fn slot(&self) -> Option<Slot> {
+        match self {
+            Self::Set(_, slot) => *slot,
             Self::Clear { .. } => None,
         }
     }
 
     fn reason_and_message(&self) -> (&'static str, String) {
         match self {
-            Self::Set(token) => {
+            Self::Set(token, _) => {
                 ("Acquired", format!("This pod holds the lock with fencing token {token}."))
             }
             Self::Clear { claim: Some(id), cause } => {
@@ -101,7 +107,7 @@ mod tests {
         for (markings, cost) in [
             (vec![clear("a")], Some(HOLDERS_COST)),
             (vec![clear("a"), clear("b")], None),
-            (vec![clear("a"), clear("b"), ("c".into(), Marking::Set(2))], Some(HOLDERS_COST)),
+            (vec![clear("a"), clear("b"), ("c".into(), Marking::Set(2, None))], Some(HOLDERS_COST)),
         ] {
             let patch = Marking::patch(&markings, &pod, WallTime::default());
             assert_eq!(patch["metadata"]["resourceVersion"], "7");

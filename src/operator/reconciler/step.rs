@@ -186,7 +186,7 @@ impl Term {
             return step.wake_at.push(until);
         }
         let class =
-            if matches!(marking, Marking::Set(_)) { WriteClass::Mark } else { WriteClass::Unmark };
+            if matches!(marking, Marking::Set(..)) { WriteClass::Mark } else { WriteClass::Unmark };
         if !self.admit(step, &subject, Some(class)) {
             return;
         }

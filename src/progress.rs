@@ -6,10 +6,10 @@ use std::time::Duration;
 use itertools::Itertools;
 use parking_lot::Mutex;
 
-use super::say;
-use crate::client::{Guard, Progress};
+use crate::client::Progress;
 use crate::host;
-use crate::lock::{Instant, Key};
+use crate::lock::{Instant, Key, Token};
+use crate::stderr::say;
 
 /// An outage that lasts this long is reported even with `--quiet`.
 const LONG_OUTAGE: Duration = Duration::from_secs(10);
@@ -64,9 +64,9 @@ impl ProgressReporter {
         }
     }
 
-    pub fn acquired(&self, guard: &Guard) {
+    pub fn acquired(&self, token: Token) {
         if self.situation.lock().take().is_some() {
-            say(format_args!("acquired {} with fencing token {}", self.key, guard.token()));
+            say(format_args!("acquired {} with fencing token {token}", self.key));
         }
     }
 }
