@@ -1,13 +1,14 @@
 //! Plans for locks that are claimed through the API. Their holders renew their own claims, so the
 //! marks on pods only reflect the record.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::decisions::{AcquiredState, Call, Plan};
 use super::facts::{Liveness, LockFacts};
 use super::memory::PlanMemory;
 use super::own_claim::OwnClaim;
-use crate::lock::{Claim, Ending};
+use crate::lock::{Claim, Ending, Slot, Token};
 use crate::operator::cause::Cause;
 use crate::operator::pods::{Marking, Pod, PodPresence, PodRef};
 
@@ -16,7 +17,7 @@ const MARK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) fn plan(facts: &LockFacts, memory: &mut PlanMemory, plan: &mut Plan) {
     let is_open = facts.closing.is_none() && facts.liveness != Liveness::Lapsed;
-    let mut serving = Vec::new();
+    let mut serving: Vec<(&Arc<Pod>, Token, Option<Slot>)> = Vec::new();
     for own in &mut memory.own_claims {
         let id = PodRef::of(&own.claim.request);
         let pod = id.map_or(PodPresence::Unknown, |id| facts.pods.find(&id));

@@ -84,6 +84,7 @@ pub fn spec_of(request: &Request, at: &LockLocation, catalog: &Catalog) -> Optio
         uid: request.detail(detail::LOCK_UID)?.into(),
         lease: request.lease,
         permits: request.permits,
+        preempt_after: None,
         kind: match PodRef::of(request) {
             Some(_) => LockKind::Elected(Default::default()),
             None => LockKind::Named(Default::default()),
