@@ -18,6 +18,10 @@ pub enum Cause {
     Replaced,
     Handover,
     PermitsChanged,
+    /// A healthy pod gives up a shard, to even out the pods' shares.
+    Rebalanced,
+    /// After an edit of `shards`, the object no longer has the lock that the claim is on.
+    ShardsChanged,
     Revoked,
     NotRenewed,
     Lost,
@@ -59,6 +63,8 @@ impl Cause {
             Self::Replaced => ("Replaced", "another pod was elected after an outage"),
             Self::Handover => ("Handover", "a handover was asked for"),
             Self::PermitsChanged => ("PermitsChanged", "the number of permits changed"),
+            Self::Rebalanced => ("Rebalanced", "another pod has fewer shards"),
+            Self::ShardsChanged => ("ShardsChanged", "the number of shards changed"),
             Self::Revoked => ("Revoked", "the grant was revoked"),
             Self::NotRenewed => ("NotRenewed", "the claim could not be renewed in time"),
             Self::Lost => ("Lost", "the backend no longer has the claim"),

@@ -13,6 +13,7 @@ mod location;
 mod node_leases;
 mod pod_writes;
 mod reporting;
+mod shards;
 mod step;
 mod sweep;
 mod term;
@@ -172,8 +173,9 @@ impl Reconciler {
                 term.wake(Topic::lock(&name.namespace, &name.name));
             }
             (Input::Lock(name), None) => {
-                let closed = state.sync(&name).closed;
-                closed.and_then(|id| state.tracked_locks.remove(&id));
+                for id in state.sync(&name).into_iter().filter_map(|synced| synced.closed) {
+                    state.tracked_locks.remove(&id);
+                }
             }
             (Input::Pod(event), mut term) => {
                 let changes = match *event {
