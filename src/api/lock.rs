@@ -2,6 +2,7 @@
 #![allow(clippy::duplicated_attributes, reason = "printer columns share their types")]
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, Time};
@@ -16,6 +17,8 @@ use crate::lock::{self, MAX_HOLDER_BYTES, MAX_NAME_BYTES};
 
 /// Leaves room for a namespace of 63 characters, and its slash.
 const MAX_KEY_BYTES: usize = MAX_NAME_BYTES - 64;
+/// The most shards of one lock.
+pub const MAX_SHARDS: u32 = 1024;
 
 /// What is locked, and who takes it. With neither `podSelector` nor `holder`, programs claim it through the operator's API.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -83,6 +86,11 @@ pub struct DistributedLockSpec {
     #[schemars(extend("x-kubernetes-validations" = pod_selector_rules()))]
     pub pod_selector: Option<LabelSelector>,
 
+    /// With `podSelector`: makes this many exclusive locks, from 1 to 1024, and spreads them evenly over the pods. Each is the key with its number, from 0, as the tag.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i32>", range(min = 1, max = MAX_SHARDS))]
+    pub shards: Option<u32>,
+
     /// Takes the lock under this name, once. Immutable.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = MAX_HOLDER_BYTES))]
@@ -111,6 +119,7 @@ impl Default for DistributedLockSpec {
             lease_duration: default_lease(),
             permits: one(),
             pod_selector: None,
+            shards: None,
             holder: None,
             hold_for: None,
             mode: LockMode::default(),
@@ -176,6 +185,17 @@ fn spec_rules() -> Vec<Value> {
             "mode",
             "has(self.holder) || !has(self.mode) || self.mode == 'Exclusive'",
             "Shared needs holder; a claim through the API gives its own mode",
+        ),
+        rules::about(
+            "shards",
+            "!has(self.shards) || !has(self.holder)",
+            "and holder exclude each other: remove one",
+        ),
+        rules::about("shards", "!has(self.shards) || has(self.podSelector)", "needs podSelector"),
+        rules::about(
+            "shards",
+            "!has(self.shards) || !has(self.permits) || self.permits == 1",
+            "and permits above 1 exclude each other: each shard has one holder",
         ),
         rules::immutable("backendRef"),
         rules::immutable("key"),
@@ -304,6 +324,9 @@ pub struct DistributedLockStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i64>")]
     pub position: Option<u32>,
+    /// With `shards`: how they are spread. The tokens are on the pods.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shards: Option<ShardsStatus>,
     /// How many wait for it.
     #[serde(default)]
     #[schemars(with = "i64")]
@@ -325,6 +348,22 @@ pub struct DistributedLockStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
+}
+
+/// How a lock's shards are spread.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ShardsStatus {
+    /// How many shards the operator serves. It is below `spec.shards` if the namespace's limit on locks has no room for more.
+    #[schemars(with = "i64")]
+    pub total: usize,
+    /// How many of them a pod of this object is marked for.
+    #[schemars(with = "i64")]
+    pub held: usize,
+    /// How many shards each pod is marked for. At most 256 pods are listed.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(with = "BTreeMap<String, i64>")]
+    pub by_pod: BTreeMap<String, usize>,
 }
 
 /// One holder.

@@ -19,7 +19,7 @@ const FULL_LEASE: Duration = Duration::from_secs(5);
 /// What one namespace's locks may ask of the operator.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// How many of the namespace's locks may take claims.
+    /// How many of the namespace's locks may take claims. Each shard counts as a lock.
     pub locks: usize,
     /// How many heartbeats the namespace's `holder` and `podSelector` locks may use. They need one
     /// for each pair of backend and `leaseDuration`. See [`Limits::weight`].
@@ -66,6 +66,8 @@ struct LockRank {
     version: u64,
     name: CompactString,
     heartbeat: Option<HeartbeatGroup>,
+    /// How many locks this one counts as.
+    size: usize,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -84,6 +86,8 @@ enum LockUsage {
 struct Cutoff {
     within: BTreeSet<Arc<LockRank>>,
     beyond: BTreeSet<Arc<LockRank>>,
+    /// The sum of the sizes in `within`.
+    used: usize,
 }
 
 /// Ranked heartbeats, of which each is admitted if it fits beside those admitted before it. So a
@@ -121,8 +125,7 @@ impl Ranking {
     /// Fails for a lock that is past a limit. A lock that [`Ranking::note`] has not seen yet passes
     /// only if its namespace has room to spare.
     pub fn check(&self, lock: &LockObject) -> Result<(), NotReady> {
-        let (LockName { namespace, name }, Limits { locks, heartbeats }) =
-            (&lock.name, self.limits);
+        let (namespace, Limits { locks, heartbeats }) = (&lock.name.namespace, self.limits);
         let Some(known) = self.namespaces.get(namespace) else { return Ok(()) };
         if let Some(heartbeat) = heartbeat_of(lock)
             && let weight = self.limits.weight(heartbeat.1)
@@ -135,14 +138,26 @@ impl Ranking {
             );
             return Err(NotReady::new(Reason::TooManyHeartbeats, message));
         }
-        if !known.locks.admits(known.by_name.get(name), locks) {
+        if !self.has_room_for(lock) {
+            let advice = match lock.shards() {
+                0 => "delete some, or use tags under one lock",
+                _ => "each shard counts as one, so lower shards or delete some locks",
+            };
             let message = format!(
                 "namespace {namespace} is at the limit of {locks} locks \
-                 (--max-locks-per-namespace): delete some, or use tags under one lock"
+                 (--max-locks-per-namespace): {advice}"
             );
             return Err(NotReady::new(Reason::TooManyLocks, message));
         }
         Ok(())
+    }
+
+    /// Whether the lock is within its namespace's limit on locks.
+    pub fn has_room_for(&self, lock: &LockObject) -> bool {
+        self.namespaces.get(&lock.name.namespace).is_none_or(|known| {
+            let rank = known.by_name.get(&lock.name.name);
+            known.locks.admits(rank, counted_locks(lock), self.limits.locks)
+        })
     }
 }
 
@@ -198,8 +213,13 @@ impl LockRank {
             version: version.unwrap_or(u64::MAX),
             name: lock.name.name.clone(),
             heartbeat: heartbeat_of(lock).filter(|_| may_use_backend),
+            size: counted_locks(lock),
         }
     }
+}
+
+fn counted_locks(lock: &LockObject) -> usize {
+    lock.shards().max(1) as usize
 }
 
 fn heartbeat_of(lock: &LockObject) -> Option<HeartbeatGroup> {
@@ -209,13 +229,14 @@ fn heartbeat_of(lock: &LockObject) -> Option<HeartbeatGroup> {
 }
 
 impl Cutoff {
-    fn admits(&self, rank: Option<&Arc<LockRank>>, limit: usize) -> bool {
-        rank.map_or(self.within.len() < limit, |rank| !self.beyond.contains(rank))
+    fn admits(&self, rank: Option<&Arc<LockRank>>, size: usize, limit: usize) -> bool {
+        rank.map_or(self.used + size <= limit, |rank| !self.beyond.contains(rank))
     }
 
     /// Puts `new` on the side where `old` was, so that `balance` has little to move.
     fn replace(&mut self, old: Option<&Arc<LockRank>>, new: Option<Arc<LockRank>>) {
-        if old.is_some_and(|old| self.within.remove(old)) {
+        if let Some(old) = old.and_then(|old| self.within.take(old)) {
+            self.used = self.used - old.size + new.as_ref().map_or(0, |new| new.size);
             self.within.extend(new);
         } else {
             old.and_then(|old| self.beyond.take(old));
@@ -227,14 +248,16 @@ impl Cutoff {
     fn balance(&mut self, limit: usize) -> Vec<Arc<LockRank>> {
         let mut crossed = Vec::new();
         loop {
-            if self.within.len() > limit
+            if self.used > limit
                 && let Some(last) = self.within.pop_last()
             {
+                self.used -= last.size;
                 self.beyond.insert(last.clone());
                 crossed.push(last);
             } else if let Some(next) = self.beyond.first().cloned()
-                && (self.within.len() < limit || self.within.last() > Some(&next))
+                && (self.used + next.size <= limit || self.within.last() > Some(&next))
             {
+                self.used += next.size;
                 self.beyond.remove(&next);
                 self.within.insert(next.clone());
                 crossed.push(next);
@@ -313,7 +336,7 @@ mod tests {
         #[test]
         fn the_answer_depends_on_the_objects_alone_and_every_change_of_it_is_told(
             edits in prop::collection::vec(
-                (0..7u8, prop::option::of((prop::option::of(1..8u8), any::<(bool, bool)>()))),
+                (0..7u8, prop::option::of((prop::option::of(1..8u8), any::<(bool, bool)>(), prop::option::weighted(0.2, 1..6u32)))),
                 1..40,
             )
         ) {
@@ -322,7 +345,11 @@ mod tests {
                 locks.remove(&number);
                 let before: Vec<_> =
                     locks.iter().map(|(other, lock)| (*other, refusal(&ranking, lock))).collect();
-                let new = edit.map(|(lease, (ready, edited))| lock(number, lease, ready, edited));
+                let new = edit.map(|(lease, (ready, edited), shards)| {
+                    let mut lock = lock(number, lease, ready, edited);
+                    lock.spec.as_mut().unwrap().shards = shards;
+                    lock
+                });
                 let told = ranking.note(&LockName::new("a", &number.to_string()), new.as_ref(), true);
                 locks.extend(new.map(|new| (number, new)));
                 for (other, answer) in before {
@@ -339,10 +366,12 @@ mod tests {
                     fits
                 };
                 let allowed: Vec<_> = heartbeats.filter(fits).collect();
-                for (rank, lock) in sorted.into_iter().enumerate() {
+                let mut counted = 0;
+                for lock in sorted {
+                    counted += counted_locks(lock);
                     let expected = match heartbeat_of(lock) {
                         Some(own) if !allowed.contains(&own) => Some(Reason::TooManyHeartbeats),
-                        _ => (rank >= LIMITS.locks).then_some(Reason::TooManyLocks),
+                        _ => (counted > LIMITS.locks).then_some(Reason::TooManyLocks),
                     };
                     prop_assert_eq!(refusal(&ranking, lock), expected);
                 }

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use kube::core::{DeserializeGuard, Selector};
 
 use super::{NotReady, Reason};
-use crate::api::{DistributedLock, DistributedLockSpec, DistributedLockStatus};
+use crate::api::{DistributedLock, DistributedLockSpec, DistributedLockStatus, MAX_SHARDS};
 
 /// The name that status and metrics use for the built-in backend.
 pub const BUILT_IN: &str = "kubernetes";
@@ -64,6 +64,11 @@ impl LockObject {
     /// The `LockBackend` that it names.
     pub fn backend_ref(&self) -> Option<&str> {
         Some(&self.spec.as_ref().ok()?.backend_ref.as_ref()?.name)
+    }
+
+    /// How many shards its spec asks for, or 0.
+    pub fn shards(&self) -> u32 {
+        self.spec.as_ref().ok().and_then(|spec| spec.shards).unwrap_or(0).min(MAX_SHARDS)
     }
 
     /// Its backend, for status and metrics.

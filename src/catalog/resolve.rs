@@ -92,6 +92,17 @@ impl Catalog {
         })
     }
 
+    /// How many of the lock's shards are served. A lock that is past its namespace's limit on locks
+    /// gets no more shards, but keeps those that it has, since their pods may be at work.
+    pub fn served_shards(&self, lock: &LockObject) -> u32 {
+        let asked = lock.shards();
+        if asked == 0 || self.ranking.read().has_room_for(lock) {
+            return asked;
+        }
+        let served = lock.status.shards.as_ref().map_or(0, |shards| shards.total);
+        served.min(asked as usize) as u32
+    }
+
     /// Fails unless the `LockBackend` exists, is valid, and allows the namespace.
     pub(super) fn admit(&self, namespace: &str, name: &str) -> Result<(), NotReady> {
         let backend = self.backends.read().get(name).cloned();

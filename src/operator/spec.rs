@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use compact_str::CompactString;
 
-use super::pods::Selector;
+use super::pods::{Selector, shard_name, split_shard_name};
 use crate::api::HoldFor;
 use crate::catalog::LockObject;
 use crate::lock::{Claim, ClaimMode, MIN_LEASE, Token};
@@ -17,6 +17,7 @@ pub const PRIORITY_ANNOTATION: &str = "dlock.dev/priority";
 #[derive(Clone, Debug, Default)]
 pub struct LockSpec {
     pub namespace: CompactString,
+    /// The name that the lock's marks go by. For a shard, it is not [`LockSpec::object_name`].
     pub name: CompactString,
     pub uid: CompactString,
     pub lease: Duration,
@@ -38,6 +39,8 @@ pub enum LockKind {
 pub struct Election {
     pub selector: Selector,
     pub handover: Option<Handover>,
+    /// Whether the object elects a pod for each of its shards, and none for the key without a tag.
+    pub has_shards: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -72,6 +75,31 @@ impl fmt::Display for Handover {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.token)?;
         self.to.iter().try_for_each(|pod| write!(f, ":{pod}"))
+    }
+}
+
+impl LockSpec {
+    /// The name of the `DistributedLock`.
+    pub fn object_name(&self) -> &str {
+        split_shard_name(&self.name).0
+    }
+
+    /// The shard's number, if this is one shard of an object.
+    pub fn shard(&self) -> Option<u32> {
+        split_shard_name(&self.name).1
+    }
+
+    pub fn has_shards(&self) -> bool {
+        matches!(&self.kind, LockKind::Elected(election) if election.has_shards)
+    }
+
+    /// The spec of one of this lock's shards, which is an election of one pod.
+    pub fn for_shard(&self, shard: u32) -> Self {
+        let mut spec = Self { name: shard_name(&self.name, shard), permits: 1, ..self.clone() };
+        if let LockKind::Elected(election) = &mut spec.kind {
+            (election.handover, election.has_shards) = (None, false);
+        }
+        spec
     }
 }
 
@@ -115,6 +143,7 @@ impl From<&LockObject> for LockSpec {
                     .annotations
                     .get(Handover::ANNOTATION)
                     .and_then(|t| Handover::parse(t)),
+                has_shards: spec.shards.is_some(),
             }),
             (None, None) => LockKind::Claimed,
         };

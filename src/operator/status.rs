@@ -4,10 +4,10 @@ use itertools::Itertools;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
 use super::cause::Cause;
-use super::plan::{AcquiredState, Plan, ShownStatus};
+use super::plan::{AcquiredState, Plan, ShownStatus, Spread};
 use super::spec::LockKind;
-use crate::api::DistributedLockStatus;
 use crate::api::condition::{self, ACQUIRED, READY};
+use crate::api::{DistributedLockStatus, ShardsStatus};
 use crate::catalog::LockObject;
 use crate::lock::{Claim, Ending, HolderInfo, Key, Record, WallTime, printable};
 
@@ -32,6 +32,8 @@ pub struct StatusBuilder<'a> {
     pub key: Option<&'a Key>,
     pub record: Option<&'a Record>,
     pub plan: &'a Plan,
+    /// For a lock with shards, how they are spread, once that is known.
+    pub spread: Option<&'a Spread>,
     pub failure: Option<&'a Failure>,
     pub transitions: u64,
     pub wall: WallTime,
@@ -57,6 +59,16 @@ pub fn shown(status: &DistributedLockStatus) -> ShownStatus {
         Some(end) => ShownStatus::Ended(end),
         None if is_acquired(status) => ShownStatus::Acquired(status.fencing_token),
         None => ShownStatus::Nothing,
+    }
+}
+
+/// What the status says of the object's own grant or, for a shard, of that shard's. It does not say
+/// which shards are held, so each counts as held if any is.
+pub fn shown_for(status: &DistributedLockStatus, shard: Option<u32>) -> ShownStatus {
+    let total = status.shards.as_ref().map_or(0, |shards| shards.total);
+    match shard {
+        Some(shard) if shard as usize >= total => ShownStatus::Nothing,
+        _ => shown(status),
     }
 }
 
@@ -99,6 +111,10 @@ impl StatusBuilder<'_> {
                 AcquiredState::Unchanged => old.fencing_token,
                 _ => None,
             },
+            shards: match self.spread {
+                Some(spread) => Some(shards_status(spread)),
+                None => old.shards.clone().filter(|_| self.object.shards() > 0),
+            },
             waiters: visible(record.waiters(), self.plan).count().try_into().unwrap_or(u32::MAX),
             transitions: self.transitions,
             key: self.key.map(|key| key.name().to_owned()),
@@ -113,7 +129,7 @@ impl StatusBuilder<'_> {
         record: &Record,
         holders: &[HolderInfo],
     ) -> Option<(bool, &'static str, String)> {
-        let held_by = held_by(holders);
+        let held_by = self.spread.map_or_else(|| held_by(holders), shards_held_by);
         let again = "this object never takes the lock again: delete it, and create a new one";
         let (reason, message) = match &self.plan.acquired_state {
             AcquiredState::Unchanged => return None,
@@ -122,6 +138,7 @@ impl StatusBuilder<'_> {
                 ("Waiting", self.waiting(record, &held_by))
             }
             AcquiredState::Waiting | AcquiredState::Free if self.failure.is_some() => unavailable(),
+            AcquiredState::Waiting if self.spread.is_some() => ("Waiting", held_by),
             AcquiredState::Waiting => {
                 let pause = "if this lasts, see whether the backend has paused its grants";
                 ("Waiting", format!("{held_by}, and the grant is under way; {pause}"))
@@ -175,6 +192,22 @@ impl StatusBuilder<'_> {
 
 fn unavailable() -> (&'static str, String) {
     ("NotReady", "the lock cannot be used now: the Ready condition says why".to_owned())
+}
+
+fn shards_status(spread: &Spread) -> ShardsStatus {
+    let by_pod = spread.by_pod.iter().take(LISTED).map(|(pod, count)| (pod.to_string(), *count));
+    ShardsStatus { total: spread.total, held: spread.held(), by_pod: by_pod.collect() }
+}
+
+fn shards_held_by(spread: &Spread) -> String {
+    let held = format!("pods hold {} of {} shards", spread.held(), spread.total);
+    match &spread.first_unmarked {
+        Some((shard, Some(holder))) => {
+            format!("{held}; shard {shard} waits for {}", printable(holder))
+        }
+        Some((shard, None)) => format!("{held}; shard {shard} has no holder"),
+        None => held,
+    }
 }
 
 fn held_by(holders: &[HolderInfo]) -> String {

@@ -57,6 +57,10 @@ pub struct Plan {
     pub waiting: Vec<(PodRef, CompactString)>,
     /// The nodes whose Leases matter to the lock.
     pub nodes: Vec<CompactString>,
+    /// The pods that are chosen for the lock, and not marked yet.
+    pub successors: Vec<PodRef>,
+    /// For a shard, the pod that has the grant and is fit to keep it, with its token.
+    pub(super) shard_holder: Option<(PodRef, Token)>,
     /// The conflicting lock for which a grant is held back.
     pub(super) conflicting_lock: Option<CompactString>,
     /// When to plan again if nothing changes.

@@ -12,7 +12,7 @@ use super::memory::PlanMemory;
 use super::orphans::OrphanedPods;
 use super::own_claim::OwnClaim;
 use super::silent_nodes::{self, SHORT_DRAIN};
-use super::successors;
+use super::{shard, successors};
 use crate::lock::Token;
 use crate::operator::cause::Cause;
 use crate::operator::pods::{Marking, Pod, PodPresence, PodRef};
@@ -34,6 +34,7 @@ pub(super) fn plan(
     }
     silent_nodes::depose(facts, election, &mut elected_pods, plan);
     sort_out_duplicates(facts, &mut elected_pods);
+    plan.shard_holder = shard::hand_over(facts, election, &mut elected_pods);
     let holds =
         |id: &PodRef| elected_pods.iter().any(|elected| elected.id == *id && elected.own.holds());
     // When `permits` is raised, a pod's first claim is released a moment before its second is

@@ -4,14 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use compact_str::{CompactString, format_compact};
+use itertools::Either;
 
+use super::assignment::Assignment;
 use super::decisions::{Call, Plan};
 use crate::catalog::Cluster;
 use crate::lock::{Claim, HeartbeatRef, Instant, Record, Request, Token, WallTime, detail};
 use crate::operator::cause::Cause;
 use crate::operator::nodes::Nodes;
-use crate::operator::pods::{Marking, Pod, PodRef, Pods};
-use crate::operator::spec::{LockKind, LockSpec};
+use crate::operator::pods::{Marking, Pod, PodPresence, PodRef, Pods};
+use crate::operator::spec::{Election, LockKind, LockSpec};
 
 /// The detail that holds `<namespace>/<name>` of the lock that a claim was made for.
 pub const LOCK_DETAIL: &str = "lock";
@@ -41,6 +43,10 @@ pub struct LockFacts<'a> {
     /// Returns the name of another object with the same key, if its holder may still be at work
     /// although its grant is gone.
     pub conflicting_lock: &'a dyn Fn() -> Option<CompactString>,
+    /// For a shard, where the balancing wants it.
+    pub assignment: Option<&'a Assignment>,
+    /// Returns how many other locks a pod holds or has been chosen for.
+    pub other_locks: &'a dyn Fn(&Pod) -> usize,
     pub pods: &'a Pods,
     pub nodes: &'a Nodes,
     pub cluster: &'a Cluster,
@@ -77,7 +83,23 @@ pub fn confirmation_grace(lease: Duration) -> Duration {
     lease / 2
 }
 
-impl LockFacts<'_> {
+impl<'a> LockFacts<'a> {
+    /// The pods that could be elected, by priority and then the newest first.
+    pub(super) fn candidates(&self, election: &Election) -> impl Iterator<Item = &'a Arc<Pod>> {
+        match self.assignment {
+            Some(assignment) => Either::Left(
+                assignment.candidates.iter().filter_map(move |id| self.candidate(election, id)),
+            ),
+            None => Either::Right(self.pods.candidates(&self.spec.namespace, &election.selector)),
+        }
+    }
+
+    /// The pod with this id, if it could be elected.
+    pub(super) fn candidate(&self, election: &Election, id: &PodRef) -> Option<&'a Arc<Pod>> {
+        let PodPresence::Here(pod) = self.pods.find(id) else { return None };
+        (pod.can_be_elected() && election.selector.matches(pod)).then_some(pod)
+    }
+
     pub(super) fn heartbeat(&self) -> Option<&HeartbeatRef> {
         match &self.liveness {
             Liveness::Alive(heartbeat) => heartbeat.as_ref(),
@@ -96,7 +118,8 @@ impl LockFacts<'_> {
 
     /// Builds the request for a new claim on this lock, or `None` if the lock may not make one now.
     pub(super) fn request(&self, id: &str, holder: &str, priority: i32) -> Option<Request> {
-        let LockSpec { namespace, name, uid, permits, .. } = self.spec;
+        let LockSpec { namespace, uid, permits, .. } = self.spec;
+        let name = self.spec.object_name();
         let heartbeat = self.heartbeat().filter(|_| self.may_join)?.clone();
         let mut request = Request::new(id, holder, heartbeat.lease);
         (request.permits, request.priority) = (*permits, priority);

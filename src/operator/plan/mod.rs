@@ -4,6 +4,8 @@
 //! changes. Every step that safety rests on is recorded in the backend, on the pod or in the lock's
 //! status. So a new reconciler can start with an empty [`PlanMemory`], and only has to wait longer.
 
+mod assignment;
+mod balance;
 mod claimed;
 mod decisions;
 mod drain;
@@ -15,6 +17,7 @@ mod memory;
 mod named;
 mod orphans;
 mod own_claim;
+mod shard;
 mod silent_nodes;
 mod successors;
 
@@ -25,12 +28,15 @@ mod silent_node_tests;
 #[cfg(test)]
 mod tests;
 
+pub use self::assignment::{Assignment, ShardReport};
+pub use self::balance::{Spread, balance, overdue_node};
 pub use self::decisions::{AcquiredState, Call, HolderChange, Plan};
 pub use self::facts::{
     CLUSTER_ID_DETAIL, LOCK_DETAIL, Liveness, LockFacts, ShownStatus, confirmation_grace,
 };
 pub use self::memory::PlanMemory;
 pub use self::own_claim::Verification;
+pub use self::shard::report as report_shard;
 use super::spec::LockKind;
 
 pub fn plan(facts: &LockFacts, memory: &mut PlanMemory) -> Plan {

@@ -36,6 +36,9 @@ pub struct Scenario {
     /// Lower tokens date from before the last failover.
     pub epoch_start: Token,
     pub conflicting_lock: Option<CompactString>,
+    pub assignment: Option<Assignment>,
+    /// The name of the pod that holds each other lock.
+    pub other_locks: Vec<&'static str>,
     counter: Cell<u64>,
 }
 
@@ -47,7 +50,7 @@ pub fn heartbeat(id: &str) -> Liveness {
 pub fn among(app: &str) -> LockKind {
     let match_labels = Some([("app".to_owned(), app.to_owned())].into());
     let selector = LabelSelector { match_labels, ..Default::default() }.try_into().unwrap();
-    LockKind::Elected(Election { selector, handover: None })
+    LockKind::Elected(Election { selector, ..Election::default() })
 }
 
 pub fn pod_ref(name: &str) -> PodRef {
@@ -73,6 +76,8 @@ impl Scenario {
             now: Instant(Duration::from_secs(1000)),
             epoch_start: 0,
             conflicting_lock: None,
+            assignment: None,
+            other_locks: Vec::new(),
             counter: Cell::new(0),
         }
     }
@@ -130,6 +135,10 @@ impl Scenario {
             may_join: true,
             may_forget: true,
             conflicting_lock: &|| self.conflicting_lock.clone(),
+            assignment: self.assignment.as_ref(),
+            other_locks: &|pod| {
+                self.other_locks.iter().filter(|name| **name == pod.id.name).count()
+            },
             pods: &self.pods,
             nodes: &self.nodes,
             cluster: &Cluster { id: "cluster".into(), name: "east".into() },

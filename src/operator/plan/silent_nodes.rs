@@ -74,7 +74,7 @@ fn standby_nodes<'a>(
     let is_standby = |pod: &Pod| !elected_pods.iter().any(|p| p.id == pod.id && p.is_taken());
     let holders = elected_pods.iter().filter(|elected| elected.own.holds());
     let of_holders: Vec<_> = holders.filter_map(|p| p.pod.last_seen()?.node.as_ref()).collect();
-    let candidates = facts.pods.candidates(&facts.spec.namespace, &election.selector);
+    let candidates = facts.candidates(election);
     let (mut nodes, mut on_time, mut overdue) = (Vec::new(), 0, 0);
     for node in candidates.filter(|pod| is_standby(pod)).filter_map(|p| p.node.as_ref()).unique() {
         nodes.push(node);

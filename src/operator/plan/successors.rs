@@ -1,5 +1,6 @@
 //! Choosing the pods that should have a claim.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use compact_str::format_compact;
@@ -8,6 +9,7 @@ use super::decisions::{Call, Plan};
 use super::elected_pod::{Disposition, ElectedPod};
 use super::facts::LockFacts;
 use super::orphans::OrphanedPods;
+use super::shard;
 use crate::lock::{Request, detail};
 use crate::operator::cause::Cause;
 use crate::operator::pods::{Pod, PodPresence, PodRef};
@@ -38,8 +40,12 @@ pub(super) fn choose(
     let mut wanted: Vec<&Arc<Pod>> = Vec::new();
     if !settled || elected_pods.len() != permits || handover.is_some() {
         let is_taken = |pod: &Pod| elected_pods.iter().any(|p| p.id == pod.id && p.is_taken());
-        wanted.extend(facts.pods.candidates(&facts.spec.namespace, &election.selector));
+        wanted = match facts.assignment {
+            Some(assignment) => shard::eligible(facts, election, assignment, elected_pods),
+            None => facts.candidates(election).collect(),
+        };
         wanted.retain(|pod| !is_taken(pod));
+        prefer_fewer_locks(facts, elected_pods, &mut wanted);
     }
     let named = handover.and_then(|(_, handover)| handover.to.as_deref());
     let is_named = |pod: &Pod| Some(&*pod.id.name) == named;
@@ -112,7 +118,27 @@ pub(super) fn choose(
         joining.extend(asked.cloned().or_else(|| request(facts, pod, goes_first)));
     }
     plan.calls.extend(joining.iter().cloned().map(Call::Join));
+    let unmarked = elected_pods.iter().filter(|elected| {
+        let is_marked = elected.pod.last_seen().is_some_and(|pod| pod.is_marked(&facts.spec.name));
+        elected.disposition == Disposition::Stays && !is_marked
+    });
+    plan.successors.extend(unmarked.map(|elected| elected.id.clone()));
+    plan.successors.extend(joining.iter().filter_map(|request| PodRef::of(request)));
     has_candidates
+}
+
+/// Among equal priorities, puts the pods with the fewest other locks first, so that elections over
+/// the same pods do not all choose the newest.
+fn prefer_fewer_locks(facts: &LockFacts, elected_pods: &[ElectedPod], pods: &mut [&Arc<Pod>]) {
+    // When a node has died, a node that nobody follows may have died with it unnoticed.
+    let silenced = Disposition::Leaves(Some(Cause::NodeSilent));
+    let has_node_died = elected_pods.iter().any(|elected| elected.disposition == silenced);
+    let is_unchecked = |pod: &Pod| {
+        has_node_died && pod.node.as_ref().is_some_and(|node| !facts.nodes.is_followed(node))
+    };
+    pods.sort_by_cached_key(|pod| {
+        (Reverse(pod.priority), is_unchecked(pod), (facts.other_locks)(pod))
+    });
 }
 
 /// Whether the pod lost its marks through no fault of its own. The pod's condition records this, so

@@ -22,6 +22,38 @@ fn priority_wins_then_the_newest_and_a_healthy_holder_stays() {
 }
 
 #[test]
+fn among_equal_priorities_the_pod_with_the_fewest_other_locks_wins() {
+    let mut scenario = Scenario::election(&["a", "b", "c", "d", "e"]);
+    scenario.other_locks = vec!["b", "c", "c", "d", "e", "e"];
+    scenario.edit("c", |pod| pod.priority = 1);
+    for (holder, successor) in [("e", "c"), ("c", "a"), ("a", "d")] {
+        assert_eq!(scenario.after(LEASE), [holder]);
+        scenario.crash(holder);
+        assert_eq!(scenario.after(NOW), [successor]);
+    }
+}
+
+#[test]
+fn a_shard_leaves_a_healthy_holder_only_for_a_candidate_and_an_assignment_that_names_its_grant() {
+    let mut scenario = Scenario::election(&["a", "b", "c"]);
+    scenario.edit("b", |pod| pod.ready = false);
+    let token = scenario.record.holders()[0].token();
+    let to = |pod, ends| Some(Assignment { pod: Some(pod_ref(pod)), ends, ..Default::default() });
+    for assignment in [to("a", None), to("a", Some(0)), to("b", token)] {
+        scenario.assignment = assignment;
+        assert_eq!(scenario.after(LEASE), ["c"]);
+    }
+    scenario.assignment = to("a", token);
+    assert_eq!(scenario.after(NOW), NOBODY);
+
+    // A new reconciler has no assignment at first, and keeps the successor that was chosen.
+    (scenario.memory, scenario.assignment) = (PlanMemory::default(), Some(Assignment::default()));
+    assert_eq!(scenario.after(NOW), NOBODY);
+    assert_eq!(scenario.after(LEASE - MOMENT), NOBODY);
+    assert_eq!(scenario.after(MOMENT), ["a"]);
+}
+
+#[test]
 fn without_proof_the_successor_waits_a_lease_and_a_new_reconciler_waits_again() {
     let mut scenario = Scenario::election(&["a", "b"]);
     scenario.edit("b", |pod| pod.ready = false);

@@ -123,9 +123,11 @@ impl Pods {
 
     /// Updates a pod from the answer to a read or write. The pod may have been deleted since that
     /// answer, so this never adds one to the cache.
-    pub fn refresh(&mut self, pod: Pod, now: Instant) -> PodChange {
+    pub fn refresh(&mut self, pod: &Pod, now: Instant) -> PodChange {
         match self.find(&pod.id) {
-            PodPresence::Here(known) if known.version < pod.version => self.replace(pod, now),
+            PodPresence::Here(known) if known.version < pod.version => {
+                self.replace(pod.clone(), now)
+            }
             _ => PodChange::default(),
         }
     }

@@ -1,9 +1,12 @@
 //! Setting and clearing a pod's marks.
 
+use std::collections::BTreeMap;
+
 use compact_str::CompactString;
 use serde_json::{Value, json};
 
 use super::mark::{CLAIM, DELETION_COST, HELD, TOKEN};
+use super::shard_marks::{SHARDS, ShardMarks, split_shard_name};
 use super::{Mark, Pod};
 use crate::lock::{Token, WallTime};
 use crate::operator::cause::Cause;
@@ -38,7 +41,14 @@ impl Marking {
     /// still has the version that was seen.
     pub fn patch(markings: &[(CompactString, Self)], pod: &Pod, now: WallTime) -> Value {
         let (mut labels, mut annotations, mut conditions) = (json!({}), json!({}), Vec::new());
+        let mut sharded = BTreeMap::new();
         for (lock, marking) in markings {
+            if let (lock, Some(shard)) = split_shard_name(lock) {
+                let shards =
+                    sharded.entry(lock).or_insert_with(|| ShardMarks::of(lock, &pod.marks));
+                marking.apply_to_shard(shards, shard);
+                continue;
+            }
             let (token, held) = (marking.token(), format!("{HELD}{lock}"));
             let (reason, message) = marking.reason_and_message();
             labels[&held] = json!(token.map(|_| "true"));
@@ -51,10 +61,14 @@ impl Marking {
                 "lastTransitionTime": format!("{:.0}", now.timestamp()),
             }));
         }
+        for (lock, shards) in sharded {
+            annotations[format!("{SHARDS}{lock}")] = json!(shards.annotation());
+            conditions.push(shards.condition(lock, now));
+        }
         if pod.deletion_cost.as_ref().is_none_or(|cost| cost == HOLDERS_COST) {
-            let stays = |mark: &&Mark| markings.iter().all(|(lock, _)| *lock != mark.lock);
+            let stays = |mark: &Mark| markings.iter().all(|(lock, _)| *lock != mark.lock);
             let holds = markings.iter().any(|(_, marking)| marking.token().is_some())
-                || pod.marks.iter().filter(stays).any(Mark::is_set);
+                || pod.marks.iter().any(|mark| mark.is_set() && stays(mark));
             annotations[DELETION_COST] = json!(holds.then_some(HOLDERS_COST));
         }
         json!({
@@ -65,6 +79,15 @@ impl Marking {
             },
             "status": {"conditions": conditions},
         })
+    }
+
+    fn apply_to_shard(&self, shards: &mut ShardMarks, shard: u32) {
+        match self {
+            Self::Set(token) => shards.set(shard, *token),
+            Self::Clear { claim, cause } => {
+                shards.clear(shard, claim.clone(), Cause::OUTAGES.contains(cause));
+            }
+        }
     }
 
     fn token(&self) -> Option<Token> {

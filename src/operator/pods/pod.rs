@@ -54,6 +54,7 @@ pub struct Pod {
     pub finished: bool,
     /// Its containers and native sidecars.
     pub containers: Box<[Container]>,
+    /// Sorted by the lock's name.
     pub marks: Box<[Mark]>,
     /// When this replica first saw the marks in their current state.
     pub marks_seen: Instant,
@@ -71,7 +72,8 @@ pub struct Container {
 
 impl Pod {
     pub fn mark(&self, lock: &str) -> Option<&Mark> {
-        self.marks.iter().find(|mark| mark.lock == lock)
+        let index = self.marks.binary_search_by(|mark| mark.lock.as_str().cmp(lock)).ok()?;
+        Some(&self.marks[index])
     }
 
     pub fn is_marked(&self, lock: &str) -> bool {

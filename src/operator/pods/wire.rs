@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use itertools::Itertools;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use kube::api::ObjectMeta;
 use serde::Deserialize;
 
 use super::mark::{DELETION_COST, HELD, TOKEN};
+use super::shard_marks::{SHARDS, ShardMarks};
 use super::{Container, Mark, Pod, PodRef};
 use crate::api::injection::{CONTAINER_ANNOTATION, INJECT_LABEL, LOCK_ANNOTATION, annotation};
 use crate::lock::{Instant, WallTime};
@@ -157,6 +159,7 @@ fn marks(
     conditions: &[core::PodCondition],
 ) -> Box<[Mark]> {
     let mut marks = BTreeMap::<&str, Mark>::new();
+    let mut shards = BTreeMap::<&str, ShardMarks>::new();
     for (name, value) in labels {
         if let Some(lock) = name.strip_prefix(HELD) {
             marks.entry(lock).or_default().label = Some(value == "true");
@@ -165,22 +168,30 @@ fn marks(
     for (name, value) in annotations {
         if let Some(lock) = name.strip_prefix(TOKEN) {
             marks.entry(lock).or_default().token = Some(value.parse().unwrap_or(0));
+        } else if let Some(lock) = name.strip_prefix(SHARDS) {
+            shards.entry(lock).or_default().read_annotation(value);
         }
     }
     for condition in conditions {
+        let message = condition.message.as_deref().unwrap_or_default();
+        let at = condition.last_transition_time.as_ref().map(|time| WallTime::from(time.0));
+        if let Some(lock) = condition.type_.strip_prefix(SHARDS) {
+            shards.entry(lock).or_default().read_condition(message, at.unwrap_or_default());
+        }
         let Some(lock) = condition.type_.strip_prefix(HELD) else { continue };
         let mark = marks.entry(lock).or_default();
         mark.condition = condition.status == "True";
         if !mark.condition {
-            let at = condition.last_transition_time.as_ref().map(|time| WallTime::from(time.0));
             mark.read_false_condition(
                 condition.reason.as_deref().unwrap_or_default(),
-                condition.message.as_deref().unwrap_or_default(),
+                message,
                 at.unwrap_or_default(),
             );
         }
     }
-    marks.into_iter().map(|(lock, mark)| Mark { lock: lock.into(), ..mark }).collect()
+    let whole = marks.into_iter().map(|(lock, mark)| Mark { lock: lock.into(), ..mark });
+    let shards = shards.into_iter().flat_map(|(lock, shards)| shards.into_marks(lock));
+    whole.chain(shards).sorted_by(|a, b| a.lock.cmp(&b.lock)).collect()
 }
 
 #[cfg(test)]

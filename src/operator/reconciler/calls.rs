@@ -1,5 +1,6 @@
 //! Carrying out a plan's calls. Each is one try, in a task of its own, with a time-out.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use compact_str::CompactString;
@@ -25,7 +26,7 @@ pub enum CallOutput {
     Nothing,
     Verified(Token, Verification),
     Released(CompactString),
-    Pod(Box<Pod>),
+    Pod(Arc<Pod>),
     PodGone(PodRef),
     Lock(Box<LockObject>),
 }
@@ -98,12 +99,12 @@ pub async fn mark(
     let what = format!("cannot change the marks of pod {}", pod.id.name);
     let for_all = |outcome| vec![outcome; markings.len()];
     let written = match ask("PodNotWritable", &what, patch(pod, markings, catalog)).await {
-        Ok(Some(written)) => written,
+        Ok(Some(written)) => Arc::new(written),
         Ok(None) => return for_all(ask("PodNotWritable", &what, find(&pod.id, catalog)).await),
         Err(failure) => return for_all(Err(failure)),
     };
     let outcomes = markings.iter().map(|(lock, marking)| match marking.is_on(&written, lock) {
-        true => Ok(CallOutput::Pod(written.clone().into())),
+        true => Ok(CallOutput::Pod(written.clone())),
         false => Err(Failure {
             reason: "PodNotWritable",
             message: format!("{what}: the write was undone; look for an admission webhook"),

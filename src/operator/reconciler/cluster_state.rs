@@ -9,7 +9,7 @@ use super::location::{LockId, LockLocation};
 use super::tracked_lock::{Role, TrackedLock, version};
 use crate::catalog::{Catalog, LockName, LockObject, Reason};
 use crate::operator::cause::Cause;
-use crate::operator::pods::Pods;
+use crate::operator::pods::{Pods, shard_name};
 use crate::operator::spec::{LockKind, LockSpec};
 
 pub struct ClusterState {
@@ -17,7 +17,7 @@ pub struct ClusterState {
     pub inbox: Inbox,
     pub pods: Pods,
     pub tracked_locks: BTreeMap<LockId, TrackedLock>,
-    /// The tracked lock that serves each existing object.
+    /// The tracked lock that serves each existing object, and each of its shards.
     pub open: HashMap<LockName, LockId>,
     pub heartbeats: Heartbeats,
     last_id: LockId,
@@ -36,11 +36,34 @@ impl ClusterState {
         Self { catalog, inbox, pods, tracked_locks, open, heartbeats, last_id: 0 }
     }
 
-    /// Brings a lock up to date with the catalog. A tracked lock is for one set of claims. So when
-    /// the object changes its backend, key or kind of lock, the old tracked lock closes and a new
+    /// Brings a lock and its shards up to date with the catalog.
+    pub fn sync(&mut self, name: &LockName) -> Vec<Synced> {
+        let object = self.catalog.lock(name);
+        let mut new = object.clone().map(|object| self.resolve(object));
+        let old = self.open.get(name).and_then(|id| self.tracked_locks.get(id));
+        let served = object.as_ref().map_or(0, |object| self.catalog.served_shards(object));
+        let is_same_object = old.zip(object).is_some_and(|(old, new)| old.spec.uid == new.uid);
+        let cause = if is_same_object { Cause::LockChanged } else { Cause::LockDeleted };
+
+        let mut synced = Vec::new();
+        for shard in 0..served.max(old.map_or(0, |old| old.shards.len() as u32)) {
+            let name = LockName::new(&name.namespace, &shard_name(&name.name, shard));
+            let tracked = new.as_ref().filter(|_| shard < served).map(|new| new.for_shard(shard));
+            let is_removed = is_same_object && tracked.is_none();
+            let cause = if is_removed { Cause::ShardsChanged } else { cause };
+            synced.push(self.replace(&name, tracked, cause));
+        }
+        if let Some(new) = &mut new {
+            new.shards = synced.iter().filter_map(|synced| synced.open).collect();
+        }
+        synced.push(self.replace(name, new, cause));
+        synced
+    }
+
+    /// Makes `new` serve this name. A tracked lock is for one set of claims. So when the object
+    /// changes its backend, key or kind of lock, the old tracked lock closes for `cause`, and a new
     /// one opens.
-    pub fn sync(&mut self, name: &LockName) -> Synced {
-        let mut new = self.catalog.lock(name).map(|object| self.resolve(object));
+    fn replace(&mut self, name: &LockName, mut new: Option<TrackedLock>, cause: Cause) -> Synced {
         let mut synced = Synced::default();
         if let Some(id) = self.open.remove(name)
             && let Some(old) = self.tracked_locks.get_mut(&id)
@@ -60,11 +83,7 @@ impl ClusterState {
                     new.succeed(old);
                     (*old, synced.open) = (new, Some(id));
                 }
-                None => {
-                    let cause =
-                        if is_same_object { Cause::LockChanged } else { Cause::LockDeleted };
-                    (old.role, synced.closed) = (Role::Closing(cause), Some(id));
-                }
+                None => (old.role, synced.closed) = (Role::Closing(cause), Some(id)),
             }
         }
         synced.open = synced.open.or(new.map(|tracked| self.insert(tracked)));
@@ -115,6 +134,7 @@ impl ClusterState {
             earlier_heartbeat_ends: None,
             arrival: (object.created, version(&object)),
             role: Role::Open(object),
+            shards: Vec::new(),
         };
         self.start_heartbeat(&mut tracked);
         tracked

@@ -44,7 +44,8 @@ pub enum TermUpdate {
     /// A write to this version of a pod has ended.
     PodWriteEnded(Arc<Pod>),
     Node(CompactString, NodeUpdate),
-    Examined(CompactString),
+    /// The claims of the lock with this UID and name have been checked.
+    Examined((CompactString, CompactString)),
     EventSent,
 }
 

@@ -25,6 +25,12 @@ impl LockLocation {
         Arc::as_ptr(&self.backend).addr()
     }
 
+    /// Where the claims of one of this lock's shards are.
+    pub fn of_shard(&self, shard: u32) -> Self {
+        let key = self.key.clone().with_tag(Some(&shard.to_string()));
+        Self { key: key.expect("a number is a valid tag"), ..self.clone() }
+    }
+
     pub fn is_built_in(&self, catalog: &Catalog) -> bool {
         Arc::ptr_eq(&self.backend, catalog.built_in())
     }

@@ -31,8 +31,15 @@ pub struct MarkBatch {
     pub pod: Arc<Pod>,
     /// Each marking, with the name of its lock.
     pub markings: Vec<(CompactString, Marking)>,
-    /// For each marking, the lock that asked for it and the class of write that it counts as.
-    pub callers: Vec<(LockId, WriteClass)>,
+    /// For each marking, the lock that asked for it and the class of write that it counts as, if
+    /// it counts as one.
+    pub callers: Vec<(LockId, Option<WriteClass>)>,
+}
+
+impl MarkBatch {
+    fn accepts(&self, pod: &Pod, lock: &str) -> bool {
+        self.pod.version == pod.version && self.markings.iter().all(|(other, _)| other != lock)
+    }
 }
 
 impl PodWrites {
@@ -43,17 +50,20 @@ impl PodWrites {
         Some(*sent + LONGEST_WAIT).filter(|until| *version == pod.version && now < *until)
     }
 
+    /// Whether this round has a write that the lock's marking can join. It cannot if the write is
+    /// for another version of the pod, or already has a marking for the same lock name. That happens
+    /// when an object has taken the name of one that is closing.
+    pub fn can_join(&self, pod: &Pod, lock: &str) -> bool {
+        self.unsent.get(&pod.id.uid).is_some_and(|batch| batch.accepts(pod, lock))
+    }
+
     /// Adds one lock's marking to this round's write. Returns the marking if it must be sent
-    /// separately: the write is for another version of the pod, or already has a marking for the
-    /// same lock name. That happens when an object has taken the name of one that is closing.
+    /// separately.
     pub fn add(&mut self, single: MarkBatch) -> Option<MarkBatch> {
         let Some(batch) = self.unsent.get_mut(&single.pod.id.uid) else {
             return self.unsent.insert(single.pod.id.uid.clone(), single);
         };
-        let is_taken = |lock| batch.markings.iter().any(|(other, _)| other == lock);
-        if batch.pod.version != single.pod.version
-            || single.markings.iter().any(|(lock, _)| is_taken(lock))
-        {
+        if !single.markings.iter().all(|(lock, _)| batch.accepts(&single.pod, lock)) {
             return Some(single);
         }
         batch.markings.extend(single.markings);

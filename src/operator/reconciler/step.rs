@@ -21,8 +21,8 @@ use crate::lock::{Instant, WallTime, detail};
 use crate::operator::cause::Cause;
 use crate::operator::events::Event;
 use crate::operator::plan::{self, AcquiredState, Call, Liveness, LockFacts, Plan, ShownStatus};
-use crate::operator::pods::{Marking, Pod};
-use crate::operator::spec::{LockKind, LockSpec};
+use crate::operator::pods::{Marking, Pod, split_shard_name};
+use crate::operator::spec::LockKind;
 use crate::operator::status::{self, StatusBuilder};
 use crate::operator::topics::Topic;
 
@@ -64,6 +64,13 @@ impl Term {
         let (liveness, changes_at) = tracked.liveness(&step.work, now);
         step.wake_at.extend(changes_at);
         let mut plan = self.plan(&mut step, &liveness);
+        if tracked.spec.has_shards() && tracked.object().is_some() {
+            step.wake_at.extend(step.work.speak_for_shards(&mut plan, now));
+            self.unbalanced.insert(id);
+        } else {
+            step.work.group = None;
+        }
+        self.note_successors(&mut step, &plan);
         self.follow_nodes(&step.work.nodes, &plan.nodes);
         step.work.nodes = std::mem::take(&mut plan.nodes);
         for call in std::mem::take(&mut plan.calls) {
@@ -89,13 +96,14 @@ impl Term {
         let open = state.open.get(&LockName::new(&tracked.spec.namespace, &tracked.spec.name));
         let namesake = open.and_then(|open| state.tracked_locks.get(open)?.object());
         let object = namesake.filter(|object| object.uid == tracked.spec.uid);
-        let shown = object.map(|object| status::shown(&object.status)).unwrap_or_default();
+        let shown = object.map(|object| status::shown_for(&object.status, tracked.spec.shard()));
+        let shown = shown.unwrap_or_default();
         let (record, conflicting_lock) = (step.work.record.as_deref(), OnceCell::new());
         let name_conflict = || {
             let conflicting_lock =
                 (*conflicting_lock.get_or_init(|| self.find_conflict(id, record?, state)))?;
-            let LockSpec { namespace, name, .. } = &state.tracked_locks[&conflicting_lock].spec;
-            Some(format_compact!("{namespace}/{name}"))
+            let spec = &state.tracked_locks[&conflicting_lock].spec;
+            Some(format_compact!("{}/{}", spec.namespace, spec.object_name()))
         };
         let is_named = matches!(tracked.spec.kind, LockKind::Named(_));
         let facts = LockFacts {
@@ -106,7 +114,8 @@ impl Term {
             liveness: liveness.clone(),
             backend_is_gone: tracked.not_ready.as_ref().is_some_and(|why| why.reason.ends_claims()),
             closing: match tracked.role {
-                Role::Open(_) => None,
+                // With shards, the object's own plan only ends what it elected before it had them.
+                Role::Open(_) => tracked.spec.has_shards().then_some(Cause::ShardsChanged),
                 Role::Closing(_) if is_named && object.is_none() => Some(Cause::LockDeleted),
                 Role::Closing(cause) => Some(cause),
             },
@@ -114,6 +123,8 @@ impl Term {
             may_join,
             may_forget: tracked.location.as_ref().is_some_and(|at| !at.is_built_in(&state.catalog)),
             conflicting_lock: &name_conflict,
+            assignment: step.work.shard.as_ref().map(|shard| &shard.assignment),
+            other_locks: &|pod| self.count_other_locks(pod, &tracked.spec.name),
             pods: &state.pods,
             nodes: &self.nodes,
             cluster: state.catalog.cluster(),
@@ -122,12 +133,35 @@ impl Term {
             new_id: &|| state.catalog.host().new_id(),
         };
         let plan = plan::plan(&facts, &mut step.work.memory);
+        let is_known = facts.assignment.is_some() && *liveness != Liveness::Pending;
+        let report = is_known.then(|| plan::report_shard(&facts, &step.work.memory, &plan));
+        if let Some(shard) = &mut step.work.shard {
+            shard.report = report;
+        }
         step.wake_at.extend(plan.wake_at);
         self.held_up.remove(&id);
         self.held_up.extend(
             conflicting_lock.into_inner().flatten().map(|conflicting_lock| (id, conflicting_lock)),
         );
         plan
+    }
+
+    /// Counts the locks besides `own` that the pod is marked for or has been chosen for. Shards are
+    /// left out, since they are spread evenly anyway.
+    fn count_other_locks(&self, pod: &Pod, own: &str) -> usize {
+        let held = pod.marks.iter().filter(|mark| mark.is_set()).map(|mark| &mark.lock);
+        let chosen = self.successors.get(Topic::pod(&pod.id.namespace, &pod.id.name));
+        let locks = held.chain(chosen.filter(|lock| !pod.is_marked(lock)));
+        locks.filter(|lock| lock.as_str() != own && split_shard_name(lock).1.is_none()).count()
+    }
+
+    /// Records the pods that the plan has chosen, so that elections that are planned before those
+    /// pods are marked can choose others.
+    fn note_successors(&mut self, step: &mut ReconcileStep, plan: &Plan) {
+        let name = &step.tracked.spec.name;
+        let pods = plan.successors.iter().map(|pod| Topic::pod(&pod.namespace, &pod.name));
+        self.successors.remove(std::mem::replace(&mut step.work.successors, pods.collect()), name);
+        self.successors.insert(step.work.successors.iter().copied(), name);
     }
 
     /// Whether this lock may join yet. `holder` locks with the same key join in the order in which
@@ -187,7 +221,10 @@ impl Term {
         }
         let class =
             if matches!(marking, Marking::Set(_)) { WriteClass::Mark } else { WriteClass::Unmark };
-        if !self.admit(step, &subject, Some(class)) {
+        // A marking that joins another's write is no further request, so the limiter is not asked.
+        let joins = !goes_alone && self.pod_writes.can_join(&pod, &step.tracked.spec.name);
+        let class = (!joins).then_some(class);
+        if !self.admit(step, &subject, class) {
             return;
         }
         let markings = vec![(step.tracked.spec.name.clone(), marking)];
@@ -239,10 +276,16 @@ impl Term {
             self.queue_event(Event::pod_waits(pod, &tracked.spec.name, holder));
         }
         let failure = tracked.failure(&step.work, liveness);
-        let LockWork { reporting, record, .. } = &mut step.work;
+        if let Some(shard) = &mut step.work.shard {
+            shard.failure.clone_from(&failure);
+            self.report_to_group(tracked, &mut plan.notes, step.state);
+        }
+        let LockWork { reporting, record, group, .. } = &mut step.work;
+        let spread = group.as_ref().map(|group| &group.spread);
         let backend = tracked.location.as_ref().map_or("", |location| &location.name);
         plan.notes.drain(..).for_each(|note| reporting.note(note, &tracked.spec, backend));
-        let Some(object) = tracked.object() else { return reporting.stop_counting() };
+        let object = tracked.object().filter(|_| tracked.spec.shard().is_none());
+        let Some(object) = object else { return reporting.stop_counting() };
         let (events, events_at) = reporting.events_due(&tracked.spec, now);
         events.into_iter().for_each(|event| self.queue_event(event));
         step.wake_at.extend(events_at);
@@ -255,6 +298,7 @@ impl Term {
                 Some(_) => (holders + 1, waiters),
                 None => (holders, waiters + 1),
             });
+        let holders = holders + spread.map_or(0, |spread| spread.held());
         reporting.count(object.backend_name(), failure.is_none(), (holders, waiters));
 
         let is_joining =
@@ -269,6 +313,7 @@ impl Term {
             key: tracked.location.as_ref().map(|location| &location.key),
             record: record.as_deref(),
             plan: &plan,
+            spread,
             failure: failure.as_ref(),
             transitions: reporting.transitions,
             wall,
@@ -301,7 +346,8 @@ impl Term {
         topics.extend(step.tracked.location.iter().map(|location| Topic::key(&location.key)));
         topics.extend(work.memory.pods().map(|pod| Topic::pod(&pod.namespace, &pod.name)));
         topics.extend(work.nodes.iter().map(|node| Topic::node(node)));
-        if let LockKind::Elected(election) = &spec.kind {
+        // A shard learns of other candidates through its assignment.
+        if let (LockKind::Elected(election), None) = (&spec.kind, &work.shard) {
             topics.push(step.state.pods.topic_of(namespace, &election.selector));
         }
         if topics != work.topics {
@@ -345,7 +391,7 @@ impl Term {
             let outcomes = calls::mark(&pod, &markings, &catalog).await;
             for ((id, class), outcome) in callers.into_iter().zip(outcomes) {
                 let subject = CallSubject::Pod(pod.id.uid.clone());
-                inbox.send(Input::Term(term, TermUpdate::Done(id, subject, Some(class), outcome)));
+                inbox.send(Input::Term(term, TermUpdate::Done(id, subject, class, outcome)));
             }
             inbox.send(Input::Term(term, TermUpdate::PodWriteEnded(pod)));
         });

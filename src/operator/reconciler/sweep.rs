@@ -17,7 +17,7 @@ use crate::catalog::{Catalog, LockName, LockObject};
 use crate::lock::{Claim, Error, Key, Record, Request, Result, detail};
 use crate::operator::cause::Cause;
 use crate::operator::plan::{CLUSTER_ID_DETAIL, LOCK_DETAIL};
-use crate::operator::pods::PodRef;
+use crate::operator::pods::{PodRef, shard_name};
 use crate::operator::spec::{LockKind, LockSpec};
 use crate::store::Backend;
 
@@ -78,9 +78,10 @@ pub fn spec_of(request: &Request, at: &LockLocation, catalog: &Catalog) -> Optio
     // it names another namespace's lock.
     let may_speak = !at.is_built_in(catalog) || at.key.name().split('/').next() == Some(namespace);
     (served && is_ours && may_speak && request.heartbeat.is_some()).then_some(())?;
+    let shard = at.key.tag().and_then(|tag| tag.parse().ok());
     Some(LockSpec {
         namespace: namespace.into(),
-        name: name.into(),
+        name: shard.map_or_else(|| name.into(), |shard| shard_name(name, shard)),
         uid: request.detail(detail::LOCK_UID)?.into(),
         lease: request.lease,
         permits: request.permits,
@@ -92,13 +93,21 @@ pub fn spec_of(request: &Request, at: &LockLocation, catalog: &Catalog) -> Optio
 }
 
 fn cached(spec: &LockSpec, catalog: &Catalog) -> Option<Arc<LockObject>> {
-    catalog.lock(&LockName::new(&spec.namespace, &spec.name)).filter(|lock| lock.uid == spec.uid)
+    let lock = catalog.lock(&LockName::new(&spec.namespace, spec.object_name()));
+    lock.filter(|lock| lock.uid == spec.uid)
 }
 
 async fn why_orphaned(spec: &LockSpec, key: &Key, catalog: &Catalog) -> Result<Option<Cause>> {
     if let Some(lock) = cached(spec, catalog) {
+        if spec.shard().is_some_and(|shard| shard >= catalog.served_shards(&lock)) {
+            return Ok(Some(Cause::ShardsChanged));
+        }
+        let tag = spec.shard().map(|shard| shard.to_string());
         let is_current = match catalog.locate(&lock) {
-            Ok(place) => place.key == *key && LockSpec::from(&*lock).kind.is_like(&spec.kind),
+            Ok(place) => {
+                place.key_for(tag.as_deref())? == *key
+                    && LockSpec::from(&*lock).kind.is_like(&spec.kind)
+            }
             // The lock's backend may only be unavailable, and may be another name for this storage.
             // So the claim stays unless the lock has lost its backend or its spec.
             Err(cause) => lock.spec.is_ok() && !cause.reason.ends_claims(),
@@ -107,7 +116,8 @@ async fn why_orphaned(spec: &LockSpec, key: &Key, catalog: &Catalog) -> Result<O
     }
     // Ask the API server, because our cache may not yet have a lock that an earlier reconciler saw.
     let locks = Api::<DistributedLock>::namespaced(catalog.client(), &spec.namespace);
-    let found = calls::ask("", "cannot read a lock", locks.get_metadata_opt(&spec.name)).await;
+    let found =
+        calls::ask("", "cannot read a lock", locks.get_metadata_opt(spec.object_name())).await;
     let found = found.map_err(|failure| Error::unreachable(failure.message))?;
     let exists = found.is_some_and(|lock| lock.metadata.uid.as_deref() == Some(&spec.uid));
     Ok((!exists).then_some(Cause::LockDeleted))

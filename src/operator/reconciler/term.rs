@@ -23,7 +23,7 @@ use crate::operator::cause::Cause;
 use crate::operator::events::Event;
 use crate::operator::leadership::replica_name;
 use crate::operator::nodes::Nodes;
-use crate::operator::pods::{Pod, PodChange, PodPresence};
+use crate::operator::pods::{Pod, PodChange, PodPresence, split_shard_name};
 use crate::operator::spec::{LockKind, LockSpec, parse_priority};
 use crate::operator::status::Failure;
 use crate::operator::topics::{Topic, TopicIndex};
@@ -46,11 +46,16 @@ pub struct Term {
     pub(super) nodes: Nodes,
     pub(super) node_leases: NodeLeases,
     pub(super) tasks: JoinSet<()>,
-    stale: BTreeSet<LockId>,
+    pub(super) stale: BTreeSet<LockId>,
+    /// The objects whose shards are to be balanced in this round.
+    pub(super) unbalanced: BTreeSet<LockId>,
+    /// By pod, the names of the elections that have chosen it and not marked it yet.
+    pub(super) successors: TopicIndex<CompactString>,
     events: VecDeque<Event>,
     sweeps: HashMap<usize, AbortOnDropHandle<()>>,
-    /// The UIDs of the locks whose claims are being checked, to see whether they are orphaned.
-    suspects: HashSet<CompactString>,
+    /// The UID and name of each lock whose claims are being checked, to see whether they are
+    /// orphaned. The shards of one object share its UID.
+    suspects: HashSet<(CompactString, CompactString)>,
 }
 
 impl Term {
@@ -78,6 +83,7 @@ impl Term {
                 Some(location.backend.follow(&location.key, Pace::Relaxed, Arc::new(listener)));
         }
         if let Some(Err(note)) = tracked.object().map(|object| parse_priority(&object.annotations))
+            && tracked.spec.shard().is_none()
         {
             self.queue_event(Event::lock_warning(&tracked.spec, "InvalidPriority", &note));
         }
@@ -91,16 +97,23 @@ impl Term {
     }
 
     pub(super) fn finish(&mut self, id: LockId, state: &mut ClusterState) {
-        state.tracked_locks.remove(&id);
+        let tracked = state.tracked_locks.remove(&id);
         self.held_up.remove(&id);
         if let Some(work) = self.work.remove(&id) {
+            if let Some(tracked) = tracked {
+                self.successors.remove(work.successors, &tracked.spec.name);
+            }
             self.follow_nodes(&work.nodes, &[]);
             self.interested.remove(work.topics, &id);
             self.timers.remove(&(work.wake_at.unwrap_or_default(), id));
         }
     }
 
-    pub fn lock_changed(&mut self, synced: &Synced, state: &mut ClusterState, now: Instant) {
+    pub fn lock_changed(&mut self, synced: &[Synced], state: &mut ClusterState, now: Instant) {
+        synced.iter().for_each(|synced| self.follow_sync(synced, state, now));
+    }
+
+    fn follow_sync(&mut self, synced: &Synced, state: &mut ClusterState, now: Instant) {
         if let Some(tracked) = synced.closed.and_then(|id| state.tracked_locks.get(&id))
             && let (Role::Closing(Cause::LockDeleted), LockKind::Claimed) =
                 (&tracked.role, &tracked.spec.kind)
@@ -113,6 +126,7 @@ impl Term {
             // If the object returns to a backend and key where its old claims are still being
             // ended, it takes those claims over from the closing lock.
             let tracked = &state.tracked_locks[&id];
+            self.wake(Topic::lock(&tracked.spec.namespace, &tracked.spec.name));
             if let Some(earlier) =
                 self.tracked_lock_for(&tracked.spec, tracked.location.as_ref(), state)
             {
@@ -149,13 +163,13 @@ impl Term {
         for claim in record.holders().iter().chain([next]) {
             if let Some(spec) = sweep::spec_of(&claim.request, location, &state.catalog)
                 && self.tracked_lock_for(&spec, Some(location), state).is_none()
-                && self.suspects.insert(spec.uid.clone())
+                && self.suspects.insert((spec.uid.clone(), spec.name.clone()))
             {
                 let (location, catalog) = (location.clone(), state.catalog.clone());
                 let (inbox, term) = (state.inbox.clone(), self.number);
                 self.tasks.spawn(async move {
                     sweep::examine(&spec, &location, &catalog, &inbox).await;
-                    inbox.send(Input::Term(term, TermUpdate::Examined(spec.uid)));
+                    inbox.send(Input::Term(term, TermUpdate::Examined((spec.uid, spec.name))));
                 });
             }
         }
@@ -188,8 +202,11 @@ impl Term {
         }
         for mark in pod.marks.iter().filter(|mark| mark.is_set()) {
             let (namespace, name) = (pod.id.namespace.clone(), mark.lock.clone());
+            let (object, shard) = split_shard_name(&mark.lock);
             if self.interested.count(Topic::lock(&namespace, &name)) == 0
-                && state.catalog.lock(&LockName::new(&namespace, &name)).is_none()
+                && state.catalog.lock(&LockName::new(&namespace, object)).is_none_or(|lock| {
+                    shard.is_some_and(|shard| shard >= state.catalog.served_shards(&lock))
+                })
             {
                 let spec = LockSpec { namespace, name, ..LockSpec::default() };
                 let id = state.insert_closing(spec, None, Cause::LockDeleted);
@@ -240,7 +257,7 @@ impl Term {
             }
             TermUpdate::PodWriteEnded(pod) => self.pod_writes.note_end(&pod),
             TermUpdate::Node(node, update) => self.handle_node_update(&node, update, now),
-            TermUpdate::Examined(lock_uid) => drop(self.suspects.remove(&lock_uid)),
+            TermUpdate::Examined(lock) => drop(self.suspects.remove(&lock)),
             TermUpdate::EventSent => self.limiter.leave(WriteClass::Routine),
         }
     }
@@ -277,7 +294,7 @@ impl Term {
                 let message = format!("the operator's watch has yet to report pod {}", pod.id.name);
                 return Some(Failure { reason: "PodNotSeen", message });
             }
-            CallOutput::Pod(pod) => state.pods.refresh(*pod, now),
+            CallOutput::Pod(pod) => state.pods.refresh(&pod, now),
             CallOutput::PodGone(pod) => state.pods.remove(&pod, None, now),
         };
         self.pod_changed(&change, state, now);
@@ -307,6 +324,7 @@ impl Term {
                 self.step(id, Some(class), state, now);
             }
         }
+        self.balance_groups(state);
         self.send_pod_writes(state, now);
         self.update_node_watches(state);
         let next_read = self.read_node_leases(state, now);
@@ -322,7 +340,8 @@ impl Term {
             });
         }
         let next_timer = self.timers.first().map(|(at, _)| *at);
-        [next_timer, next_read, self.limiter.opens_at(now)].into_iter().flatten().min()
+        let next_round = (!self.stale.is_empty()).then_some(now);
+        [next_round, next_timer, next_read, self.limiter.opens_at(now)].into_iter().flatten().min()
     }
 
     /// Runs a sweep for orphaned claims on every backend, even one that no lock uses. If a `holder`

@@ -7,12 +7,14 @@ use compact_str::CompactString;
 
 use super::attempts::CallAttempts;
 use super::heartbeats::HeartbeatHandle;
-use super::location::LockLocation;
+use super::location::{LockId, LockLocation};
 use super::reporting::Reporting;
 use crate::catalog::{LockObject, NotReady, Reason};
 use crate::lock::{Error, Instant, Record, Token, detail};
 use crate::operator::cause::Cause;
-use crate::operator::plan::{Liveness, PlanMemory, confirmation_grace};
+use crate::operator::plan::{
+    Assignment, Liveness, PlanMemory, ShardReport, Spread, confirmation_grace,
+};
 use crate::operator::spec::{LockKind, LockSpec};
 use crate::operator::status::{self, Failure};
 use crate::operator::topics::Topic;
@@ -35,8 +37,11 @@ pub struct TrackedLock {
     pub accepts_claims: bool,
     /// Orders objects by arrival: creation time, then the first version seen.
     pub arrival: (jiff::Timestamp, u64),
+    /// The tracked locks of the object's shards, in order.
+    pub shards: Vec<LockId>,
 }
 
+#[derive(Clone)]
 pub enum Role {
     /// Serves this object.
     Open(Arc<LockObject>),
@@ -63,7 +68,30 @@ pub struct LockWork {
     pub topics: Vec<Topic>,
     /// The nodes whose Leases it follows.
     pub nodes: Vec<CompactString>,
+    /// The pods that the lock has chosen and not marked yet.
+    pub successors: Vec<Topic>,
+    pub shard: Option<Box<ShardWork>>,
+    /// For an object with shards, what their last balancing found.
+    pub group: Option<Box<GroupWork>>,
     pub wake_at: Option<Instant>,
+}
+
+/// What one shard and its group tell each other.
+#[derive(Default)]
+pub struct ShardWork {
+    pub assignment: Assignment,
+    /// `None` while it is too early to say where the shard is.
+    pub report: Option<ShardReport>,
+    pub failure: Option<Failure>,
+}
+
+#[derive(PartialEq)]
+pub struct GroupWork {
+    pub spread: Spread,
+    /// The failure of the first shard that has one.
+    pub failure: Option<Failure>,
+    /// The candidates' nodes that have missed a renewal.
+    pub overdue_nodes: Vec<CompactString>,
 }
 
 pub fn version(object: &LockObject) -> u64 {
@@ -81,6 +109,22 @@ impl TrackedLock {
             not_ready: None,
             accepts_claims: false,
             arrival: Default::default(),
+            shards: Vec::new(),
+        }
+    }
+
+    /// The tracked lock for one of this lock's shards.
+    pub fn for_shard(&self, shard: u32) -> Self {
+        Self {
+            spec: self.spec.for_shard(shard),
+            role: self.role.clone(),
+            location: self.location.as_ref().map(|location| location.of_shard(shard)),
+            heartbeat: self.heartbeat.clone(),
+            earlier_heartbeat_ends: None,
+            not_ready: self.not_ready.clone(),
+            accepts_claims: self.accepts_claims,
+            arrival: self.arrival,
+            shards: Vec::new(),
         }
     }
 
@@ -197,6 +241,7 @@ impl TrackedLock {
             .or_else(|| work.unreadable.clone().map(|(error, _)| error.into()))
             .or_else(|| work.attempts.failure().cloned())
             .or_else(|| (*liveness == Liveness::Lapsed).then(lapse))
+            .or_else(|| work.group.as_ref()?.failure.clone())
     }
 }
 
@@ -215,6 +260,9 @@ impl LockWork {
             offer: None,
             topics: Vec::new(),
             nodes: Vec::new(),
+            successors: Vec::new(),
+            shard: tracked.spec.shard().map(|_| Box::default()),
+            group: None,
             wake_at: None,
         }
     }

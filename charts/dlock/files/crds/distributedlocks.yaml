@@ -187,6 +187,13 @@ spec:
                 minItems: 1
                 nullable: true
                 type: array
+              shards:
+                description: "With `podSelector`: makes this many exclusive locks, from 1 to 1024, and spreads them evenly over the pods. Each is the key with its number, from 0, as the tag."
+                format: int32
+                maximum: 1024.0
+                minimum: 1.0
+                nullable: true
+                type: integer
             type: object
             x-kubernetes-validations:
             - fieldPath: .podSelector
@@ -201,6 +208,15 @@ spec:
             - fieldPath: .mode
               message: mode Shared needs holder; a claim through the API gives its own mode
               rule: has(self.holder) || !has(self.mode) || self.mode == 'Exclusive'
+            - fieldPath: .shards
+              message: "shards and holder exclude each other: remove one"
+              rule: "!has(self.shards) || !has(self.holder)"
+            - fieldPath: .shards
+              message: shards needs podSelector
+              rule: "!has(self.shards) || has(self.podSelector)"
+            - fieldPath: .shards
+              message: "shards and permits above 1 exclude each other: each shard has one holder"
+              rule: "!has(self.shards) || !has(self.permits) || self.permits == 1"
             - fieldPath: .backendRef
               message: "backendRef is immutable: delete the object and create it again"
               rule: >-
@@ -332,6 +348,30 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              shards:
+                description: "With `shards`: how they are spread. The tokens are on the pods."
+                nullable: true
+                properties:
+                  byPod:
+                    additionalProperties:
+                      format: int64
+                      type: integer
+                    description: How many shards each pod is marked for. At most 256 pods are listed.
+                    type: object
+                  held:
+                    description: How many of them a pod of this object is marked for.
+                    format: int64
+                    type: integer
+                  total:
+                    description: >-
+                      How many shards the operator serves. It is below `spec.shards` if the
+                      namespace's limit on locks has no room for more.
+                    format: int64
+                    type: integer
+                required:
+                - held
+                - total
+                type: object
               state:
                 description: >-
                   The reason of the `Acquired` condition, such as `Acquired`, `Waiting` or
