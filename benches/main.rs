@@ -47,6 +47,7 @@ const SECTIONS: &[Section] = &[
     ("webhook", |report| operator::webhook::run(report).boxed_local()),
     ("failover", |report| operator::failover::run(report).boxed_local()),
     ("idle", |report| operator::idle::run(report).boxed_local()),
+    ("shards", |report| operator::shards::run(report).boxed_local()),
     ("tenants", |report| operator::tenants::run(report).boxed_local()),
     ("scale-holders", |report| operator::scale::holders(report).boxed_local()),
     ("scale-elected", |report| operator::scale::elected(report).boxed_local()),

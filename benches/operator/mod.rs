@@ -8,5 +8,6 @@ pub mod idle;
 mod load;
 mod locks;
 pub mod scale;
+pub mod shards;
 pub mod tenants;
 pub mod webhook;

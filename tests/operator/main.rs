@@ -12,6 +12,7 @@ mod limits;
 mod nodes;
 mod outages;
 mod replicas;
+mod shards;
 mod site;
 mod stores;
 mod witness;

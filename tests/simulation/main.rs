@@ -36,6 +36,7 @@ const ELECTION_EVERY: u64 = 8;
 /// The other costly workloads have every so many seeds too, each from its own first seed.
 const DISTANCE_EVERY: u64 = 64;
 const PRIORITY_EVERY: u64 = 64;
+const SHARDS_EVERY: u64 = 32;
 const CROWD_EVERY: u64 = 32;
 const ONCE_EVERY: u64 = 16;
 const COMPATIBILITY_EVERY: u64 = 8;
@@ -63,6 +64,10 @@ fn is_election(seed: u64) -> bool {
     seed.is_multiple_of(ELECTION_EVERY)
 }
 
+fn has_shards(seed: u64) -> bool {
+    seed % SHARDS_EVERY == 20
+}
+
 fn run(seed: u64) -> Run {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
@@ -70,7 +75,12 @@ fn run(seed: u64) -> Run {
         let world = World::new(seed);
         let _log = std::env::var("RUST_LOG").ok().map(|filter| log(&filter, &world));
         match is_election(seed) {
-            true => election::run(world, seed % (ELECTION_EVERY * 4) == ELECTION_EVERY).await,
+            true => {
+                election::run(world, seed % (ELECTION_EVERY * 4) == ELECTION_EVERY, false).await
+            }
+            false if has_shards(seed) => {
+                election::run(world, (seed / SHARDS_EVERY).is_multiple_of(4), true).await
+            }
             false if seed % DISTANCE_EVERY == 1 => distance::run(world).await,
             false if seed % PRIORITY_EVERY == 33 => priority::run(world).await,
             false if seed % CROWD_EVERY == 2 => crowd::run(world).await,
@@ -131,12 +141,17 @@ impl Tally {
 
 #[test]
 fn no_seed_of_programs_breaks_a_promise() {
-    explore(seeds().filter(|seed| !is_election(*seed)));
+    explore(seeds().filter(|seed| !is_election(*seed) && !has_shards(*seed)));
 }
 
 #[test]
 fn no_seed_of_the_operator_breaks_a_promise() {
     explore(seeds().filter(|seed| is_election(*seed)));
+}
+
+#[test]
+fn no_seed_with_shards_breaks_a_promise() {
+    explore(seeds().filter(|seed| has_shards(*seed)));
 }
 
 fn explore(seeds: impl Iterator<Item = u64> + Send) {
@@ -175,7 +190,7 @@ fn known_seeds_keep_their_promises() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    for seed in (1..8).chain((0..10).map(|n| n * ELECTION_EVERY)) {
+    for seed in (1..8).chain([20, 52]).chain((0..10).map(|n| n * ELECTION_EVERY)) {
         assert!(run(seed) == run(seed), "seed {seed} differs");
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use dlock::client::LeaseState;
 use dlock::host::Host;
-use dlock::{Client, Guard};
+use dlock::{Client, Guard, Key, Lock};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::sleep;
@@ -78,6 +78,12 @@ pub struct Worker {
     pub locks: Vec<(&'static str, u32)>,
     pub lease: Duration,
     pub log: Log,
+}
+
+/// The lock with this stored key, which may have a tag.
+pub fn lock_for(client: &Client, stored: &str) -> Lock {
+    let key = Key::from_stored(stored);
+    key.tag().into_iter().fold(client.lock(key.name()), Lock::tag)
 }
 
 /// How one attempt goes.
@@ -218,7 +224,7 @@ impl Worker {
     }
 
     async fn acquire(&self, turn: &AttemptPlan, entry: &Entry) -> Option<Guard> {
-        let mut lock = self.client.lock(turn.key).holder(&self.name).lease(self.lease);
+        let mut lock = lock_for(&self.client, turn.key).holder(&self.name).lease(self.lease);
         lock = lock.permits(turn.permits).priority(turn.priority);
         if turn.shared {
             lock = lock.shared();

@@ -9,9 +9,11 @@ use tokio::time::{sleep, timeout};
 
 use super::api_server::Kind;
 use super::operator::Replica;
+use super::shards::{SHARDS, key_of};
 use super::{Cluster, DEPLOY, FaultProfile, WEB};
 use crate::machine::Machine;
 use crate::network::{self, PATHS, Path};
+use crate::workers::lock_for;
 
 /// Twice the reconciler's own lease, so that it is often deposed.
 pub const LONGEST_OUTAGE: Duration = Duration::from_secs(8);
@@ -59,7 +61,10 @@ async fn outage(cluster: &Cluster, replicas: &mut [Replica; 2]) {
     replicas.iter().for_each(|replica| replica.machine.kill());
     let machine = Machine::new(&cluster.world);
     let program = Client::on_host(cluster.database.engine(&machine, false), machine.host());
-    let taking = program.lock(WEB).lease(cluster.lease).holder("a passer-by").acquire();
+    let taking = lock_for(&program, cluster.contested_key())
+        .lease(cluster.lease)
+        .holder("a passer-by")
+        .acquire();
     if let Ok(Ok(guard)) = timeout(LONGEST_OUTAGE * 2, taking).await {
         let _ = timeout(cluster.lease, guard.release()).await;
     }
@@ -97,7 +102,14 @@ fn upset(cluster: &Cluster, replica: &mut Replica, span: Duration) -> String {
 pub async fn administer(cluster: &Cluster) {
     let (world, api) = (&cluster.world, &cluster.api);
     let while_it_acts = world.now()..world.now() + LONGEST_REQUEST;
+    // Nothing ties a pod to a key once both its lock and its claim are gone.
+    let may_lose_track_of_pods = cluster.shares_key && cluster.weather == FaultProfile::Everything;
     match (world.pick(0..6), api.witness.marked().first()) {
+        (0 | 1, _) if cluster.has_shards => {
+            if !may_lose_track_of_pods {
+                cluster.edit_shards(world.pick(1..u64::from(SHARDS) + 3) as u32);
+            }
+        }
         (0 | 1, Some(holder)) => {
             world.tell(&format!("{} is asked to hand over", holder.name));
             api.witness.note_cause(Some(&holder.name), world.now()..world.now());
@@ -115,14 +127,15 @@ pub async fn administer(cluster: &Cluster) {
             world.tell("the election is deleted and made again");
             api.witness.note_cause(None, while_it_acts);
             api.delete(Kind::Lock, "web");
-            // Nothing ties a pod to a key once both its lock and its claim are gone.
-            if !(cluster.shares_key && cluster.weather == FaultProfile::Everything) {
+            if !may_lose_track_of_pods {
                 sleep(world.part_of(cluster.lease, 0..50)).await;
             }
             cluster.create_election("web");
         }
         _ => {
-            let key = Key::from_stored(if world.percent(50) { WEB } else { DEPLOY });
+            let shard = cluster.has_shards.then(|| world.pick(0..SHARDS.into()) as u32);
+            let elected = key_of(WEB, shard);
+            let key = Key::from_stored(if world.percent(50) { &elected } else { DEPLOY });
             let record = cluster.database.record(&key);
             let Some(holder) = record.holders().first().map(|c| &c.request.holder) else { return };
             world.tell(&format!("{holder} is revoked"));

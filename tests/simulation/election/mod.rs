@@ -6,6 +6,7 @@ mod faults;
 mod operator;
 mod pipelines;
 mod pods;
+mod shards;
 mod witness;
 
 use std::sync::Arc;
@@ -24,6 +25,7 @@ use tokio_util::task::TaskTracker;
 use self::api_server::{ApiServer, Kind};
 use self::operator::Replica;
 use self::pods::Pod;
+use self::shards::{FIRST_SHARD, SHARDS};
 use crate::Run;
 use crate::history::Attempt;
 use crate::machine::{Machine, World};
@@ -67,6 +69,7 @@ struct Cluster {
     permits: u32,
     /// Whether a second election and a pipeline want the election's key too.
     shares_key: bool,
+    has_shards: bool,
     api: Arc<ApiServer>,
     /// The built-in backend, which elects the reconciler.
     leases: Arc<Database>,
@@ -76,8 +79,8 @@ struct Cluster {
     history: Mutex<Vec<Attempt>>,
 }
 
-pub async fn run(world: Arc<World>, shares_key: bool) -> Run {
-    let cluster = Cluster::new(world, shares_key);
+pub async fn run(world: Arc<World>, shares_key: bool, has_shards: bool) -> Run {
+    let cluster = Cluster::new(world, shares_key, has_shards);
     let (world, log) = (&cluster.world, Log::default());
     let mut replicas = [(); 2].map(|()| Replica::start(&cluster));
     let (users, programs) = (cluster.start_users(), cluster.start_programs(&log));
@@ -90,7 +93,10 @@ pub async fn run(world: Arc<World>, shares_key: bool) -> Run {
     *world.stormy.lock() = false;
     programs.iter().for_each(|program| program.kill());
     if cluster.expect("every pipeline finishes", RECOVERY, users.wait()).await {
-        cluster.calm().await;
+        match has_shards {
+            true => cluster.calm_with_shards(&mut replicas).await,
+            false => cluster.calm().await,
+        }
     }
 
     replicas.iter().for_each(|replica| replica.machine.kill());
@@ -108,7 +114,7 @@ pub async fn run(world: Arc<World>, shares_key: bool) -> Run {
 }
 
 impl Cluster {
-    fn new(world: Arc<World>, shares_key: bool) -> Arc<Self> {
+    fn new(world: Arc<World>, shares_key: bool, has_shards: bool) -> Arc<Self> {
         use FaultProfile::*;
         let weather = *world.one_of(&[OneReplica, Backend, Everything, Everything]);
         *world.lossy.lock() = match weather {
@@ -123,6 +129,7 @@ impl Cluster {
             Everything => world.pick(2..5),
         });
         let (api, permits) = (ApiServer::new(&world), *world.one_of(&[1, 1, 1, 2]));
+        let permits = if has_shards { 1 } else { permits };
         let leases =
             Database::new(&world, Path::ApiServer, ChangeFeed::Complete, Duration::from_secs(3600));
         let mut database = leases.clone();
@@ -150,6 +157,7 @@ impl Cluster {
             lease,
             permits,
             shares_key,
+            has_shards,
             api,
             leases,
             database,
@@ -171,6 +179,11 @@ impl Cluster {
         self.lease * 3 / 2
     }
 
+    /// The key on which programs compete with pods.
+    fn contested_key(&self) -> &'static str {
+        if self.has_shards { FIRST_SHARD } else { WEB }
+    }
+
     fn create_lock(&self, name: &str, mut spec: Value) -> String {
         spec["leaseDuration"] = format!("{}s", self.lease.as_secs()).into();
         if !Arc::ptr_eq(&self.database, &self.leases) {
@@ -181,7 +194,10 @@ impl Cluster {
 
     fn create_election(&self, name: &str) {
         let selector = json!({"matchLabels": {"app": name}});
-        let spec = json!({"key": "web", "podSelector": selector, "permits": self.permits});
+        let mut spec = json!({"key": "web", "podSelector": selector, "permits": self.permits});
+        if self.has_shards {
+            spec["shards"] = SHARDS.into();
+        }
         self.create_lock(name, spec);
     }
 
@@ -228,7 +244,7 @@ impl Cluster {
             machine.spawn(worker.work_through_the_storm().boxed());
             machine
         };
-        let locks = [(WEB, self.permits), (DEPLOY, 1)].into_iter();
+        let locks = [(self.contested_key(), self.permits), (DEPLOY, 1)].into_iter();
         locks
             .filter(|(key, _)| self.weather != FaultProfile::Everything || *key == DEPLOY)
             .map(start)
@@ -243,7 +259,7 @@ impl Cluster {
             let worker = format!("{what} within {limit:?}");
             let attempt = Attempt { worker, asked, must_succeed: true, ..Attempt::default() };
             self.history.lock().push(attempt);
-            for key in [WEB, DEPLOY].map(Key::from_stored) {
+            for key in [self.contested_key(), DEPLOY].map(Key::from_stored) {
                 self.world.tell(&format!("{key} is left as {:?}", self.database.record(&key)));
             }
         }
@@ -259,19 +275,22 @@ impl Cluster {
         self.api.until(Kind::Pod, || is_full().then_some(())).await;
     }
 
+    /// Waits until the marks are as `elected` awaits them, and have stayed the same for a while.
+    async fn settled(&self, elected: impl AsyncFn()) {
+        let tokens = || self.api.witness.marked().iter().map(|s| s.token).collect::<Vec<_>>();
+        loop {
+            elected().await;
+            let before = tokens();
+            sleep(faults::LONGEST_OUTAGE).await;
+            if tokens() == before {
+                return;
+            }
+        }
+    }
+
     /// Once the election has settled, its holder fails with or without proof.
     async fn calm(&self) {
-        let tokens = || self.api.witness.marked().iter().map(|s| s.token).collect::<Vec<_>>();
-        let settled = async {
-            loop {
-                self.elected_without("").await;
-                let before = tokens();
-                sleep(faults::LONGEST_OUTAGE).await;
-                if tokens() == before {
-                    return;
-                }
-            }
-        };
+        let settled = self.settled(async || self.elected_without("").await);
         if !self.expect("the election settles", RECOVERY, settled).await {
             return;
         }

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::api_server::Kind;
+use super::shards::key_of;
 use super::witness::ShownInterval;
 use super::{Cluster, WEB, WEB_AT_WORK};
 use crate::history::{Attempt, Work};
@@ -57,7 +58,7 @@ pub async fn keep(cluster: Arc<Cluster>, app: &str, index: usize) {
 }
 
 impl Pod {
-    fn create(cluster: &Arc<Cluster>, app: &str, name: &str) -> Arc<Self> {
+    pub fn create(cluster: &Arc<Cluster>, app: &str, name: &str) -> Arc<Self> {
         let priority = u8::from(cluster.world.percent(20)).to_string();
         let object = json!({
             "metadata": {"labels": {"app": app}, "annotations": {"dlock.dev/priority": priority}},
@@ -181,12 +182,18 @@ impl Pod {
         }
     }
 
-    /// Its marks must exclude every holder of the key, and its work the other pods and the pipelines.
     pub fn history(&self) -> Vec<Attempt> {
+        let mut spells = self.cluster.api.witness.spells_of(&self.uid);
+        spells.sort_by_key(|spell| spell.shard);
+        let by_shard = spells.chunk_by(|a, b| a.shard == b.shard);
+        by_shard.flat_map(|spells| self.history_of(spells[0].shard, spells)).collect()
+    }
+
+    /// Its marks must exclude every holder of the key, and its work the other pods and the pipelines.
+    fn history_of(&self, shard: Option<u32>, spells: &[ShownInterval]) -> Vec<Attempt> {
         let (witness, mut history) = (&self.cluster.api.witness, Vec::new());
-        let spells = witness.spells_of(&self.uid);
         let mut attempt = Attempt {
-            key: WEB.into(),
+            key: key_of(WEB, shard),
             worker: format!("{} ({})", self.name, self.uid),
             permits: self.cluster.permits as usize,
             asked: self.born,
@@ -196,7 +203,8 @@ impl Pod {
             self.cluster.owes_availability() && witness.ended_without_cause(spell)
                 || self.cluster.permits == 1 && witness.was_replaced_without_cause(spell)
         };
-        if spells.iter().any(is_wronged) {
+        // What happens to any pod can move a shard, so their stability is checked after the storm.
+        if shard.is_none() && spells.iter().any(is_wronged) {
             history.push(Attempt { calm: true, lost: true, ..attempt.clone() });
         }
         // A pod that is marked again with the same token counts as holding in between too.
@@ -207,7 +215,7 @@ impl Pod {
             let end = last.to.map_or(Duration::MAX, |unmarked| self.stopped_work(unmarked));
             let last_write = grants.peek().map_or(end, |next| end.min(next[0].from));
             history.push(Attempt { work: Some(marked), ..attempt.clone() });
-            let (key, work) = (WEB_AT_WORK.into(), Some(Work { last_write, ..marked }));
+            let (key, work) = (key_of(WEB_AT_WORK, shard), Some(Work { last_write, ..marked }));
             history.push(Attempt { key, work, ..attempt.clone() });
             attempt.asked = first.from;
         }

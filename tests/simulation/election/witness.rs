@@ -1,5 +1,6 @@
 //! What the API server showed, and when: the marks on pods, and `Acquired` on `holder` locks.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -27,12 +28,17 @@ pub struct ShownInterval {
     pub kind: Kind,
     pub name: String,
     pub uid: String,
+    pub shard: Option<u32>,
     pub token: u64,
     pub from: Duration,
     pub to: Option<Duration>,
 }
 
 impl ShownInterval {
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        (&self.uid, self.shard, self.from) == (&other.uid, other.shard, other.from)
+    }
+
     pub fn work(&self) -> Work {
         Work {
             token: self.token,
@@ -70,6 +76,21 @@ fn token(kind: Kind, object: &Value) -> Option<u64> {
     }
 }
 
+/// The tokens that the object shows, each with its shard if it has one.
+fn tokens(kind: Kind, object: &Value) -> Vec<(Option<u32>, u64)> {
+    let metadata = &object["metadata"];
+    let lock = metadata["labels"]["app"].as_str().unwrap_or_default();
+    let shards = metadata["annotations"][format!("shards.dlock.dev/{lock}")].as_str();
+    let shards: BTreeMap<u32, u64> = serde_json::from_str(shards.unwrap_or("{}")).unwrap();
+    let shards = shards.into_iter().map(|(shard, token)| (Some(shard), token));
+    shards.chain(token(kind, object).map(|token| (None, token))).collect()
+}
+
+fn describe(shard: Option<u32>, token: u64) -> String {
+    let shard = shard.map(|shard| format!(" for shard {shard}"));
+    format!("token {token}{}", shard.unwrap_or_default())
+}
+
 impl Witness {
     pub fn see(&self, kind: Kind, object: &Value, exists: bool, world: &World) {
         let now = world.now();
@@ -77,25 +98,22 @@ impl Witness {
         if kind == Kind::Lock {
             self.note_readiness(uid, condition(object, "Ready")["status"] != "False", now);
         }
-        let (mut spells, token) = (self.spells.lock(), token(kind, object).filter(|_| exists));
-        match spells.iter_mut().find(|spell| spell.to.is_none() && spell.uid == uid) {
-            Some(spell) if Some(spell.token) == token => return,
-            Some(spell) => {
+        let mut spells = self.spells.lock();
+        let mut shown = if exists { tokens(kind, object) } else { Vec::new() };
+        for spell in spells.iter_mut().filter(|spell| spell.to.is_none() && spell.uid == uid) {
+            if shown.extract_if(.., |new| *new == (spell.shard, spell.token)).count() == 0 {
                 spell.to = Some(now);
-                world.tell(&format!("  {name} no longer shows token {}", spell.token));
+                world.tell(&format!(
+                    "  {name} no longer shows {}",
+                    describe(spell.shard, spell.token)
+                ));
             }
-            None => {}
         }
-        token.inspect(|token| world.tell(&format!("  {name} shows token {token}")));
-        let (name, uid) = (name.to_owned(), uid.to_owned());
-        spells.extend(token.map(|token| ShownInterval {
-            kind,
-            name,
-            uid,
-            token,
-            from: now,
-            to: None,
-        }));
+        for (shard, token) in shown {
+            world.tell(&format!("  {name} shows {}", describe(shard, token)));
+            let (name, uid) = (name.to_owned(), uid.to_owned());
+            spells.push(ShownInterval { kind, name, uid, shard, token, from: now, to: None });
+        }
     }
 
     pub fn grants(&self) -> usize {
