@@ -10,6 +10,7 @@ use serde_json::json;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::shards::{holders, wait_shares};
 use crate::site::{PATIENCE, SHORT_LEASE, Site, WEB, election, with};
 use crate::support::{Cluster, eventually, pods, unique};
 use crate::witness::Witness;
@@ -101,6 +102,7 @@ async fn the_pod_on_a_silent_node_is_replaced_unless_its_lock_has_a_longer_lease
     let (site, (seconds, silence)) = (Site::new().await, DEFAULT_NODE);
     let witness = Witness::start(&site, "web").await;
     let (standby, mut holder) = two_nodes(&site, seconds).await;
+    site.edit_pod(&holder.pod, json!({"annotations": {"dlock.dev/priority": "1"}})).await;
     let _replica = site.operator.start().await;
     site.create("web", json!({"podSelector": {"matchLabels": {"app": "web"}}})).await;
     site.create("patient", election(DEFAULT_LEASE * 2)).await;
@@ -116,6 +118,25 @@ async fn the_pod_on_a_silent_node_is_replaced_unless_its_lock_has_a_longer_lease
     assert_eq!(site.wait_marked("patient", &[&holder.pod]).await, patient);
     let conditions = pods::get(site.namespace(), &holder.pod).await.status.unwrap().conditions;
     assert!(conditions.unwrap().iter().any(|c| c.reason.as_deref() == Some("NodeSilent")));
+}
+
+#[tokio::test]
+async fn the_pod_on_a_silent_node_loses_its_shards_and_gets_none_until_the_node_is_back() {
+    let (site, (seconds, silence)) = (Site::new().await, QUICK_NODE);
+    let (_first, _second) = two_nodes(&site, seconds).await;
+    let mut third = Node::start(&site, "c", seconds).await;
+    let _replica = site.operator.start().await;
+    site.create("web", with(election(SHORT_LEASE), "shards", 6)).await;
+    wait_shares(&site, &[2, 2, 2]).await;
+
+    let last_renewal = third.stop_kubelet().await;
+    let spread = wait_shares(&site, &[3, 3]).await;
+    assert!(last_renewal.elapsed() >= silence);
+    sleep(SHORT_LEASE * 2).await;
+    assert_eq!(holders(&site).await, spread);
+
+    third.start_kubelet().await;
+    wait_shares(&site, &[2, 2, 2]).await;
 }
 
 #[tokio::test]

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use dlock::Client;
+use dlock::api::MAX_SHARDS;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde_json::json;
@@ -12,10 +13,10 @@ use crate::site::{PATIENCE, SHORT_LEASE, Site, election, slow_election, with};
 use crate::support::{eventually, pods};
 
 /// Each shard's pod and token.
-type Holders = BTreeMap<u32, (String, u64)>;
+pub type Holders = BTreeMap<u32, (String, u64)>;
 
 /// Reads the holders from one listing of the pods, and checks that no shard has two.
-async fn holders(site: &Site) -> Holders {
+pub async fn holders(site: &Site) -> Holders {
     let mut holders = Holders::new();
     for pod in site.namespace().api::<Pod>().list(&Default::default()).await.unwrap() {
         let Some(text) = pod.annotations().get("shards.dlock.dev/web") else { continue };
@@ -27,7 +28,7 @@ async fn holders(site: &Site) -> Holders {
 }
 
 /// Waits until the pods have these shares, in rising order.
-async fn wait_shares(site: &Site, shares: &[usize]) -> Holders {
+pub async fn wait_shares(site: &Site, shares: &[usize]) -> Holders {
     eventually(&format!("the shares {shares:?}"), PATIENCE, async || {
         let (holders, mut by_pod) = (holders(site).await, BTreeMap::<String, usize>::new());
         holders.values().for_each(|(pod, _)| *by_pod.entry(pod.clone()).or_default() += 1);
@@ -155,6 +156,20 @@ async fn shards_count_against_the_limit_on_locks_and_an_edit_past_it_stops_no_ho
     let status = site.wait_reason("web", "TooManyLocks", "each shard counts as one").await;
     assert_eq!(status.shards.map(|shards| (shards.total, shards.held)), Some((4, 4)));
     assert_eq!(holders(&site).await, first);
+}
+
+#[tokio::test]
+async fn one_pod_can_hold_the_most_shards_and_leave_them_all_to_another() {
+    let site = Site::new().await;
+    site.start_pods(&["a"]).await;
+    let _replica = site.operator.start().await;
+    site.create("web", with(slow_election(), "shards", MAX_SHARDS)).await;
+    let first = wait_shares(&site, &[MAX_SHARDS as usize]).await;
+    pods::terminate(site.namespace(), "a").await;
+    wait_shares(&site, &[]).await;
+    site.start_pods(&["b"]).await;
+    let second = wait_shares(&site, &[MAX_SHARDS as usize]).await;
+    assert_eq!(moved(&first, &second).len(), MAX_SHARDS as usize);
 }
 
 #[tokio::test]
