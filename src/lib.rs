@@ -64,6 +64,9 @@ mod catalog;
 mod cli;
 #[cfg(not(feature = "internals"))]
 mod engine;
+#[cfg(feature = "operator")]
+#[cfg(not(feature = "internals"))]
+mod history;
 #[cfg(not(feature = "internals"))]
 mod host;
 #[cfg(not(feature = "internals"))]
@@ -96,6 +99,10 @@ pub mod cli;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod engine;
+#[cfg(feature = "operator")]
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod history;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod host;

@@ -28,6 +28,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::history::{Backlog, GrantLog};
 use crate::host::Host;
 use crate::lock::Result;
 use crate::store::{Backend, Config};
@@ -91,6 +92,10 @@ pub struct Cluster {
 pub struct Catalog {
     /// The injected pods that are shutting down, by UID, each with the name of its lock.
     pub leaving_pods: RwLock<HashMap<CompactString, CompactString>>,
+    /// Where the claim API and the reconciler log grants.
+    pub grant_log: GrantLog,
+    /// What they have seen of holders, until it is written to the histories.
+    pub history_backlog: Backlog,
     host: Arc<dyn Host>,
     connect: Connect,
     client: Client,

@@ -54,6 +54,8 @@ impl Catalog {
             ranking: RwLock::new(Ranking::new(settings.limits)),
             settings,
             leaving_pods: RwLock::default(),
+            grant_log: Default::default(),
+            history_backlog: Default::default(),
             built_in: OnceLock::new(),
             locks: Cache::default(),
             backends: Cache::default(),

@@ -92,13 +92,19 @@ pub fn object_name(typed: &str) -> Option<&str> {
 
 /// The DistributedLock in the client's namespace with this name, or else one with this key.
 pub async fn find_lock(client: &kube::Client, typed: &str) -> Result<DistributedLock> {
+    let found = look_for_lock(client, typed).await?;
+    found.ok_or_else(|| no_such_lock(typed, Some(client.default_namespace())))
+}
+
+/// Like [`find_lock`], for a command that can do without the lock.
+pub async fn look_for_lock(client: &kube::Client, typed: &str) -> Result<Option<DistributedLock>> {
     let name = object_name(typed).unwrap_or(typed);
     // The name goes into a request's path, so only text that is safe there is looked up as a name.
     let is_name = name.starts_with(|c: char| c.is_ascii_alphanumeric())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
     let api = Api::<DistributedLock>::default_namespaced(client.clone());
     if is_name && let Some(lock) = api.get_opt(name).await.map_err(explain)? {
-        return Ok(lock);
+        return Ok(Some(lock));
     }
     let mut locks = list_all(&api, ListParams::default()).await?;
     locks.retain(|lock| lock.has_key(typed));
@@ -112,8 +118,7 @@ pub async fn find_lock(client: &kube::Client, typed: &str) -> Result<Distributed
         let names = locks.iter().map(ResourceExt::name_any).join(", ");
         return Err(Error::Invalid(format!("{names} have the key \"{typed}\": name one of them")));
     }
-    let found = locks.into_iter().max_by_key(election);
-    found.ok_or_else(|| no_such_lock(typed, Some(client.default_namespace())))
+    Ok(locks.into_iter().max_by_key(election))
 }
 
 /// The error for a lock that was not found. A `namespace` of `None` means that all were searched.

@@ -9,9 +9,11 @@ mod completions;
 mod crds;
 mod exit;
 mod handover;
+mod history;
 mod init;
 mod interruption;
 mod output;
+mod render;
 mod revoke;
 mod runtime;
 mod server;
@@ -56,6 +58,8 @@ enum Command {
     Sidecar(sidecar::Args),
     /// Show holders, queues and the health of backends
     Status(status::Args),
+    /// Show who held a lock, from when to when, and why it moved
+    History(history::Args),
     /// Break a stuck lock safely: refuse its holder's renewals
     Revoke(revoke::Args),
     /// Prepare a backend, declaring that nobody holds a lock in it
@@ -84,6 +88,7 @@ impl Command {
             Self::Run(args) => args.run(),
             Self::Sidecar(args) => args.run(),
             Self::Status(args) => args.run(),
+            Self::History(args) => args.run(),
             Self::Revoke(args) => args.run(),
             Self::Init(args) => args.run(),
             Self::Install(args) => args.run(),

@@ -8,6 +8,7 @@ use std::time::Duration;
 use tracing_subscriber::EnvFilter;
 
 use crate::catalog::{CatalogSettings, Limits};
+use crate::history::GrantLog;
 use crate::lock::Error;
 use crate::operator::process::{self, OperatorOptions};
 use crate::server::{self, webhook};
@@ -47,6 +48,12 @@ pub struct Args {
     #[arg(long, env = "DLOCK_MAX_HEARTBEATS_PER_NAMESPACE", value_name = "N")]
     #[arg(default_value_t = const { NonZeroUsize::new(Limits::DEFAULT.heartbeats).unwrap() })]
     max_heartbeats_per_namespace: NonZeroUsize,
+
+    /// The most grants and releases of one namespace that this replica logs in 10 seconds; losses
+    /// and revocations get as many lines again
+    #[arg(long, env = "DLOCK_MAX_GRANT_LINES_PER_NAMESPACE", value_name = "N")]
+    #[arg(default_value_t = GrantLog::DEFAULT_LIMIT)]
+    max_grant_lines_per_namespace: usize,
 
     /// Where to serve /metrics, /healthz and /readyz, over plain HTTP
     #[arg(long, env = "DLOCK_METRICS_LISTEN", value_name = "ADDRESS")]
@@ -100,6 +107,7 @@ impl Args {
         process::run(OperatorOptions {
             cluster,
             settings,
+            max_grant_lines: self.max_grant_lines_per_namespace,
             metrics_listen: self.metrics_listen,
             shutdown_delay: self.shutdown_delay,
             server: self.server,

@@ -31,6 +31,8 @@ pub struct PendingEvents {
     grants: usize,
     losses: usize,
     overflowed: bool,
+    /// The latest revocations that `latest` has no room for. A summary would drop their reasons.
+    revocations: Vec<HolderChange>,
 }
 
 impl PendingEvents {
@@ -40,7 +42,12 @@ impl PendingEvents {
             HolderChange::Ended { cause, .. } => self.losses += usize::from(cause.is_loss()),
         }
         if self.latest.len() == MOST_SEPARATE_EVENTS {
-            self.latest.remove(0);
+            let oldest = self.latest.remove(0);
+            if is_revocation(&oldest) {
+                self.revocations.push(oldest);
+                self.revocations
+                    .drain(..self.revocations.len().saturating_sub(MOST_SEPARATE_EVENTS));
+            }
             self.overflowed = true;
         }
         self.latest.push(note);
@@ -51,14 +58,20 @@ impl PendingEvents {
     }
 
     pub fn into_events(self, lock: &LockSpec) -> Vec<Event> {
-        let Self { latest, grants, losses, overflowed } = self;
-        let mut events: Vec<_> = latest.iter().map(|note| Event::of(note, lock)).collect();
-        if overflowed && let Some(last) = events.pop() {
+        let Self { latest, grants, losses, overflowed, revocations } = self;
+        let separate = latest.iter().filter(|note| !overflowed || is_revocation(note));
+        let mut events: Vec<_> =
+            revocations.iter().chain(separate).map(|note| Event::of(note, lock)).collect();
+        if overflowed && let Some(last) = latest.last().map(|note| Event::of(note, lock)) {
             let note = format!("{grants} grants and {losses} losses; most recently, {}", last.note);
-            return vec![Event { reason: "ChangedHands", is_warning: losses > 0, note, ..last }];
+            events.push(Event { reason: "ChangedHands", is_warning: losses > 0, note, ..last });
         }
         events
     }
+}
+
+fn is_revocation(note: &HolderChange) -> bool {
+    matches!(note, HolderChange::Ended { reason: Some(_), .. })
 }
 
 impl Event {
@@ -68,9 +81,16 @@ impl Event {
                 let holder = printable(holder);
                 ("Acquired", false, format!("{holder} holds the lock with fencing token {token}"))
             }
-            HolderChange::Ended { holder, cause, held } => {
+            HolderChange::Ended { holder, cause, reason, held, .. } => {
                 let (holder, held) = (printable(holder), Duration::from_secs(held.as_secs()));
-                let note = format!("{holder} held the lock for {held:?}: {}", cause.explanation());
+                let why = cause.explanation();
+                let reason =
+                    reason.as_deref().filter(|reason| !reason.is_empty() && *reason != why);
+                let reason = reason.map(|reason| format!(" ({})", printable(reason)));
+                let note = format!(
+                    "{holder} held the lock for {held:?}: {why}{}",
+                    reason.unwrap_or_default()
+                );
                 (cause.name(), cause.is_loss(), note)
             }
         };

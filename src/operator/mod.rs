@@ -2,6 +2,7 @@
 
 mod cause;
 mod events;
+mod history;
 mod leadership;
 mod measures;
 mod monitoring;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::FutureExt;
+use futures::future::join;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -35,6 +36,8 @@ pub struct OperatorOptions {
     pub cluster: kube::Config,
     /// Which objects the replica serves.
     pub settings: CatalogSettings,
+    /// The limit on each namespace's lines in the log of grants.
+    pub max_grant_lines: usize,
     /// Where metrics and probes are served.
     pub metrics_listen: SocketAddr,
     /// How long the replica goes on serving after it is told to stop.
@@ -65,6 +68,10 @@ pub async fn run(options: OperatorOptions) -> Result<()> {
         catalog = start_catalog(&options) => catalog?,
         () = &mut told_to_stop => return Ok(()),
     };
+    catalog.grant_log.set_limit(options.max_grant_lines);
+    // Histories are written until the other tasks have ended, since those report grants to the last.
+    let drained = CancellationToken::new();
+    let histories = tokio::spawn(super::history::keep(catalog.clone(), drained.clone()));
     let mut tasks = Tasks::new();
     let serve = async {
         start_tasks(&mut tasks, &options, (&catalog, earlier), &shutdown).await?;
@@ -83,7 +90,8 @@ pub async fn run(options: OperatorOptions) -> Result<()> {
     }
     shutdown.cancel();
     drain(tasks).await;
-    if timeout(LONGEST_CLOSE, catalog.close()).await.is_err() {
+    drained.cancel();
+    if timeout(LONGEST_CLOSE, join(catalog.close(), histories)).await.is_err() {
         tracing::warn!("gave up closing the backends");
     }
     outcome

@@ -10,10 +10,13 @@ use kube::api::{Patch, PatchParams};
 use serde_json::json;
 use tokio::time::timeout;
 
+use super::events::Event;
+use super::leadership::replica_name;
+use super::spec::LockSpec;
 use crate::api::DistributedLock;
 use crate::api::revocation::{PREFIX, Revocation, Stage};
 use crate::catalog::{Catalog, LockObject};
-use crate::lock::Error;
+use crate::lock::{Error, printable};
 
 /// This is shorter than the wait of `dlock revoke`, so that the command can report why it failed.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -67,7 +70,23 @@ impl RevocationRequest {
             Ok(Err(error)) => Stage::Failed(error.to_string()),
             Err(_) => Stage::Failed(format!("the backend gave no answer within {TIMEOUT:?}")),
         };
-        self.advance(catalog, stage).await
+        let is_done = stage == Stage::Done;
+        let answered = self.advance(catalog, stage).await;
+        if is_done
+            && let Err(error) = self.event().send(catalog.client(), &replica_name(catalog)).await
+        {
+            tracing::debug!(%error, "cannot record an Event");
+        }
+        answered
+    }
+
+    /// The reconciler sends an Event when a revoked grant ends, but it follows no tags, and can
+    /// miss a revocation on a backend that it polls.
+    fn event(&self) -> Event {
+        let Revocation { holder, tag, reason, .. } = &self.revocation;
+        let tag = tag.as_ref().map(|tag| format!(" with the tag {tag}")).unwrap_or_default();
+        let note = format!("{holder} can no longer renew the lock{tag}: {reason}");
+        Event::lock_warning(&LockSpec::from(&*self.lock), "Revoking", &printable(&note))
     }
 
     async fn revoke(&self, catalog: &Catalog) -> Result<(), Error> {
@@ -77,7 +96,7 @@ impl RevocationRequest {
             .map_err(|cause| Error::refused(cause.message.to_string()))?;
         let key = place.key_for(tag.as_deref())?;
         place.backend.revoke(&key, holder, reason).await?;
-        tracing::info!(%key, ?holder, ?reason, "revoked");
+        tracing::info!(%key, ?holder, ?reason, "carried out a request to revoke");
         Ok(())
     }
 

@@ -10,16 +10,19 @@ use http::{HeaderMap, StatusCode};
 
 use super::auth::{AuthProof, Caller};
 use super::claim_api::ClaimApi;
+use super::grants::ClaimName;
 use super::input::{self, ClaimPath, ClaimQuery, RawPath, ReleaseQuery};
 use super::listener::assign_connection;
 use super::locks::{LockAccess, RequestTarget};
 use super::paths::CLAIM;
 use super::quota::CallKind;
+use super::timings::Timeline;
 use crate::api::problem::{Problem, ProblemType};
 use crate::api::wire::{ClaimAnswer, ClaimRequest};
 use crate::client::extension::{CHECK_INTERVAL, WaitExtension};
+use crate::history::{Moment, Row};
 use crate::host;
-use crate::lock::{ClaimStatus, Error, Grant, Instant, Request, Ticket, Token, detail};
+use crate::lock::{ClaimMode, ClaimStatus, Error, Grant, Instant, Request, Ticket, Token, detail};
 use crate::store::Wait;
 
 /// Join the queue, or renew
@@ -59,20 +62,33 @@ pub async fn claim(
     if intent == LockAccess::Join {
         assign_connection(&head, &caller.namespace)?;
     }
-    let target = api.locks.target(&name, query.tag.as_deref(), &caller, intent).await?;
-    let ticket = caller.ticket(&id);
-    api.locks.check_not_inherited(&target, &ticket).await?;
+    let (ticket, token) = (caller.ticket(&id), asked.fencing_token);
+    let claim_name = api.grants.name(&name, query.tag.as_deref(), &ticket);
+    let note_refusal = |problem: &Problem| api.grants.refused(&claim_name, token, problem);
+    let target = api.locks.target(&name, query.tag.as_deref(), &caller, intent).await;
+    let target = target.inspect_err(note_refusal)?;
+    api.locks.check_not_inherited(&target, &ticket).await.inspect_err(note_refusal)?;
     let agent = head.headers.get(http::header::USER_AGENT);
     let is_dlock = agent.is_some_and(|agent| agent == crate::api::wire::USER_AGENT);
-    let claiming = ClaimCall { api: &api, caller: &caller, target, ticket, arrived, is_dlock };
-    let status = match asked.fencing_token {
-        Some(token) => ClaimStatus::Held(claiming.renew(token, asked.ready.unwrap_or(true)).await?),
+    let claiming = ClaimCall {
+        api: &api,
+        caller: &caller,
+        target,
+        ticket,
+        name: &claim_name,
+        arrived,
+        is_dlock,
+    };
+    let status = match token {
+        Some(token) => {
+            claiming.renew(token, asked.ready.unwrap_or(true)).await.map(ClaimStatus::Held)
+        }
         None => {
             claiming.check_proof(proof, &head.headers).await?;
-            claiming.join(asked, &query).await?
+            claiming.join(asked, &query).await
         }
     };
-    match status {
+    match status.inspect_err(note_refusal)? {
         ClaimStatus::Held(grant) => Ok((StatusCode::OK, Json(ClaimAnswer::Held(grant.into())))),
         ClaimStatus::Waiting(queue) => {
             Ok((StatusCode::ACCEPTED, Json(ClaimAnswer::Waiting(queue.into()))))
@@ -101,12 +117,23 @@ pub async fn release(
     let (caller, _) = api.authenticator.caller_in(&name.namespace, &head).await?;
     let query: ReleaseQuery = input::query(&head.uri)?;
     let ticket = caller.ticket(&id);
-    for target in api.locks.release_targets(&name, query.tag.as_deref())? {
+    let targets = api.locks.release_targets(&name, query.tag.as_deref())?;
+    let (asked_at, mut has_waited_here) = (api.locks.catalog.host().wall(), false);
+    for target in &targets {
         let _turn = api.quotas.turn(&target.lock, CallKind::RenewOrRelease).await;
         target.backend.release(&target.key, &ticket, query.keep_for).await?;
         let counter = api.quotas.counter(&name.namespace, &target.key, &ticket);
         let timeline = counter.release(query.keep_for, host::now());
         timeline.release(target.lock.backend_name(), host::now());
+        has_waited_here |= matches!(timeline, Timeline::Waiting { .. });
+    }
+    let claim_name = api.grants.name(&name, query.tag.as_deref(), &ticket);
+    if !api.grants.released(&claim_name, asked_at)
+        && !has_waited_here
+        && let Some(target) = targets.first()
+    {
+        let pod = caller.pod.as_ref().map(|pod| format!("{}/{}", caller.namespace, pod.name));
+        api.grants.left(target, pod.as_deref());
     }
     Ok(StatusCode::NO_CONTENT)
 }
@@ -117,6 +144,7 @@ struct ClaimCall<'a> {
     caller: &'a Caller,
     target: RequestTarget,
     ticket: Ticket,
+    name: &'a ClaimName,
     arrived: Instant,
     /// Whether the caller is dlock's own client, which never repeats a join once it has taken a
     /// grant.
@@ -128,7 +156,18 @@ impl ClaimCall<'_> {
         let RequestTarget { lock, backend, key } = &self.target;
         let _turn = self.api.quotas.turn(lock, CallKind::RenewOrRelease).await;
         let called = host::now();
-        let grant = backend.renew(key, &self.ticket, token, ready).await?;
+        let grant = backend.renew(key, &self.ticket, token, ready).await;
+        let lease = match (&grant, &lock.spec) {
+            (Ok(grant), _) => Some(grant.lease),
+            // This refusal proves that the caller holds, so it is reported even if another replica
+            // made the grant.
+            (Err(Error::Revoked(_)), Ok(spec)) => Some(spec.lease()),
+            _ => None,
+        };
+        if let Some(lease) = lease {
+            self.api.grants.renewed(self.name, &self.target, token, lease);
+        }
+        let grant = grant?;
         let counter = self.api.quotas.counter(&self.caller.namespace, key, &self.ticket);
         counter.hold(lock.backend_name(), grant.lease, host::now());
         Ok(counted_from_arrival(grant, called - self.arrived))
@@ -197,7 +236,8 @@ impl ClaimCall<'_> {
         }
         match &status {
             Ok(ClaimStatus::Held(grant)) => {
-                counter.hold(self.target.lock.backend_name(), grant.lease, host::now())
+                counter.hold(self.target.lock.backend_name(), grant.lease, host::now());
+                self.report_grant(&request, grant);
             }
             Ok(ClaimStatus::Waiting(_)) | Err(Error::Unreachable(_)) => {
                 counter.keep(request.lease, host::now());
@@ -224,6 +264,13 @@ impl ClaimCall<'_> {
             }
             status => Ok(status),
         }
+    }
+
+    fn report_grant(&self, request: &Request, grant: &Grant) {
+        let since = Moment::At(self.api.locks.catalog.host().wall());
+        let row = Row::new(grant.token, &request.holder, since).in_pod(request.detail(detail::POD));
+        let row = Row { shared: request.mode == ClaimMode::Shared, ..row };
+        self.api.grants.granted(self.name, &self.target, row, grant.lease);
     }
 
     /// Makes the claim, and waits for its grant. If this replica shuts down meanwhile, it renews

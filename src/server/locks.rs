@@ -41,6 +41,7 @@ pub enum LockAccess {
 }
 
 /// The lock, backend and key that a request is for.
+#[derive(Clone)]
 pub struct RequestTarget {
     pub lock: Arc<LockObject>,
     pub backend: Arc<dyn Backend>,

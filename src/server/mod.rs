@@ -5,6 +5,7 @@ mod claim_api;
 mod claims;
 mod clock;
 mod connections;
+mod grants;
 mod input;
 mod listener;
 mod locks;
@@ -29,6 +30,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::auth::Authenticator;
 use self::claim_api::ClaimApi;
+use self::grants::AnsweredGrants;
 use self::listener::HttpsListener;
 #[cfg(feature = "internals")]
 pub use self::listener::raise_open_file_limit;
@@ -58,10 +60,18 @@ impl Server {
             .with_context(|| format!("cannot listen on {}", options.listen))?;
         let mut upkeep = JoinSet::new();
         let tls = ServerTls::start(options, &catalog, &mut upkeep).await;
+        let quotas = Quotas::start(options, &mut upkeep);
+        let most_grants = options.max_claims_per_namespace.get();
         let api = Arc::new(ClaimApi {
             authenticator: Authenticator::start(options, catalog.client(), &mut upkeep).await,
+            grants: AnsweredGrants::start(
+                catalog.clone(),
+                quotas.clone(),
+                most_grants,
+                &mut upkeep,
+            ),
             locks: Locks::start(catalog, &mut upkeep),
-            quotas: Quotas::start(options, &mut upkeep),
+            quotas,
             closing: CancellationToken::new(),
         });
         Ok(Self { listener, api, tls, _upkeep: upkeep })

@@ -63,7 +63,7 @@ async fn a_holder_is_marked_while_ready_and_released_when_its_pod_stops() {
 #[tokio::test]
 async fn tagged_claims_go_with_their_pod_and_all_go_with_the_lock() {
     let site = Site::new().await;
-    let _replica = site.operator.start().await;
+    let replica = site.operator.start().await;
     let lock = site.create("job", json!({})).await;
     let [a, b] = [
         pods::start(site.namespace(), "a", &[]).await,
@@ -77,6 +77,7 @@ async fn tagged_claims_go_with_their_pod_and_all_go_with_the_lock() {
     pods::terminate(site.namespace(), "a").await;
     let tagged =
         claim(&site, &lock, &b, lease).tag("order").acquire_within(PATIENCE).await.unwrap();
+    replica.wait_for_output(r#""tag":"order","holder":"a""#, PATIENCE).await;
 
     site.delete("job").await;
     for guard in [untagged, tagged] {

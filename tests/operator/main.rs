@@ -7,6 +7,8 @@ mod api_claims;
 mod clusters;
 mod elections;
 mod faults;
+mod history;
+mod history_bounds;
 mod holders;
 mod limits;
 mod nodes;

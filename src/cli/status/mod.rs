@@ -21,9 +21,10 @@ use super::backend::BackendArgs;
 use super::cluster::ClusterArgs;
 use super::exit;
 use super::output::print;
+use super::render::{Format, escape_controls, pretty_json, yaml};
 use super::runtime::{block_on, in_time};
 use super::server::ServerArgs;
-use crate::lock::{Error, is_unsafe_to_print, with_causes};
+use crate::lock::{Error, with_causes};
 
 const REFRESH: Duration = Duration::from_secs(1);
 /// How long to wait for the API server before falling back to the operator.
@@ -49,12 +50,6 @@ pub struct Args {
     backend: BackendArgs,
     #[command(flatten)]
     server: ServerArgs,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Json,
-    Yaml,
 }
 
 impl Args {
@@ -174,32 +169,4 @@ async fn from_either(
         "the operator shows one lock, without standbys. It was asked since: {cause}"
     ));
     Ok(report)
-}
-
-fn pretty_json(report: &StatusReport) -> anyhow::Result<String> {
-    Ok(escape_controls(&serde_json::to_string_pretty(report)?) + "\n")
-}
-
-/// Renders YAML. The YAML encoder does not escape Unicode's text-direction controls, so a report
-/// with any unsafe character is printed as escaped JSON, which is valid YAML too.
-fn yaml(report: &StatusReport) -> anyhow::Result<String> {
-    let yaml = serde_saphyr::to_string(report)?;
-    if yaml.chars().any(|c| c != '\n' && is_unsafe_to_print(c)) {
-        return pretty_json(report);
-    }
-    Ok(yaml)
-}
-
-/// Escapes the characters in `json` that are unsafe to print. Of the control characters, the JSON
-/// encoder escapes only ASCII's first 32.
-fn escape_controls(json: &str) -> String {
-    let mut shown = String::with_capacity(json.len());
-    for c in json.chars() {
-        if c != '\n' && is_unsafe_to_print(c) {
-            shown += &format!("\\u{:04x}", u32::from(c));
-        } else {
-            shown.push(c);
-        }
-    }
-    shown
 }

@@ -1,19 +1,13 @@
 //! A report for people: the summary, a row for each claim, and what is wrong.
 
-use anstyle::{AnsiColor, Style};
-use comfy_table::{Table, presets};
+use anstyle::Style;
 use itertools::Itertools;
 use jiff::Timestamp;
 
 use super::report::{BackendReport, ClaimDetails, LockReport, ReportedState, StatusReport};
 use crate::api::wire::Mode;
+use crate::cli::render::{BAD, GOOD, HEADING, PLAIN, WARNING, between, lay_out, paint};
 use crate::lock::printable;
-
-const PLAIN: Style = Style::new();
-const HEADING: Style = Style::new().bold();
-const GOOD: Style = AnsiColor::Green.on_default();
-const WARNING: Style = AnsiColor::Yellow.on_default();
-const BAD: Style = AnsiColor::Red.on_default();
 
 const COLUMNS: [&str; 12] = [
     "NAMESPACE",
@@ -36,17 +30,8 @@ pub fn render(report: &StatusReport, now: Timestamp) -> String {
     let head = [(HEADING, summary(report))].into_iter();
     let head = head.chain(report.backends.iter().map(|backend| health(backend, now)));
     let rows: Vec<_> = report.locks.iter().flat_map(|lock| rows(lock, now)).collect();
-    let sections = [paint(head), paint(lay_out(&rows)), paint(remarks(report))];
+    let sections = [paint(head), paint(lay_out(&COLUMNS, &rows)), paint(remarks(report))];
     sections.iter().filter(|section| !section.is_empty()).join("\n")
-}
-
-/// Styles the lines and makes them safe to print. Every line passes through here, so a name cannot
-/// send escape sequences to the terminal.
-fn paint(lines: impl IntoIterator<Item = (Style, String)>) -> String {
-    lines
-        .into_iter()
-        .map(|(style, line)| format!("{style}{}{style:#}\n", printable(&line)))
-        .join("")
 }
 
 fn summary(report: &StatusReport) -> String {
@@ -150,21 +135,6 @@ fn rows(lock: &LockReport, now: Timestamp) -> Vec<TableRow> {
     rows
 }
 
-/// Aligns the columns that have anything in them.
-fn lay_out(rows: &[TableRow]) -> Vec<(Style, String)> {
-    if rows.is_empty() {
-        return Vec::new();
-    }
-    let is_used = |&column: &usize| rows.iter().any(|(_, cells)| !cells[column].is_empty());
-    let used: Vec<_> = (0..COLUMNS.len()).filter(is_used).collect();
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).add_row(used.iter().map(|&column| COLUMNS[column]));
-    table.add_rows(rows.iter().map(|(_, cells)| used.iter().map(|&column| &cells[column])));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 3)));
-    let styles = [HEADING].into_iter().chain(rows.iter().map(|(style, _)| *style));
-    styles.zip(table.lines().map(|line| line.trim_end().to_owned())).collect()
-}
-
 fn remarks(report: &StatusReport) -> Vec<(Style, String)> {
     let mut lines: Vec<_> =
         report.notes.iter().map(|note| (PLAIN, format!("Note: {note}"))).collect();
@@ -194,14 +164,4 @@ fn remarks(report: &StatusReport) -> Vec<(Style, String)> {
     }
     lines.extend(report.problems.iter().map(|problem| (BAD, format!("Error: {problem}"))));
     lines
-}
-
-/// A span of time as kubectl shows ages.
-fn between(earlier: Timestamp, later: Timestamp) -> String {
-    match later.duration_since(earlier).as_secs().max(0) {
-        seconds @ ..120 => format!("{seconds}s"),
-        seconds @ ..7200 => format!("{}m", seconds / 60),
-        seconds @ ..172_800 => format!("{}h", seconds / 3600),
-        seconds => format!("{}d", seconds / 86_400),
-    }
 }

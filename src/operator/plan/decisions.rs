@@ -77,9 +77,20 @@ impl Plan {
     }
 }
 
-/// A change of holder, for Events and metrics.
+/// A change of holder, for Events, metrics, the log and the history.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum HolderChange {
-    Granted { holder: CompactString, token: Token, waited: Duration },
-    Ended { holder: CompactString, cause: Cause, held: Duration },
+    Granted {
+        holder: CompactString,
+        token: Token,
+        waited: Duration,
+    },
+    Ended {
+        holder: CompactString,
+        token: Token,
+        cause: Cause,
+        /// What the holder was told, if its grant was revoked.
+        reason: Option<String>,
+        held: Duration,
+    },
 }

@@ -9,7 +9,7 @@ use super::decisions::{HolderChange, Plan};
 use super::facts::LockFacts;
 use super::memory::PlanMemory;
 use super::own_claim::{OwnClaim, Verification};
-use crate::lock::Record;
+use crate::lock::{Ending, Record};
 use crate::operator::cause::Cause;
 use crate::operator::spec::LockKind;
 
@@ -63,7 +63,12 @@ pub fn track(facts: &LockFacts, record: &Record, memory: &mut PlanMemory, plan: 
     ended.extend(earlier.into_values().filter(OwnClaim::holds).sorted_by_key(|s| s.claim.token()));
     plan.notes.extend(ended.iter().map(|own| HolderChange::Ended {
         holder: own.claim.request.holder.clone(),
+        token: own.claim.token().unwrap_or_default(),
         cause: own.cause.unwrap_or_else(|| unplanned_end(own, facts)),
+        reason: match own.claim.ending() {
+            Some(Ending::Revoked(reason)) => Some(reason.clone()),
+            _ => None,
+        },
         held: own.held_for(facts),
     }));
     plan.notes.append(&mut granted);

@@ -8,6 +8,7 @@ mod calls;
 mod cluster_state;
 mod conflicts;
 mod heartbeats;
+mod history;
 mod inbox;
 mod location;
 mod node_leases;
@@ -30,7 +31,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use self::cluster_state::ClusterState;
-use self::inbox::{Inbox, Input};
+use self::inbox::{Inbox, Input, TermUpdate};
 use self::term::Term;
 use super::leadership::Leadership;
 use super::measures;
@@ -207,6 +208,9 @@ impl Reconciler {
                 term.found_orphan(orphan.0, orphan.1, cause, state, now);
             }
             (Input::Term(number, update), Some(term)) if number == term.number => {
+                if let TermUpdate::Record(id, Ok(record)) = &update {
+                    term.note_holders(*id, record, state);
+                }
                 term.handle_update(update, state, now);
             }
             _ => {}

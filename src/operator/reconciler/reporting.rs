@@ -7,7 +7,7 @@ use compact_str::CompactString;
 use super::write_limiter::WriteClass;
 use crate::api::DistributedLockStatus;
 use crate::api::condition::READY;
-use crate::lock::{Instant, Record, Token, printable};
+use crate::lock::{Instant, Record, Token};
 use crate::operator::events::{Event, PendingEvents};
 use crate::operator::measures;
 use crate::operator::plan::{AcquiredState, HolderChange, Plan, ShownStatus};
@@ -102,20 +102,17 @@ impl Reporting {
     }
 
     pub fn note(&mut self, note: HolderChange, spec: &LockSpec, backend: &str) {
-        let lock = format_args!("{}/{}", spec.namespace, spec.name);
         // The claim API measures waits and holds for its own claims, because the records that we
         // see of a busy lock show only some of them.
         match (&note, &spec.kind) {
             (HolderChange::Granted { .. }, LockKind::Claimed) => {}
-            (HolderChange::Granted { holder, token, waited }, _) => {
-                tracing::info!(%lock, holder = %printable(holder), token, "granted");
+            (HolderChange::Granted { waited, .. }, _) => {
                 measures::WAIT.with_label_values(&[backend]).observe(waited.as_secs_f64());
             }
-            (HolderChange::Ended { holder, cause, held }, kind) => {
+            (HolderChange::Ended { cause, held, .. }, kind) => {
                 measures::HANDOVERS.with_label_values(&[backend, cause.name()]).inc();
                 measures::LOSSES.with_label_values(&[backend]).inc_by(cause.is_loss().into());
                 if !matches!(kind, LockKind::Claimed) {
-                    tracing::info!(%lock, holder = %printable(holder), cause = cause.name(), "a grant ended");
                     measures::HOLD.with_label_values(&[backend]).observe(held.as_secs_f64());
                 }
             }

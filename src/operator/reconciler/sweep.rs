@@ -9,9 +9,9 @@ use compact_str::CompactString;
 use futures::TryStreamExt;
 use kube::Api;
 
-use super::calls;
 use super::inbox::{Inbox, Input};
 use super::location::LockLocation;
+use super::{calls, history};
 use crate::api::DistributedLock;
 use crate::catalog::{Catalog, LockName, LockObject};
 use crate::lock::{Claim, Error, Key, Record, Request, Result, detail};
@@ -124,9 +124,21 @@ pub async fn revoke_tagged(location: LockLocation, lock_uid: String) {
 }
 
 /// Releases the tagged claims of a pod that has stopped for good.
-pub async fn release_tagged(location: LockLocation, pod_uid: String) {
+pub async fn release_tagged(
+    location: LockLocation,
+    pod_uid: String,
+    lock: LockName,
+    catalog: Arc<Catalog>,
+) {
     let release = async |key: Key, claim: Claim| {
-        location.backend.release(&key, &claim.request.ticket, None).await
+        location.backend.release(&key, &claim.request.ticket, None).await?;
+        history::log_stopped_pod(
+            &claim,
+            &lock,
+            &LockLocation { key, ..location.clone() },
+            &catalog,
+        );
+        Ok(())
     };
     each_tagged(&location, detail::POD_UID, &pod_uid, release).await;
 }
