@@ -241,6 +241,7 @@ impl Term {
         let failure = tracked.failure(&step.work, liveness);
         let LockWork { reporting, record, .. } = &mut step.work;
         let backend = tracked.location.as_ref().map_or("", |location| &location.name);
+        super::history::note_changes(&plan.notes, tracked, &step.state.catalog);
         plan.notes.drain(..).for_each(|note| reporting.note(note, &tracked.spec, backend));
         let Some(object) = tracked.object() else { return reporting.stop_counting() };
         let (events, events_at) = reporting.events_due(&tracked.spec, now);

@@ -203,8 +203,15 @@ impl Term {
     fn release_tagged(&mut self, pod: &Pod, state: &ClusterState) {
         let name = pod.claims_lock.as_ref().map(|name| LockName::new(&pod.id.namespace, name));
         let tracked = name.and_then(|name| state.tracked_locks.get(state.open.get(&name)?));
-        if let Some(location) = tracked.and_then(|tracked| tracked.location.clone()) {
-            self.tasks.spawn(sweep::release_tagged(location, pod.id.uid.to_string()));
+        if let Some((location, spec)) = tracked.and_then(|t| Some((t.location.clone()?, &t.spec))) {
+            let (lock, catalog) =
+                (LockName::new(&spec.namespace, &spec.name), state.catalog.clone());
+            self.tasks.spawn(sweep::release_tagged(
+                location,
+                pod.id.uid.to_string(),
+                lock,
+                catalog,
+            ));
         }
     }
 
