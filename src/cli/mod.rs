@@ -10,11 +10,13 @@ mod completions;
 mod crds;
 mod exit;
 mod handover;
+mod history;
 mod init;
 mod interruption;
 mod named;
 mod output;
 mod release;
+mod render;
 mod revoke;
 mod runtime;
 mod server;
@@ -63,6 +65,8 @@ enum Command {
     Release(release::Args),
     /// Show holders, queues and the health of backends
     Status(status::Args),
+    /// Show who held a lock, from when to when, and why it moved
+    History(history::Args),
     /// Break a stuck lock safely: refuse its holder's renewals
     Revoke(revoke::Args),
     /// Prepare a backend, declaring that nobody holds a lock in it
@@ -93,6 +97,7 @@ impl Command {
             Self::Acquire(args) => args.run(),
             Self::Release(args) => args.run(),
             Self::Status(args) => args.run(),
+            Self::History(args) => args.run(),
             Self::Revoke(args) => args.run(),
             Self::Init(args) => args.run(),
             Self::Install(args) => args.run(),

@@ -283,6 +283,7 @@ impl Term {
         let LockWork { reporting, record, group, .. } = &mut step.work;
         let spread = group.as_ref().map(|group| &group.spread);
         let backend = tracked.location.as_ref().map_or("", |location| &location.name);
+        super::history::note_changes(&plan.notes, tracked, &step.state.catalog);
         plan.notes.drain(..).for_each(|note| reporting.note(note, &tracked.spec, backend));
         let object = tracked.object().filter(|_| tracked.spec.shard().is_none());
         let Some(object) = object else { return reporting.stop_counting() };
