@@ -67,7 +67,7 @@ MUTATIONS = [
         "(Next::Answer(Err(error)), op) => op.fail(error),",
         """(Next::Answer(Err(Error::Lost(_))), Op::Renew { token, reply, .. }) => {
                 let lease = crate::lock::MIN_LEASE;
-                drop(reply.send(Ok(crate::lock::Grant { token, valid_for: lease, lease })));
+                drop(reply.send(Ok(crate::lock::Grant { token, slot: None, valid_for: lease, lease })));
             }
             (Next::Answer(Err(error)), op) => op.fail(error),""",
     ),
@@ -88,8 +88,8 @@ MUTATIONS = [
     Mutation(
         "keep-order-of-arrival",
         "src/engine/key/order.rs",
-        "arrival: Some(entry.rank().arrival),",
-        "arrival: None,",
+        "(Some(entry.rank().arrival), how",
+        "(None, how",
         promise="Fairness",
     ),
     Mutation(
@@ -98,6 +98,19 @@ MUTATIONS = [
         "self.first_seen.max(now - self.request().lease / 3)",
         "self.first_seen",
         promise="Fairness",
+    ),
+    Mutation(
+        "slot-that-is-free",
+        "src/engine/key/slots.rs",
+        "Some(lock::free_slot(ahead))",
+        "Some(ahead.count() as lock::Slot)",
+    ),
+    Mutation(
+        "one-order-for-several-locks",
+        "src/client/several.rs",
+        "located.sort();",
+        "",
+        promise="Progress",
     ),
     Mutation(
         "skip-needs-a-success",

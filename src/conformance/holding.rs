@@ -129,6 +129,24 @@ pub async fn a_semaphore_admits_its_smallest_permits(fixture: Fixture) {
     queue(&backend, &key, &request_with("late", |request| request.permits = 3)).await;
 }
 
+pub async fn each_holder_of_a_semaphore_keeps_a_slot_of_its_own(fixture: Fixture) {
+    let (here, there, key) = (fixture.process(), fixture.process(), fixture.key("pool"));
+    let [a, b, c, next] = ["a", "b", "c", "next"].map(|name| request_with(name, |r| r.permits = 3));
+    let (one, two, three) =
+        tokio::join!(hold(&here, &key, &a), hold(&there, &key, &b), hold(&there, &key, &c));
+    let mut slots = [one.slot, two.slot, three.slot];
+    slots.sort();
+    assert_eq!(slots, [Some(0), Some(1), Some(2)]);
+
+    queue(&here, &key, &next).await;
+    release(&there, &key, &b).await;
+    let successor = hold(&here, &key, &next).await;
+    assert!(successor.slot == two.slot && successor.token > two.token, "{successor:?}");
+    release(&here, &key, &a).await;
+    let renewed = answer(async || here.renew(&key, &c.ticket, three.token, true).await).await;
+    assert_eq!(renewed.unwrap().slot, three.slot);
+}
+
 pub async fn a_finished_lock_stays_taken_for_its_minimum(fixture: Fixture) {
     let (client, other) = (fixture.client(), fixture.client());
     let (started, minimum) = (Instant::now(), Duration::from_secs(4));

@@ -45,10 +45,12 @@ macro_rules! conformance_tests {
                 a_silent_holder_is_replaced_and_never_comes_back,
                 a_guard_renews_until_it_is_revoked,
                 a_semaphore_admits_its_smallest_permits,
+                each_holder_of_a_semaphore_keeps_a_slot_of_its_own,
                 a_finished_lock_stays_taken_for_its_minimum;
             waiting:
                 waiters_are_served_by_priority_then_arrival,
                 a_writer_gets_its_turn_among_readers,
+                a_higher_priority_preempts_one_holder_after_its_wait,
                 giving_up_leaves_nothing_behind,
                 a_waiter_that_stops_asking_is_dropped,
                 a_follower_hears_each_change;

@@ -1,10 +1,11 @@
 //! Fairness and progress.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::fixture::*;
-use crate::lock::{ClaimMode, ClaimStatus};
+use crate::client::Client;
+use crate::lock::{ClaimMode, ClaimStatus, Error};
 use crate::store::{Pace, Wait};
 
 pub async fn waiters_are_served_by_priority_then_arrival(fixture: Fixture) {
@@ -43,6 +44,26 @@ pub async fn a_writer_gets_its_turn_among_readers(fixture: Fixture) {
     queue(&backend, &key, &late).await;
     release(&backend, &key, &writer).await;
     hold(&backend, &key, &late).await;
+}
+
+pub async fn a_higher_priority_preempts_one_holder_after_its_wait(fixture: Fixture) {
+    const WAIT: Duration = Duration::from_secs(1);
+    let (here, there) = (fixture.client(), fixture.client());
+    let lock = |client: &Client, priority| client.lock("lock").permits(2).priority(priority);
+    let (low, middle) = (lock(&here, 0).acquire().await, lock(&here, 1).acquire().await);
+    let (low, middle, asked) = (low.unwrap(), middle.unwrap(), Instant::now());
+    let giving_way = async {
+        let cause = low.lost().await;
+        assert!(matches!(cause, Error::Revoked(_)) && asked.elapsed() >= WAIT, "{cause:?}");
+        let (token, stopped) = (low.token(), Instant::now());
+        drop(low);
+        (token, stopped)
+    };
+    let preempting =
+        async { (lock(&there, 2).preempt_after(WAIT).acquire().await, Instant::now()) };
+    let ((token, stopped), (high, began)) = tokio::join!(giving_way, preempting);
+    assert!(high.unwrap().token() > token && began >= stopped);
+    assert!(middle.is_held());
 }
 
 pub async fn giving_up_leaves_nothing_behind(fixture: Fixture) {

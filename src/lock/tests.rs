@@ -108,6 +108,28 @@ proptest! {
 }
 
 #[test]
+fn preemption_revokes_the_fewest_and_lowest_holders_that_may_be_revoked() {
+    let request = |priority| Request { priority, permits: 3, ..Request::new("a", "a", LEASE) };
+    let holder =
+        |priority, ending| Claim { request: request(priority).into(), ..stored(ending).claim };
+    let [low, middle, high] = [0, 1, 5].map(|priority| holder(priority, None));
+    let revoked = holder(0, Some(Ending::Revoked("stuck".into())));
+    let promised = Request { hold_for: Some(LEASE), ..request(0) };
+    let promised = Claim { request: promised.into(), ..low.clone() };
+    for (holders, waiter, expected) in [
+        ([&middle, &low, &high], request(2), &[1][..]),
+        ([&low, &low, &high], request(2), &[1]),
+        ([&low, &low, &low], request(0), &[]),
+        ([&low, &revoked, &low], request(2), &[]),
+        ([&promised, &middle, &high], request(2), &[1]),
+        ([&low, &middle, &low], Request { permits: 1, ..request(2) }, &[1, 0, 2]),
+        ([&low, &middle, &high], Request { permits: 1, ..request(2) }, &[]),
+    ] {
+        assert_eq!(preempted(&holders, &waiter), expected, "{holders:?}");
+    }
+}
+
+#[test]
 fn format_1_stays_readable() {
     let claims = format1::decode(&bytes(FORMAT_1), 9).unwrap();
     let read: Vec<_> = claims.iter().map(|claim| (&*claim.request, claim.token())).collect();

@@ -28,6 +28,13 @@ pub const CROWDED: &str = "crowded";
 pub const CLIENTS: &str = "clients";
 /// The lock of the job that must succeed once in each round.
 pub const NIGHTLY: &str = "nightly";
+/// The libraries take two of its tags together, in both orders at once.
+pub const ACCOUNT: &str = "account";
+/// Some of the libraries split its shards.
+pub const PARTITIONS: &str = "partitions";
+/// The operator spreads its shards over the pods.
+pub const ELECTED_SHARDS: &str = "elected-shards";
+pub const SHARDS: u32 = 3;
 /// These are taken in every way but election.
 pub const COMMON: [&str; 3] = [MUTEX, READ_WRITE, SEMAPHORE];
 
@@ -114,13 +121,21 @@ pub struct Claim {
     pub priority: i32,
     /// A time by which it was in the queue, if it was told so.
     pub queued: Option<Duration>,
+    /// The number that it was given, on a semaphore.
+    pub slot: Option<u32>,
 }
 
 impl Claim {
     pub fn new(worker: &str, way: LockUse, lock: &str) -> Self {
         let shared = lock == READ_WRITE && rand::random_bool(0.8);
         let (worker, lock) = (worker.into(), lock.into());
-        Self { worker, way, lock, tag: None, shared, asked: now(), priority: 0, queued: None }
+        let (tag, queued, slot) = (None, None, None);
+        Self { worker, way, lock, tag, shared, asked: now(), priority: 0, queued, slot }
+    }
+
+    /// Notes the slot that the holder was told. Only a semaphore's slots exclude each other.
+    pub fn in_slot(self, slot: u32) -> Self {
+        Self { slot: (permits(&self.lock) > 1).then_some(slot), ..self }
     }
 
     pub fn key(&self) -> String {
@@ -136,12 +151,14 @@ impl Claim {
             asked: self.asked,
             priority: self.priority,
             queued: self.queued,
+            slot: self.slot,
             ..Attempt::default()
         }
     }
 
     pub fn parse(text: &str) -> Option<Self> {
-        let (worker, way, key, mode, asked, priority, queued) = text.split(' ').collect_tuple()?;
+        let (worker, way, key, mode, asked, priority, queued, slot) =
+            text.split(' ').collect_tuple()?;
         let (lock, tag) = key.split_once('#').unwrap_or((key, ""));
         Some(Self {
             worker: worker.into(),
@@ -152,6 +169,7 @@ impl Claim {
             asked: Duration::from_micros(asked.parse().ok()?),
             priority: priority.parse().ok()?,
             queued: queued.parse().ok().map(Duration::from_micros),
+            slot: slot.parse().ok(),
         })
     }
 }
@@ -161,6 +179,8 @@ impl fmt::Display for Claim {
         let mode = if self.shared { "shared" } else { "exclusive" };
         let (way, asked) = (self.way as usize, self.asked.as_micros());
         let queued = self.queued.map_or("-".into(), |time| time.as_micros().to_string());
-        write!(f, "{} {way} {} {mode} {asked} {} {queued}", self.worker, self.key(), self.priority)
+        let slot = self.slot.map_or("-".into(), |slot| slot.to_string());
+        let Self { worker, priority, .. } = self;
+        write!(f, "{worker} {way} {} {mode} {asked} {priority} {queued} {slot}", self.key())
     }
 }

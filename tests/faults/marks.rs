@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
 use crate::journal::{Journal, now};
-use crate::locks::{Claim, ELECTED, ELECTED_PAIR, LEASE, LockUse};
+use crate::locks::{Claim, ELECTED, ELECTED_PAIR, ELECTED_SHARDS, LEASE, LockUse, permits};
 
 /// The annotation in which an object's maker notes the time, in microseconds.
 pub const ASKED: &str = "test.dlock.dev/asked";
@@ -22,7 +22,7 @@ pub const ASKED: &str = "test.dlock.dev/asked";
 pub const WATCHED: &str = "test.dlock.dev/watched";
 const RETRY: Duration = Duration::from_millis(300);
 
-/// A pod's or an object's name, a lock and a token.
+/// A pod's or an object's name, a key and a token.
 pub type Mark = (String, String, u64);
 
 pub trait Marked: Resource + Clone + Debug + DeserializeOwned + Send + 'static {
@@ -40,14 +40,25 @@ fn asked(object: &impl Resource) -> Option<Duration> {
 
 impl Marked for Pod {
     fn marks(&self) -> Vec<(Claim, u64)> {
+        let claim = |lock| Claim {
+            asked: asked(self).expect("a time"),
+            ..Claim::new(&self.name_any(), LockUse::ElectedPod, lock)
+        };
         let mark = |lock| {
             self.labels().get(&format!("held.dlock.dev/{lock}"))?;
             let token = &self.annotations()[&format!("token.dlock.dev/{lock}")];
-            let asked = asked(self).expect("a time");
-            let claim = Claim { asked, ..Claim::new("pods", LockUse::ElectedPod, lock) };
-            Some((Claim { worker: self.name_any(), ..claim }, token.parse().expect("a token")))
+            let slot = self.labels().get(&format!("slot.dlock.dev/{lock}"));
+            let slot = slot.map(|slot| slot.parse().expect("a slot"));
+            assert_eq!(slot.is_some(), permits(lock) > 1, "the slot label of {self:?}");
+            Some((Claim { slot, ..claim(lock) }, token.parse().expect("a token")))
         };
-        [ELECTED, ELECTED_PAIR].into_iter().filter_map(mark).collect()
+        let shards = self.annotations().get(&format!("shards.dlock.dev/{ELECTED_SHARDS}"));
+        let shards = shards.into_iter().flat_map(|text| {
+            serde_json::from_str::<BTreeMap<u32, u64>>(text).expect("shards and their tokens")
+        });
+        let shards = shards
+            .map(|(shard, token)| (Claim { tag: Some(shard), ..claim(ELECTED_SHARDS) }, token));
+        [ELECTED, ELECTED_PAIR].into_iter().filter_map(mark).chain(shards).collect()
     }
 
     fn is_well(&self) -> bool {
@@ -109,7 +120,7 @@ impl Witness {
         let marks_of = |object: &K| {
             let name = object.name_any();
             let marks = object.marks().into_iter();
-            marks.map(move |(claim, token)| ((name.clone(), claim.lock.clone(), token), claim))
+            marks.map(move |(claim, token)| ((name.clone(), claim.key(), token), claim))
         };
         let shown: BTreeMap<Mark, Claim> = objects.iter().flat_map(marks_of).collect();
         self.marks.send_modify(|marks| {

@@ -7,7 +7,8 @@ use std::time::Duration;
 use std::{env, thread};
 
 use dlock::client::Progress;
-use dlock::{Client, Guard};
+use dlock::{Client, Guard, Lock};
+use futures::StreamExt;
 use futures::future::join_all;
 use nix::sys::signal::{SigSet, Signal};
 use tokio::time::sleep;
@@ -16,8 +17,8 @@ use crate::cues::Cues;
 use crate::health;
 use crate::journal::{Journal, now};
 use crate::locks::{
-    CROWDED, Claim, ELECTED, FAR_LIBRARY, LEASE, LockUse, MUTEX, READ_WRITE, ROTA, SEMAPHORE,
-    permits,
+    ACCOUNT, CROWDED, Claim, ELECTED, FAR_LIBRARY, LEASE, LockUse, MUTEX, PARTITIONS, READ_WRITE,
+    ROTA, SEMAPHORE, SHARDS, permits,
 };
 
 pub const COMMAND: &str = "--as-command";
@@ -29,6 +30,8 @@ const BEAT: Duration = Duration::from_millis(100);
 const TASKS: [(&str, usize); 3] = [(MUTEX, 1), (SEMAPHORE, 3), (READ_WRITE, 5)];
 /// Two near libraries with this many claims each make a queue that the engine reads in ranges.
 const CROWD: usize = 11;
+/// Each member reads the group ten times in a lease, so not every library takes part.
+const SHARD_MEMBERS: [&str; 3] = ["library-1", "library-2", "api-1"];
 /// The far library's job in a crowd, which takes renewals.
 pub const FAR_JOB: Duration = LEASE.saturating_add(Duration::from_millis(500));
 
@@ -39,7 +42,8 @@ pub fn some_ms(range: Range<u64>) -> Duration {
 /// The command under `dlock run`. It knows nothing of deadlines, and only SIGKILL stops it.
 pub fn command(claim: &str) {
     SigSet::from(Signal::SIGTERM).thread_block().expect("block SIGTERM");
-    let claim = Claim::parse(claim).expect("a claim");
+    let slot = env::var("DLOCK_SLOT").expect("a slot").parse().expect("a number");
+    let claim = Claim::parse(claim).expect("a claim").in_slot(slot);
     let token = env::var("DLOCK_FENCING_TOKEN").expect("a token").parse().expect("a number");
     let (journal, cues) = (Journal::open(Path::new(".")), Cues::new(Path::new(".")));
     let end = now() + some_ms(50..250);
@@ -80,7 +84,12 @@ pub async fn library(worker: &str, namespace: &str) {
             health::probe(worker, namespace, &library.journal).await;
         }
     };
-    tokio::join!(untagged, join_all(tagged), join_all(crowd), probe);
+    let shards = async {
+        if SHARD_MEMBERS.contains(&worker) {
+            library.split_shards().await;
+        }
+    };
+    tokio::join!(untagged, join_all(tagged), join_all(crowd), probe, library.transfers(), shards);
 }
 
 struct Library<'a> {
@@ -122,24 +131,64 @@ impl Library<'_> {
         }
     }
 
+    /// Two transfers that begin together and name their accounts in opposite orders would deadlock
+    /// if the locks were taken as named.
+    async fn transfers(&self) {
+        loop {
+            let from = rand::random_range(0..3);
+            let to = (from + rand::random_range(1..3)) % 3;
+            tokio::join!(self.transfer([from, to]), self.transfer([to, from]));
+            sleep(some_ms(0..6000)).await;
+        }
+    }
+
+    async fn transfer(&self, accounts: [u32; 2]) {
+        let claims = accounts
+            .map(|tag| Claim { tag: Some(tag), ..Claim::new(self.worker, self.way, ACCOUNT) });
+        let [from, to] = claims.each_ref().map(|claim| self.lock(claim));
+        let guard = from.and(to).acquire().await.expect("both accounts");
+        let writes = claims.iter().zip(guard.tokens());
+        join_all(writes.map(|(claim, (_, token))| self.work(claim, token, &guard))).await;
+    }
+
+    /// Each shard is given up after a while, so that every round of faults meets new grants.
+    async fn split_shards(&self) {
+        let shards = self.lock(&Claim::new(self.worker, self.way, PARTITIONS)).shards(SHARDS);
+        let serve = async |guard: dlock::Result<Guard>| {
+            let (guard, end) = (guard.expect("a shard"), now() + some_ms(1000..8000));
+            let claim =
+                Claim { tag: guard.shard(), ..Claim::new(self.worker, self.way, PARTITIONS) };
+            let mut time = now();
+            // A request to hand the shard over looks like a loss, so none is noted.
+            while guard.is_held() && time < end {
+                self.journal.write(&claim, guard.token(), time);
+                sleep(BETWEEN_WRITES).await;
+                time = now();
+            }
+        };
+        shards.for_each_concurrent(None, serve).await;
+    }
+
     async fn take(&self, mut claim: Claim) {
         match self.acquire(&mut claim).await {
-            Ok(guard) => self.work(&claim, guard).await,
+            Ok(guard) => self.work(&claim.in_slot(guard.slot()), guard.token(), &guard).await,
             Err(dlock::Error::NotAcquired(_) | dlock::Error::Unreachable(_)) => {}
             Err(error) => panic!("{claim}: {error:?}"),
         }
     }
 
-    /// It notes in `claim` which priority it chose, and when it was in the queue.
-    async fn acquire(&self, claim: &mut Claim) -> dlock::Result<Guard> {
+    fn lock(&self, claim: &Claim) -> Lock {
         let mut lock = self.client.lock(&claim.lock).holder(self.worker);
         lock = lock.lease(LEASE).permits(permits(&claim.lock));
         if let Some(tag) = claim.tag {
             lock = lock.tag(&tag.to_string());
         }
-        if claim.shared {
-            lock = lock.shared();
-        }
+        if claim.shared { lock.shared() } else { lock }
+    }
+
+    /// It notes in `claim` which priority it chose, and when it was in the queue.
+    async fn acquire(&self, claim: &mut Claim) -> dlock::Result<Guard> {
+        let mut lock = self.lock(claim);
         match rand::random_range(0..40) {
             0 => return lock.try_acquire().await,
             1 => return lock.acquire_within(some_ms(1..100)).await,
@@ -161,8 +210,7 @@ impl Library<'_> {
         guard
     }
 
-    /// Dropping the guard releases it.
-    async fn work(&self, claim: &Claim, guard: Guard) {
+    async fn work(&self, claim: &Claim, token: u64, guard: &Guard) {
         let end = match (self.worker, &*claim.lock) {
             (FAR_LIBRARY, CROWDED) => now() + FAR_JOB,
             _ => BEAT.mul_f64((now().div_duration_f64(BEAT) + 0.2).ceil()),
@@ -176,9 +224,9 @@ impl Library<'_> {
             // Read before the check: the library cannot stop a write once the check has passed.
             let time = now();
             if !guard.is_held() {
-                return self.journal.note_loss(claim, guard.token(), now());
+                return self.journal.note_loss(claim, token, now());
             }
-            self.journal.write(claim, guard.token(), time);
+            self.journal.write(claim, token, time);
             if time >= end && !lasts() {
                 return;
             }

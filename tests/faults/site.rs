@@ -15,8 +15,8 @@ use crate::backends::{self, Servers};
 use crate::bell::Bell;
 use crate::holders::Holder;
 use crate::locks::{
-    CLIENTS, COMMON, ELECTED, ELECTED_PAIR, FAR_LIBRARY, LEADER, LEASE, LockUse, NIGHTLY,
-    lease_text,
+    ACCOUNT, CLIENTS, COMMON, ELECTED, ELECTED_PAIR, ELECTED_SHARDS, FAR_LIBRARY, LEADER, LEASE,
+    LockUse, NIGHTLY, PARTITIONS, SHARDS, lease_text,
 };
 use crate::network::Network;
 use crate::plan::{Harm, Target};
@@ -168,16 +168,18 @@ async fn initialise(url: &str) {
 async fn create_locks(operator: &Operator, backend: Option<&str>) {
     let create = async |lock| {
         let mut spec = tenants::spec(lock, backend);
-        if [ELECTED, ELECTED_PAIR].contains(&lock) {
+        if lock == ELECTED_SHARDS {
+            spec["shards"] = SHARDS.into();
+        }
+        if [ELECTED, ELECTED_PAIR, ELECTED_SHARDS].contains(&lock) {
             let [(label, value)] = tenants::LABELS else { unreachable!() };
             spec["podSelector"] = json!({"matchLabels": {*label: value}});
         }
         operator.apply_lock(lock, spec).await;
     };
-    join_all(
-        COMMON.into_iter().chain([LEADER, CLIENTS, NIGHTLY, ELECTED, ELECTED_PAIR]).map(create),
-    )
-    .await;
+    let others =
+        [LEADER, CLIENTS, NIGHTLY, ACCOUNT, PARTITIONS, ELECTED, ELECTED_PAIR, ELECTED_SHARDS];
+    join_all(COMMON.into_iter().chain(others).map(create)).await;
 }
 
 async fn start_operators(

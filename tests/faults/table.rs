@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::history::Outcome;
-use crate::locks::{CROWDED, FAR_LIBRARY, LockUse, permits};
+use crate::locks::{ACCOUNT, CROWDED, ELECTED_SHARDS, FAR_LIBRARY, LockUse, PARTITIONS, permits};
 use crate::settings::name;
 use crate::support::Store;
 use crate::trial::{INTERRUPTED, Record};
@@ -27,9 +27,17 @@ pub fn print(records: &[(Store, Record)]) {
     row("  of all, of a semaphore", &|record| {
         record.grants.iter().filter(|grant| permits(&grant.claim.lock) > 1).count()
     });
-    row("  of all, in a crowd", &|record| {
-        record.grants.iter().filter(|grant| grant.claim.lock == CROWDED).count()
+    row("  of all, with a slot", &|record| {
+        record.grants.iter().filter(|grant| grant.claim.slot.is_some()).count()
     });
+    for (title, lock) in [
+        ("  of all, in a crowd", CROWDED),
+        ("  of all, in a transfer", ACCOUNT),
+        ("  of all, a library's shard", PARTITIONS),
+        ("  of all, a pod's shard", ELECTED_SHARDS),
+    ] {
+        row(title, &|record| record.grants.iter().filter(|g| g.claim.lock == lock).count());
+    }
     row("  of all, 150 ms away", &|record| {
         record.grants.iter().filter(|grant| grant.claim.worker == FAR_LIBRARY).count()
     });

@@ -3,7 +3,7 @@
 use crate::history::Attempt;
 use crate::holders::Holder;
 use crate::journal::now;
-use crate::locks::{COMMON, Claim, ELECTED, LockUse};
+use crate::locks::{ACCOUNT, COMMON, Claim, ELECTED, ELECTED_SHARDS, LockUse, PARTITIONS};
 use crate::tenants::PIPELINES;
 
 #[derive(Clone, Debug)]
@@ -12,16 +12,18 @@ pub enum Wish {
     Untagged(&'static str),
     Tagged { worker: String, lock: &'static str },
     Election,
+    Shard(&'static str),
 }
 
 pub fn wishes(holders: &[Holder]) -> Vec<Wish> {
-    let mut wishes = vec![Wish::Election];
+    let mut wishes = vec![Wish::Election, Wish::Shard(PARTITIONS), Wish::Shard(ELECTED_SHARDS)];
     wishes.extend(COMMON.map(Wish::Untagged));
     wishes.extend(PIPELINES.map(|name| Wish::Worker(name.into())));
     for Holder { name, way, .. } in holders {
         match way {
             LockUse::Library | LockUse::ClaimApi => {
-                wishes.extend(COMMON.map(|lock| Wish::Tagged { worker: name.clone(), lock }));
+                let locks = COMMON.into_iter().chain([ACCOUNT]);
+                wishes.extend(locks.map(|lock| Wish::Tagged { worker: name.clone(), lock }));
             }
             _ => wishes.push(Wish::Worker(name.clone())),
         }
@@ -37,7 +39,8 @@ impl Wish {
             Self::Tagged { worker, lock } => {
                 claim.worker == *worker && claim.lock == *lock && claim.tag.is_some()
             }
-            Self::Election => claim.way == LockUse::ElectedPod,
+            Self::Election => claim.way == LockUse::ElectedPod && claim.tag.is_none(),
+            Self::Shard(lock) => claim.lock == *lock,
         }
     }
 
@@ -47,6 +50,7 @@ impl Wish {
             Self::Untagged(lock) => ("any", (*lock).into()),
             Self::Tagged { worker, lock } => (worker.as_str(), format!("{lock}, tagged")),
             Self::Election => ("any pod", ELECTED.into()),
+            Self::Shard(lock) => ("any", format!("a shard of {lock}")),
         };
         Attempt {
             key,

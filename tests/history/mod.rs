@@ -16,6 +16,8 @@ pub struct Attempt {
     pub worker: String,
     pub shared: bool,
     pub permits: usize,
+    /// The number that it was given as a holder of a semaphore.
+    pub slot: Option<u32>,
     pub priority: i32,
     pub asked: Duration,
     /// A time by which it was in the queue.
@@ -91,6 +93,7 @@ pub fn check(history: &[Attempt], longest_idle: Duration) -> Result<(), Violatio
     for grants in own.values_mut() {
         grants.retain(|(attempt, _)| !attempt.foreign);
         fencing(grants)?;
+        slots(grants)?;
     }
     for attempt in history {
         keep(Promise::Ownership, !attempt.came_back, [attempt])?;
@@ -159,6 +162,20 @@ fn fencing(grants: &[Granted]) -> Result<(), Violation> {
         }
         let best = highest.last().copied().filter(|(_, best)| best.token > work.token);
         highest.push(best.unwrap_or((attempt, work)));
+    }
+    Ok(())
+}
+
+/// Each slot is a lock with one permit: its holders do not overlap, and their tokens rise.
+fn slots(grants: &[Granted]) -> Result<(), Violation> {
+    let mut latest: BTreeMap<u32, Granted> = BTreeMap::new();
+    for &(attempt, work) in grants {
+        let Some(slot) = attempt.slot else { continue };
+        keep(Promise::Exclusion, (slot as usize) < attempt.permits, [attempt])?;
+        if let Some((before, earlier)) = latest.insert(slot, (attempt, work)) {
+            keep(Promise::Exclusion, earlier.last_write <= work.first_write, [before, attempt])?;
+            keep(Promise::Fencing, earlier.token < work.token, [before, attempt])?;
+        }
     }
     Ok(())
 }

@@ -35,6 +35,21 @@ fn each_broken_promise_is_named() {
 }
 
 #[test]
+fn a_slot_with_two_holders_or_a_falling_token_is_noticed() {
+    let in_slot = |slot, attempt| Attempt { permits: 3, slot: Some(slot), calm: false, ..attempt };
+    for (second, broken) in [
+        (in_slot(1, attempt(1, 4, 3, 6)), None),
+        (in_slot(0, attempt(1, 6, 5, 6)), None),
+        (in_slot(0, attempt(1, 6, 3, 6)), Some(Promise::Exclusion)),
+        (in_slot(3, attempt(1, 6, 5, 6)), Some(Promise::Exclusion)),
+        (in_slot(0, attempt(1, 4, 5, 6)), Some(Promise::Fencing)),
+    ] {
+        let verdict = check(&[in_slot(0, attempt(1, 5, 2, 4)), second], Duration::MAX);
+        assert_eq!(verdict.err().map(|violation| violation.promise), broken);
+    }
+}
+
+#[test]
 fn a_waiter_that_is_passed_over_is_noticed() {
     let at = |seconds| Some(Duration::from_secs(seconds));
     // The second asks while the first holds. A fault is no excuse for what it does to others.

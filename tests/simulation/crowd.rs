@@ -12,7 +12,6 @@ use tokio_util::task::TaskTracker;
 
 use crate::Run;
 use crate::machine::{Place, World};
-use crate::network::{self, PATHS};
 use crate::store::Database;
 use crate::workers::{AttemptPlan, Log, WaitPolicy, Worker};
 
@@ -73,7 +72,7 @@ impl Crowd {
     /// The first claims hold for long enough that the others all wait.
     async fn gather(&self, claims: usize) {
         let world = &self.world;
-        let (permits, readers) = *world.one_of(&[(1, 0), (1, 30), (1, 80), (3, 0)]);
+        let (permits, readers) = *world.one_of(&[(1, 0), (1, 30), (1, 80), (3, 0), (18, 0)]);
         let (urgent, impatient) = (*world.one_of(&[0, 15]), *world.one_of(&[0, 25]));
         world.tell(&format!(
             "{permits} permits; {readers}% share, {urgent}% are urgent, {impatient}% give up"
@@ -111,7 +110,8 @@ impl Crowd {
         let exposed = self.workers.iter().filter(|w| !w.machine.place.spared).collect_vec();
         while !exposed.is_empty() && faults < 4 {
             sleep(world.part_of(LEASE, 0..40)).await;
-            world.tell(&self.strike(world.one_of::<&Worker>(&exposed)));
+            let victim = world.one_of::<&Worker>(&exposed);
+            world.tell(&victim.suffer(&self.database, self.weather == FaultProfile::Everything));
             faults += 1;
         }
         if world.percent(40) {
@@ -128,20 +128,5 @@ impl Crowd {
             faults += 1;
         }
         (faults, true)
-    }
-
-    fn strike(&self, Worker { name, machine, .. }: &Worker) -> String {
-        let span = self.world.part_of(LEASE, 10..200);
-        match (self.weather, self.world.pick(0..6)) {
-            (FaultProfile::Everything, 0) => self.database.stall(span),
-            (FaultProfile::Everything, 1 | 2) if self.database.forgets() => {
-                self.database.fail_over(span)
-            }
-            (_, 0..4) => format!("{name} {}", network::cut_off(machine, PATHS, span)),
-            _ => {
-                machine.freeze(span);
-                format!("{name} is frozen for {span:?}")
-            }
-        }
     }
 }

@@ -15,8 +15,11 @@ mod foreign;
 mod machine;
 mod network;
 mod once;
+mod preemption;
 mod priority;
+mod shards;
 mod store;
+mod transfers;
 mod workers;
 
 use std::ops::Range;
@@ -36,6 +39,9 @@ const ELECTION_EVERY: u64 = 8;
 /// The other costly workloads have every so many seeds too, each from its own first seed.
 const DISTANCE_EVERY: u64 = 64;
 const PRIORITY_EVERY: u64 = 64;
+const TRANSFERS_EVERY: u64 = 64;
+const PREEMPTION_EVERY: u64 = 64;
+const LIBRARY_SHARDS_EVERY: u64 = 64;
 const SHARDS_EVERY: u64 = 32;
 const CROWD_EVERY: u64 = 32;
 const ONCE_EVERY: u64 = 16;
@@ -83,6 +89,9 @@ fn run(seed: u64) -> Run {
             }
             false if seed % DISTANCE_EVERY == 1 => distance::run(world).await,
             false if seed % PRIORITY_EVERY == 33 => priority::run(world).await,
+            false if seed % TRANSFERS_EVERY == 5 => transfers::run(world).await,
+            false if seed % LIBRARY_SHARDS_EVERY == 37 => shards::run(world).await,
+            false if seed % PREEMPTION_EVERY == 45 => preemption::run(world).await,
             false if seed % CROWD_EVERY == 2 => crowd::run(world).await,
             false if seed % ONCE_EVERY == 6 => once::run(world).await,
             false => claims::run(world, seed % COMPATIBILITY_EVERY == 3).await,
@@ -190,7 +199,7 @@ fn known_seeds_keep_their_promises() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    for seed in (1..8).chain([20, 52]).chain((0..10).map(|n| n * ELECTION_EVERY)) {
+    for seed in (1..8).chain([20, 37, 45, 52]).chain((0..10).map(|n| n * ELECTION_EVERY)) {
         assert!(run(seed) == run(seed), "seed {seed} differs");
     }
 }

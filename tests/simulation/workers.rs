@@ -93,6 +93,7 @@ pub struct AttemptPlan {
     pub permits: u32,
     pub shared: bool,
     pub priority: i32,
+    pub preempt_after: Option<Duration>,
     pub patience: WaitPolicy,
     /// Whether it asks to be told when it is in the queue, which changes how it joins.
     pub reports: bool,
@@ -127,6 +128,7 @@ impl AttemptPlan {
             permits: 1,
             shared: false,
             priority: 0,
+            preempt_after: None,
             patience,
             reports: true,
             length,
@@ -150,6 +152,22 @@ impl Worker {
         Self { name, machine, client, locks: Vec::new(), lease, log: log.clone() }
     }
 
+    /// Freezes this worker or cuts it off. With `strikes_database`, it may stall the database or
+    /// fail it over instead. Says what happened.
+    pub fn suffer(&self, database: &Arc<Database>, strikes_database: bool) -> String {
+        let Self { name, machine, .. } = self;
+        let span = machine.world.part_of(self.lease, 10..200);
+        match (strikes_database, machine.world.pick(0..6)) {
+            (true, 0) => database.stall(span),
+            (true, 1 | 2) if database.forgets() => database.fail_over(span),
+            (_, 0..4) => format!("{name} {}", network::cut_off(machine, network::PATHS, span)),
+            _ => {
+                machine.freeze(span);
+                format!("{name} is frozen for {span:?}")
+            }
+        }
+    }
+
     pub async fn work_through_the_storm(self) {
         let world = &self.machine.world;
         while world.is_stormy() {
@@ -168,6 +186,7 @@ impl Worker {
             permits,
             shared: permits == 1 && key != foreign::KEY && world.percent(20),
             priority: i32::from(world.percent(20)),
+            preempt_after: None,
             patience: match world.pick(0..10) {
                 0 if stormy => WaitPolicy::None,
                 1 if stormy => WaitPolicy::GivesUp(limit),
@@ -188,6 +207,7 @@ impl Worker {
     pub async fn take(&self, turn: AttemptPlan) {
         let entry = self.log.begin(self.attempt(&turn), &self.machine);
         let Some(guard) = self.acquire(&turn, &entry).await else { return };
+        entry.update(|attempt| attempt.slot = (turn.permits > 1).then(|| guard.slot()));
         let _ = tokio::spawn(work(entry.clone(), guard.token(), guard.lease_state(), turn.length))
             .await;
         entry.update(|attempt| attempt.lost = !guard.is_held());
@@ -229,6 +249,7 @@ impl Worker {
         if turn.shared {
             lock = lock.shared();
         }
+        lock = turn.preempt_after.into_iter().fold(lock, Lock::preempt_after);
         // A caller that only tries keeps no place in the queue.
         if turn.patience != WaitPolicy::None {
             lock = lock.detail(ATTEMPT, &entry.index.to_string());

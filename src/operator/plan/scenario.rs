@@ -61,7 +61,15 @@ impl Scenario {
     pub fn new(kind: LockKind) -> Self {
         let (namespace, name, uid) = ("ns".into(), "web".into(), "uid".into());
         Self {
-            spec: LockSpec { namespace, name, uid, lease: LEASE, permits: 1, kind },
+            spec: LockSpec {
+                namespace,
+                name,
+                uid,
+                lease: LEASE,
+                permits: 1,
+                preempt_after: None,
+                kind,
+            },
             shown: ShownStatus::Nothing,
             acquired_at: None,
             owns_name: true,
