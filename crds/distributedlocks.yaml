@@ -178,6 +178,20 @@ spec:
                     podSelector.matchExpressions needs the operator In or NotIn with values, or
                     Exists or DoesNotExist without
                   rule: "!has(self.matchExpressions) || self.matchExpressions.all(e, has(e.values) && size(e.values) > 0 ? e.operator in ['In', 'NotIn'] : e.operator in ['Exists', 'DoesNotExist'])"
+              preemptAfter:
+                description: >-
+                  Once a candidate or a claim has waited this long with a higher priority than a
+                  holder, that holder is asked to stop. From `1s` to `1h`. Without it, a healthy
+                  holder keeps the lock. A `holder` lock may preempt others, and is never preempted.
+                  It excludes `shards`.
+                maxLength: 32
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: preemptAfter must be a duration from 1s to 1h, such as 15s or 1m30s
+                  rule: >-
+                    self.matches('^(([0-9]+([.][0-9]*)?|[.][0-9]+)(ns|us|µs|ms|s|m|h))+$') &&
+                    duration(self) >= duration('1s') && duration(self) <= duration('1h')
               serviceAccountNames:
                 description: >-
                   The ServiceAccounts that may claim through the API. By default, all in the
@@ -217,6 +231,9 @@ spec:
             - fieldPath: .shards
               message: "shards and permits above 1 exclude each other: each shard has one holder"
               rule: "!has(self.shards) || !has(self.permits) || self.permits == 1"
+            - fieldPath: .preemptAfter
+              message: "preemptAfter and shards exclude each other: shards are spread evenly, and not by priority"
+              rule: "!has(self.preemptAfter) || !has(self.shards)"
             - fieldPath: .backendRef
               message: "backendRef is immutable: delete the object and create it again"
               rule: >-
@@ -327,6 +344,11 @@ spec:
                       description: When the lock was granted.
                       format: date-time
                       type: string
+                    slot:
+                      description: With `permits` above 1, a number from 0 that no other holder has.
+                      format: int64
+                      nullable: true
+                      type: integer
                   required:
                   - fencingToken
                   - mode

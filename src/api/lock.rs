@@ -86,7 +86,7 @@ pub struct DistributedLockSpec {
     #[schemars(extend("x-kubernetes-validations" = pod_selector_rules()))]
     pub pod_selector: Option<LabelSelector>,
 
-    /// Once a candidate or a claim has waited this long with a higher priority than a holder, that holder is asked to stop. At least `1s`. Without it, a healthy holder keeps the lock.
+    /// Once a candidate or a claim has waited this long with a higher priority than a holder, that holder is asked to stop. From `1s` to `1h`. Without it, a healthy holder keeps the lock. A `holder` lock may preempt others, and is never preempted. It excludes `shards`.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(extend("maxLength" = 32))]
     #[schemars(extend("x-kubernetes-validations" = [rules::lease("preemptAfter")]))]
@@ -203,6 +203,11 @@ fn spec_rules() -> Vec<Value> {
             "shards",
             "!has(self.shards) || !has(self.permits) || self.permits == 1",
             "and permits above 1 exclude each other: each shard has one holder",
+        ),
+        rules::about(
+            "preemptAfter",
+            "!has(self.preemptAfter) || !has(self.shards)",
+            "and shards exclude each other: shards are spread evenly, and not by priority",
         ),
         rules::immutable("backendRef"),
         rules::immutable("key"),

@@ -7,12 +7,12 @@ use std::time::Duration;
 use anyhow::Context;
 use tokio::sync::Notify;
 
-use super::named::{NamedArgs, NamedHolder};
+use super::named::{NamedArgs, NamedHolder, holds};
 use super::output::print;
 use super::runtime::{block_on, in_time};
 use crate::api::duration;
 use crate::client::{DEFAULT_LEASE, Lock, Progress};
-use crate::lock::{ClaimStatus, Error, MIN_LEASE, Request, Result, Token};
+use crate::lock::{ClaimMode, ClaimStatus, Error, MIN_LEASE, Request, Result, Token};
 use crate::progress::ProgressReporter;
 use crate::store::Wait;
 
@@ -46,7 +46,7 @@ pub struct Args {
     #[arg(short, long)]
     shared: bool,
     /// How many may hold at once
-    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     permits: u32,
     /// Go ahead of waiters with a lower priority
     #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
@@ -62,17 +62,43 @@ fn parse_hold(text: &str) -> Result<Duration, String> {
     is_allowed.then_some(duration).ok_or_else(|| "it must be from 1s to 366d".into())
 }
 
+/// The hold that a call asks for.
+#[derive(Clone, Copy)]
+struct Terms {
+    hold_for: Duration,
+    mode: ClaimMode,
+    permits: u32,
+}
+
+impl Terms {
+    /// Refuses to pass an earlier grant off as one that keeps more others out than it does.
+    fn check_met_by(self, earlier: &Request) -> Result<()> {
+        let flag = if (earlier.mode, self.mode) == (ClaimMode::Shared, ClaimMode::Exclusive) {
+            "--shared".to_owned()
+        } else if earlier.permits > self.permits {
+            format!("--permits {}", earlier.permits)
+        } else {
+            return Ok(());
+        };
+        Err(Error::Invalid(format!(
+            "this name already holds the lock with {flag}: give that again, or release it first"
+        )))
+    }
+}
+
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let Self { named, hold_for, nonblock, wait, shared, permits, priority, quiet } = self;
         let wait = if nonblock { Some(Duration::ZERO) } else { wait };
+        let mode = if shared { ClaimMode::Shared } else { ClaimMode::Exclusive };
+        let terms = Terms { hold_for, mode, permits };
         let token = block_on(async {
             let named = named.connect().await?;
             let lock = named.lock().hold_for(hold_for).permits(permits).priority(priority);
             let lock = if shared { lock.shared() } else { lock };
             let interrupted = super::interruption::listen()?;
             let result = tokio::select! {
-                result = hold(&named, lock, hold_for, wait, quiet) => result,
+                result = hold(&named, lock, terms, wait, quiet) => result,
                 () = interrupted => Err(anyhow::anyhow!("interrupted")),
             };
             let _ = tokio::time::timeout(LEAVING_TIME, named.client.flush()).await;
@@ -87,7 +113,7 @@ impl Args {
 async fn hold(
     named: &NamedHolder,
     lock: Lock,
-    hold_for: Duration,
+    terms: Terms,
     wait: Option<Duration>,
     quiet: bool,
 ) -> anyhow::Result<Token> {
@@ -95,7 +121,7 @@ async fn hold(
     // shared or has several permits.
     let reporter = ProgressReporter::new(&named.key, quiet);
     let began = tokio::time::Instant::now();
-    if let Some(token) = extend_through_outage(named, hold_for, wait, &reporter).await? {
+    if let Some(token) = extend_through_outage(named, terms, wait, &reporter).await? {
         return Ok(token);
     }
     let is_behind_own_name = Arc::new(Notify::new());
@@ -121,7 +147,7 @@ async fn hold(
     let granted_earlier = async {
         loop {
             is_behind_own_name.notified().await;
-            if let Ok(Some(token)) = in_time(extend(named, hold_for)).await {
+            if let Ok(Some(token)) = in_time(extend(named, terms)).await {
                 return token;
             }
         }
@@ -131,7 +157,7 @@ async fn hold(
         token = granted_earlier => return Ok(token),
     };
     // A grant needs no write, but only a written one outlasts this process.
-    let token = extend_through_outage(named, hold_for, Some(DEFAULT_LEASE), &reporter).await?;
+    let token = extend_through_outage(named, terms, Some(DEFAULT_LEASE), &reporter).await?;
     let token = token.ok_or_else(|| Error::Lost("its claim expired as it was granted".into()))?;
     if token == guard.token() {
         guard.detach();
@@ -143,23 +169,25 @@ async fn hold(
 /// Repeats [`extend`] while the backend is unreachable, for at most `limit`.
 async fn extend_through_outage(
     named: &NamedHolder,
-    hold_for: Duration,
+    terms: Terms,
     limit: Option<Duration>,
     reporter: &ProgressReporter,
 ) -> Result<Option<Token>> {
     let reporter = reporter.clone();
     let lock = named.lock().on_progress(move |progress| reporter.report(progress));
-    lock.through_outage(limit, || extend(named, hold_for)).await
+    lock.through_outage(limit, || extend(named, terms)).await
 }
 
-/// If the name holds the lock, makes its grant last for at least `hold_for` from now, and returns
+/// If the name holds the lock, makes its grant last for at least the time asked for, and returns
 /// its token.
-async fn extend(named: &NamedHolder, hold_for: Duration) -> Result<Option<Token>> {
+async fn extend(named: &NamedHolder, terms: Terms) -> Result<Option<Token>> {
     let claims = named.claims().await?;
-    let Some((claim, token)) = claims.first().and_then(|claim| Some((claim, claim.token()?)))
-    else {
+    let held = claims.iter().find(|claim| holds(claim));
+    let Some((claim, token)) = held.and_then(|claim| Some((claim, claim.token()?))) else {
         return Ok(None);
     };
+    terms.check_met_by(&claim.request)?;
+    let hold_for = terms.hold_for;
     let NamedHolder { backend, key, .. } = named;
     let extending = async {
         backend.renew(key, &claim.request.ticket, token, true).await?;

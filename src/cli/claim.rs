@@ -11,7 +11,7 @@ use super::server::ServerArgs;
 use crate::agent::target::{LockRoute, LockTarget, NamedLock};
 use crate::api::duration;
 use crate::client::{Client, DEFAULT_LEASE, MAX_LOCKS_TOGETHER, variable};
-use crate::lock::{ClaimMode, Error, Key, Request, Result, detail};
+use crate::lock::{ClaimMode, Error, Key, MIN_LEASE, Request, Result, detail};
 
 #[derive(clap::Args)]
 pub struct ClaimArgs {
@@ -39,13 +39,18 @@ pub struct ClaimArgs {
     #[arg(long, value_name = "N")]
     pub permits: Option<u32>,
     /// After waiting this long, ask a holder with a lower priority to stop [default: never]
-    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_preempt_after)]
     preempt_after: Option<Duration>,
     #[command(flatten)]
     kubeconfig: Kubeconfig,
 
     #[command(flatten, next_help_heading = "Through the operator")]
     operator: ServerArgs,
+}
+
+fn parse_preempt_after(text: &str) -> Result<Duration, String> {
+    let wait = duration::parse(text)?;
+    (wait >= MIN_LEASE).then_some(wait).ok_or_else(|| "it must be at least 1s".into())
 }
 
 impl ClaimArgs {
@@ -92,22 +97,33 @@ impl ClaimArgs {
         Ok(LockTarget { route, client, place, locks, mode, claim })
     }
 
-    /// The first lock once for each tag, and then the others, which have no tag.
-    fn locks(&self, namespace: Option<&str>, others: &[String]) -> Result<Vec<NamedLock>> {
+    /// The name and tag of each lock: the first once for each tag, and then the others, which have
+    /// no tag.
+    pub fn names<'a>(&'a self, others: &'a [String]) -> Result<Vec<(&'a str, Option<&'a str>)>> {
         let tags = self.tags.iter().map(|tag| Some(tag.as_str()));
-        let first = tags.chain(self.tags.is_empty().then_some(None)).map(|tag| (&self.lock, tag));
-        let mut locks = Vec::new();
-        for (name, tag) in first.chain(others.iter().map(|name| (name, None))).unique() {
-            check_one_namespace(name, namespace, self.namespace.is_some())?;
-            locks.push(NamedLock { key: Key::new(namespace, name, tag)?, name: name.clone() });
-        }
-        if locks.len() > MAX_LOCKS_TOGETHER {
+        let first = tags.chain(self.tags.is_empty().then_some(None)).map(|tag| (&*self.lock, tag));
+        let names = first.chain(others.iter().map(|name| (&**name, None))).unique().collect_vec();
+        if names.len() > MAX_LOCKS_TOGETHER {
             return Err(Error::Invalid(format!(
                 "--and and --tag name {} locks, and at most {MAX_LOCKS_TOGETHER} can be taken together",
-                locks.len()
+                names.len()
             )));
         }
-        Ok(locks)
+        let mut tagged = self.tags.iter().map(|tag| format!("{}/{tag}", self.lock));
+        if let Some(name) = tagged.find(|name| others.contains(name)) {
+            return Err(Error::Invalid(format!(
+                "--and and --tag name two locks that DLOCK_FENCING_TOKENS would both call {name:?}"
+            )));
+        }
+        Ok(names)
+    }
+
+    fn locks(&self, namespace: Option<&str>, others: &[String]) -> Result<Vec<NamedLock>> {
+        let lock = |(name, tag): (&str, Option<&str>)| {
+            check_one_namespace(name, namespace, self.namespace.is_some())?;
+            Ok(NamedLock { key: Key::new(namespace, name, tag)?, name: name.to_owned() })
+        };
+        self.names(others)?.into_iter().map(lock).collect()
     }
 
     /// Returns the route to the lock, the URL that identifies that route, and the namespace.

@@ -140,6 +140,12 @@ fn check_usage(arguments: &[String]) -> Result<String, String> {
         let cause = message.lines().next().and_then(|line| line.strip_prefix("error: "));
         cause.unwrap_or("with these flags dlock would run nothing").to_owned()
     })?;
+    let checked = match Command::from_arg_matches(&parsed) {
+        Ok(Command::Run(args)) => args.check_flags(),
+        Ok(Command::Sidecar(args)) => args.check_flags(),
+        _ => Ok(()),
+    };
+    checked.map_err(|error| error.to_string())?;
     let lock = parsed.subcommand().and_then(|(_, flags)| flags.get_one::<String>("lock"));
     Ok(lock.cloned().unwrap_or_default())
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::backend::BackendArgs;
 use super::cluster::{self, Kubeconfig, check_one_namespace};
 use crate::client::{Client, Lock};
-use crate::lock::{Claim, Error, Key, Result};
+use crate::lock::{Claim, Error, Key, MAX_HOLDER_BYTES, Result, WallTime};
 use crate::store::Backend;
 
 #[derive(clap::Args)]
@@ -38,6 +38,10 @@ pub struct NamedHolder {
 
 impl NamedArgs {
     pub async fn connect(self) -> Result<NamedHolder> {
+        if self.backend.config()?.is_some_and(|config| config.compatibility.is_some()) {
+            let fault = "with --compat, a lock needs a process that renews it: use dlock run";
+            return Err(Error::Invalid(fault.into()));
+        }
         let fault = "give --backend kubernetes or --backend URL; \
                      with the operator, create a DistributedLock that has a holder instead";
         let direct = self.backend.connect(&self.kubeconfig).await?;
@@ -47,8 +51,10 @@ impl NamedArgs {
         let key = Key::new(namespace.as_deref(), &self.lock, self.tag.as_deref())?;
         // An unset variable in a pipeline must not pass for a name.
         let holder = self.holder.trim().to_owned();
-        if holder.is_empty() {
-            return Err(Error::Invalid("--holder is empty".into()));
+        if !(1..=MAX_HOLDER_BYTES).contains(&holder.len()) {
+            return Err(Error::Invalid(format!(
+                "--holder must have 1 to {MAX_HOLDER_BYTES} bytes"
+            )));
         }
         let mut client = Client::new(direct.backend.clone());
         if let Some(namespace) = &namespace {
@@ -76,4 +82,11 @@ impl NamedHolder {
         };
         Ok(record.claims.iter().filter(is_own).cloned().collect())
     }
+}
+
+/// Whether the claim has a grant whose time has not run out. A claim whose time has run out stays
+/// in the backend until a waiter removes it.
+pub fn holds(claim: &Claim) -> bool {
+    let now = WallTime::from(jiff::Timestamp::now());
+    claim.holding.is_some() && claim.detached_until().is_none_or(|until| now < until)
 }

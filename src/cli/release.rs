@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 
-use super::named::NamedArgs;
+use super::named::{NamedArgs, holds};
 use super::runtime::block_on;
 use crate::client::DEFAULT_LEASE;
 use crate::lock::printable;
@@ -31,7 +31,7 @@ impl Args {
                 for claim in &claims {
                     named.backend.release(&named.key, &claim.request.ticket, None).await?;
                 }
-                Ok(claims.iter().any(|claim| claim.holding.is_some()))
+                Ok(claims.iter().any(holds))
             };
             let released = named.lock().through_outage(Some(DEFAULT_LEASE), || release()).await;
             if !released.with_context(|| named.key.to_string())? {

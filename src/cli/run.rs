@@ -89,10 +89,7 @@ impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         self.check_lock_is_named()?;
         self.check_not_kubectl_style()?;
-        if self.at_least.is_some() && self.claim.permits.is_some_and(|permits| permits > 1) {
-            let fault = "--at-least runs the job once, so it cannot go with --permits above 1";
-            return Err(Error::Invalid(fault.into()).into());
-        }
+        self.check_flags()?;
         let words = self.script.map_or(self.command, |script| {
             vec![variable("SHELL").unwrap_or_else(|| "/bin/sh".into()).into(), "-c".into(), script]
         });
@@ -109,10 +106,6 @@ impl Args {
             }
             let mode = if self.shared { ClaimMode::Shared } else { ClaimMode::Exclusive };
             let target = self.claim.target(mode, &self.and).await?;
-            if self.at_least.is_some() && target.locks.len() > 1 {
-                let fault = "--at-least records a success on one lock, so it cannot go with --and or a second --tag";
-                return Err(Error::Invalid(fault.into()).into());
-            }
             let wait = if self.nonblock { Some(Duration::ZERO) } else { self.wait };
             run(
                 tree,
@@ -137,6 +130,21 @@ impl Args {
             }
             result => result.map(ExitCode::from),
         }
+    }
+
+    /// Refuses flags that cannot go together. The webhook calls this too.
+    pub fn check_flags(&self) -> Result<(), Error> {
+        let locks = self.claim.names(&self.and)?.len();
+        let fault = match self.at_least {
+            Some(_) if self.claim.permits.is_some_and(|permits| permits > 1) => {
+                "--at-least runs the job once, so it cannot go with --permits above 1"
+            }
+            Some(_) if locks > 1 => {
+                "--at-least records a success on one lock, so it cannot go with --and or a second --tag"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::Invalid(fault.into()))
     }
 
     /// Catches a forgotten lock name: `-- bash job.sh` and `bash job.sh` would take the lock

@@ -32,13 +32,9 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
+        self.check_flags()?;
         block_on(async {
             let target = self.claim.target(ClaimMode::Exclusive, &[]).await?;
-            if target.locks.len() > 1 {
-                return Err(
-                    Error::Invalid("a sidecar takes one lock: give --tag once".into()).into()
-                );
-            }
             let listener = TcpListener::bind(self.listen).await;
             sidecar::run(
                 target,
@@ -48,5 +44,13 @@ impl Args {
             .await?;
             Ok(ExitCode::SUCCESS)
         })
+    }
+
+    /// Refuses flags that cannot go together. The webhook calls this too.
+    pub fn check_flags(&self) -> Result<(), Error> {
+        if self.claim.names(&[])?.len() > 1 {
+            return Err(Error::Invalid("a sidecar takes one lock: give --tag once".into()));
+        }
+        Ok(())
     }
 }

@@ -306,6 +306,9 @@ async fn the_webhook_is_idempotent_refuses_with_advice_and_fails_closed() {
         (two, "add the annotation dlock.dev/container"),
         (with_args(run.clone(), "--wiat 5m"), "--wiat"),
         (with_args(run.clone(), "--wait soon"), "soon"),
+        (with_args(run.clone(), "--preempt-after 1m"), "set preemptAfter"),
+        (with_args(run.clone(), "--at-least 1h --and other"), "cannot go with --and"),
+        (with_args(pod("web", "sidecar", json!({})), "--tag a --tag b"), "give --tag once"),
         (with_args(run.clone(), "--shared other"), "dlock.dev/args"),
     ] {
         let refusal = create(team, &pod, true).await.unwrap_err();

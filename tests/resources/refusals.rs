@@ -79,6 +79,10 @@ async fn a_bad_lock_is_refused_with_the_name_of_the_field() {
         (json!({"shards": 2, "podSelector": pods, "permits": 2}), "shards"),
         (json!({"shards": 0, "podSelector": pods}), "shards"),
         (json!({"shards": 1025, "podSelector": pods}), "shards"),
+        (json!({"preemptAfter": "999ms"}), "preemptAfter"),
+        (json!({"preemptAfter": "61m"}), "preemptAfter"),
+        (json!({"preemptAfter": "soon"}), "preemptAfter"),
+        (json!({"preemptAfter": "1m", "shards": 2, "podSelector": pods}), "preemptAfter"),
         (json!({"holder": "", "holdFor": "1m"}), "holder"),
         (json!({"holder": "a"}), "holdFor"),
         (json!({"holdFor": "1m"}), "holdFor"),
@@ -147,6 +151,7 @@ async fn an_immutable_field_cannot_be_changed_added_or_removed() {
         json!({"holdFor": "61m"}),
         json!({"holdFor": "forever"}),
         json!({"leaseDuration": "2s", "permits": 3}),
+        json!({"preemptAfter": "1h"}),
     ] {
         locks.edit(&full, &change).await.unwrap();
     }

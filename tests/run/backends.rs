@@ -6,29 +6,10 @@ use nix::sys::signal::Signal;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::scene::{HOLD, PATIENCE, STUBBORN, Scene, code};
-use crate::support::{Direction, env, eventually};
+use crate::scene::{HOLD, PATIENCE, STUBBORN, Scene, code, on_each_backend};
+use crate::support::{Direction, eventually};
 
 const SHORT: [&str; 2] = ["--lease", "3s"];
-
-macro_rules! on_each_backend {
-    ($($case:ident),+ $(,)?) => {
-        on_each_backend!(@one kubernetes, String::from("kubernetes"), $($case),+);
-        on_each_backend!(@one postgres, env::postgres_url(), $($case),+);
-        on_each_backend!(@one mysql, env::mysql_url(), $($case),+);
-        on_each_backend!(@one redis, env::redis_url(), $($case),+);
-        on_each_backend!(@one zookeeper, env::zookeeper_url(), $($case),+);
-    };
-    (@one $backend:ident, $url:expr, $($case:ident),+) => {
-        mod $backend {
-            use super::*;
-            $(#[tokio::test]
-            async fn $case() {
-                super::$case(Scene::on(&$url)).await;
-            })+
-        }
-    };
-}
 
 on_each_backend!(
     no_update_is_lost,

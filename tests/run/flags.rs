@@ -51,6 +51,8 @@ async fn bad_usage_is_status_2_and_names_its_cause() {
         (&["--server", "https://127.0.0.1:1"], "--token-file"),
         (&["--server", "https://127.0.0.1:1", "--backend", "kubernetes"], "not both"),
         (&["--server", "https://127.0.0.1:1", "--lease", "5s"], "DistributedLock decides"),
+        (&["--preempt-after", "10ms"], "--preempt-after"),
+        (&["--server", "https://127.0.0.1:1", "--preempt-after", "5s"], "--preempt-after needs"),
     ] {
         let run = scene.run(flags, "echo ran");
         assert_eq!((code(&run).await, run.stdout()), (2, String::new()), "{flags:?}");

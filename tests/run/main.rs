@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod acquire;
 mod backends;
 mod commands;
 mod flags;
@@ -10,10 +11,13 @@ mod kubeconfigs;
 mod names;
 mod once;
 mod operator;
+mod preemption;
 mod probes;
 mod processes;
 mod scene;
+mod several;
 mod sidecar;
+mod slots;
 mod status;
 mod terminal;
 mod tree;

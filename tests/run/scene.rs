@@ -183,3 +183,23 @@ pub fn is_gone(pid: Pid) -> bool {
         || fs::read_to_string(format!("/proc/{pid}/stat"))
             .map_or(true, |stat| stat.contains(") Z "))
 }
+
+/// Makes one test on each backend out of each `async fn $case(Scene)`.
+macro_rules! on_each_backend {
+    ($($case:ident),+ $(,)?) => {
+        on_each_backend!(@one kubernetes, String::from("kubernetes"), $($case),+);
+        on_each_backend!(@one postgres, $crate::support::env::postgres_url(), $($case),+);
+        on_each_backend!(@one mysql, $crate::support::env::mysql_url(), $($case),+);
+        on_each_backend!(@one redis, $crate::support::env::redis_url(), $($case),+);
+        on_each_backend!(@one zookeeper, $crate::support::env::zookeeper_url(), $($case),+);
+    };
+    (@one $backend:ident, $url:expr, $($case:ident),+) => {
+        mod $backend {
+            $(#[tokio::test]
+            async fn $case() {
+                super::$case($crate::scene::Scene::on(&$url)).await;
+            })+
+        }
+    };
+}
+pub(crate) use on_each_backend;

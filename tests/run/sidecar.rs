@@ -19,7 +19,7 @@ impl Sidecar {
         Self { process: start(command), address }
     }
 
-    async fn get(&self, path: &str) -> Option<(u16, Value)> {
+    pub async fn get(&self, path: &str) -> Option<(u16, Value)> {
         install_crypto_provider();
         let client = reqwest::Client::builder().no_proxy().build().unwrap();
         let response = client.get(format!("http://{}{path}", self.address)).send().await.ok()?;

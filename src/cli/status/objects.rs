@@ -84,6 +84,7 @@ impl Group {
                 name: holder.name.clone(),
                 mode: crate::lock::ClaimMode::from(holder.mode).into(),
                 fencing_token: Some(holder.fencing_token),
+                slot: holder.slot,
                 since: Some(holder.since.0),
                 cluster: holder.cluster.clone(),
                 object: owner(holder.fencing_token),

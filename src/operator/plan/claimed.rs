@@ -67,7 +67,9 @@ pub(super) fn plan(facts: &LockFacts, memory: &mut PlanMemory, plan: &mut Plan) 
     if !facts.unmark_others(Cause::Released, serves, plan).is_empty() {
         return;
     }
-    serving.retain(|(pod, token, _)| !pod.mark(&facts.spec.name).is_some_and(|m| m.shows(*token)));
+    serving.retain(|(pod, token, slot)| {
+        !pod.mark(&facts.spec.name).is_some_and(|mark| mark.shows(*token, *slot))
+    });
     if serving.is_empty() {
         return;
     }

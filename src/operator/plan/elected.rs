@@ -162,7 +162,7 @@ fn sort_out_duplicates(facts: &LockFacts, elected_pods: &mut [ElectedPod]) {
 
 fn mark(facts: &LockFacts, elected: &ElectedPod, plan: &mut Plan) {
     if let (PodPresence::Here(pod), Some(token)) = (elected.pod, elected.own.claim.token())
-        && !pod.mark(&facts.spec.name).is_some_and(|mark| mark.shows(token))
+        && !pod.mark(&facts.spec.name).is_some_and(|mark| mark.shows(token, elected.own.claim.slot))
         && (pod.is_marked(&facts.spec.name) || has_waited_for_unseen_pods(facts, elected.own, plan))
         && elected.own.may_be_shown(facts, plan)
     {
@@ -255,7 +255,15 @@ fn conclude(
 ) {
     let serves = |elected: &&ElectedPod| serves(facts, elected);
     let any_held = elected_pods.iter().any(|elected| elected.own.holds());
-    let hidden = elected_pods.iter().filter(|elected| any_held && !serves(elected));
+    // A pod that waits to preempt is shown as a waiter, so that the move comes as no surprise.
+    let waits_to_preempt = |elected: &ElectedPod| {
+        elected.disposition == Disposition::Stays
+            && !elected.own.holds()
+            && elected.own.claim.request.preempt_after.is_some()
+    };
+    let hidden = elected_pods
+        .iter()
+        .filter(|elected| any_held && !serves(elected) && !waits_to_preempt(elected));
     plan.hidden.extend(hidden.map(|elected| elected.own.claim.id().into()));
     let tokens: Vec<_> = elected_pods.iter().filter(serves).map(|p| p.own.claim.token()).collect();
     let leaving = elected_pods.iter().find_map(|elected| match elected.disposition {

@@ -205,7 +205,8 @@ impl Scenario {
             Call::Mark(seen, marking) => {
                 let lock = self.spec.name.clone();
                 let mark = match marking {
-                    Marking::Set(token, _) => Mark {
+                    Marking::Set(token, slot) => Mark {
+                        slot,
                         label: Some(true),
                         token: Some(token),
                         condition: true,

@@ -71,6 +71,12 @@ pub(super) fn choose(
 
     let mut holders = 0;
     for elected in elected_pods.iter_mut().filter(|elected| elected.own.holds()) {
+        // After `permits` is lowered, the holders whose slots no longer exist are the ones to leave.
+        if elected.disposition == Disposition::Stays
+            && elected.own.claim.slot.is_some_and(|slot| slot >= facts.spec.permits)
+        {
+            elected.disposition = Disposition::Leaves(Some(Cause::PermitsChanged));
+        }
         holders +=
             usize::from(matches!(elected.disposition, Disposition::Stays | Disposition::Spare));
         if elected.disposition == Disposition::Stays
@@ -147,7 +153,12 @@ fn challenger<'a>(
     facts.spec.preempt_after?;
     let holders =
         elected_pods.iter().filter(|p| p.own.holds() && p.disposition == Disposition::Stays);
-    let lowest = holders.map(|holder| holder.own.claim.request.priority).min()?;
+    // A holder whose annotation was raised after it joined would take the lock straight back.
+    let priority = |holder: &ElectedPod| {
+        let annotated = holder.pod.last_seen().map_or(i32::MIN, |pod| pod.priority);
+        holder.own.claim.request.priority.max(annotated)
+    };
+    let lowest = holders.map(priority).min()?;
     let is_overdue = |pod: &Pod| pod.node.as_ref().is_some_and(|node| facts.nodes.is_overdue(node));
     let outranking = standbys.iter().filter(|pod| pod.priority > lowest && !is_overdue(pod));
     let waits = |pod: &Pod| elected_pods.iter().any(|elected| elected.id == pod.id);

@@ -2,7 +2,7 @@
 
 use compact_str::CompactString;
 
-use crate::lock::{Token, WallTime};
+use crate::lock::{Slot, Token, WallTime};
 use crate::operator::cause::Cause;
 
 pub(super) const HELD: &str = "held.dlock.dev/";
@@ -20,6 +20,8 @@ pub struct Mark {
     pub label: Option<bool>,
     /// The token in the annotation, if there is one. It is 0 if the annotation is not a number.
     pub token: Option<Token>,
+    /// The slot in the slot label, if there is one. It is the highest slot if that is not a number.
+    pub slot: Option<Slot>,
     pub condition: bool,
     /// The claim that the pod was last unmarked for. It is never marked for that claim again.
     pub ended_claim: Option<CompactString>,
@@ -31,15 +33,15 @@ pub struct Mark {
 }
 
 impl Mark {
-    /// Whether the label, the annotation or the condition says that the pod holds the lock.
+    /// Whether a label, the annotation or the condition says that the pod holds the lock.
     pub fn is_set(&self) -> bool {
-        self.label.is_some() || self.token.is_some() || self.condition
+        self.label.is_some() || self.slot.is_some() || self.token.is_some() || self.condition
     }
 
-    /// Whether the label, the annotation and the condition all say that the pod holds with this
-    /// token.
-    pub fn shows(&self, token: Token) -> bool {
-        self.label == Some(true) && self.token == Some(token) && self.condition
+    /// Whether the labels, the annotation and the condition all say that the pod holds with this
+    /// token and slot.
+    pub fn shows(&self, token: Token, slot: Option<Slot>) -> bool {
+        self.label == Some(true) && self.token == Some(token) && self.slot == slot && self.condition
     }
 
     pub(super) fn read_false_condition(&mut self, reason: &str, message: &str, at: WallTime) {

@@ -29,7 +29,7 @@ impl Marking {
     /// Whether the pod's marks for `lock` reflect this change.
     pub fn is_on(&self, pod: &Pod, lock: &str) -> bool {
         pod.mark(lock).is_some_and(|mark| match self {
-            Self::Set(token, _) => mark.shows(*token),
+            Self::Set(token, slot) => mark.shows(*token, *slot),
             Self::Clear { claim, .. } => !mark.is_set() && mark.ended_claim == *claim,
         })
     }

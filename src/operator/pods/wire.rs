@@ -9,11 +9,11 @@ use k8s_openapi::api::core::v1 as core;
 use kube::api::ObjectMeta;
 use serde::Deserialize;
 
-use super::mark::{DELETION_COST, HELD, TOKEN};
+use super::mark::{DELETION_COST, HELD, SLOT, TOKEN};
 use super::shard_marks::{SHARDS, ShardMarks};
 use super::{Container, Mark, Pod, PodRef};
 use crate::api::injection::{CONTAINER_ANNOTATION, INJECT_LABEL, LOCK_ANNOTATION, annotation};
-use crate::lock::{Instant, WallTime};
+use crate::lock::{Instant, Slot, WallTime};
 use crate::operator::spec::parse_priority;
 
 #[derive(Clone, Debug, Deserialize, kube::Resource)]
@@ -163,6 +163,8 @@ fn marks(
     for (name, value) in labels {
         if let Some(lock) = name.strip_prefix(HELD) {
             marks.entry(lock).or_default().label = Some(value == "true");
+        } else if let Some(lock) = name.strip_prefix(SLOT) {
+            marks.entry(lock).or_default().slot = Some(value.parse().unwrap_or(Slot::MAX));
         }
     }
     for (name, value) in annotations {

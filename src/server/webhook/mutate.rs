@@ -154,17 +154,21 @@ fn check_usage(
     Err(Refusal(format!("the annotation {ARGS_ANNOTATION}: {fault}")))
 }
 
-/// Refuses `--lease` and `--permits` without `--backend`. They parse, but a claim through the
-/// operator cannot use them, so the container would crash at each start.
+/// Refuses the flags that need `--backend`. They parse, but a claim through the operator cannot use
+/// them, so the container would crash at each start.
 fn check_operator_flags(flags: &[String]) -> Result<(), Refusal> {
     let has = |wanted| flags.iter().any(|flag| flag.split('=').next() == Some(wanted));
-    if (has("--lease") || has("--permits")) && !has("--backend") {
-        return Err(Refusal(format!(
-            "the annotation {ARGS_ANNOTATION}: in place of --lease and --permits, \
-             set leaseDuration and permits in the DistributedLock"
-        )));
+    let fields = [
+        ("--lease", "leaseDuration"),
+        ("--permits", "permits"),
+        ("--preempt-after", "preemptAfter"),
+    ];
+    match fields.into_iter().find(|(flag, _)| has(*flag) && !has("--backend")) {
+        Some((flag, field)) => Err(Refusal(format!(
+            "the annotation {ARGS_ANNOTATION}: in place of {flag}, set {field} in the DistributedLock"
+        ))),
+        None => Ok(()),
     }
-    Ok(())
 }
 
 fn sets_backend(container: &Container) -> bool {

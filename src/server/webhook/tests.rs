@@ -224,6 +224,7 @@ fn a_refusal_says_what_to_change() {
     for (pod, advice) in [
         (copy, "would ask itself"),
         (run("dlock.dev/args", json!("--lease=30s")), "leaseDuration"),
+        (run("dlock.dev/args", json!("--priority 1 --preempt-after 1m")), "set preemptAfter"),
         (pod("true", json!({})), "run, sidecar or client"),
         (pod("run", json!({"command": null})), "add `command`"),
         (pod("run", json!({"livenessProbe": {"tcpSocket": {"port": "db"}}})), "`ports`"),
