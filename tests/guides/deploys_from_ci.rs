@@ -35,4 +35,15 @@ async fn pipelines_take_turns_with_only_the_guide_s_role() {
     assert_eq!(run.holder, "pipeline-43");
     app.end(&run, 0);
     assert_eq!(exit_code(&last).await, 0);
+
+    let (acquire, release) = (guide.block("sh"), guide.block("sh"));
+    let in_pipeline = |id: u32, script: &str| format!("CI_PIPELINE_ID={id}; {script}");
+    let token = shell.run(&in_pipeline(44, &acquire)).await;
+    assert!(token.trim().parse::<u64>().unwrap() > run.token);
+    assert_eq!(shell.run(&in_pipeline(44, &acquire)).await, token);
+    let _next = start(45);
+    shell.wait_for_line(&status, &["waiting #1", "pipeline-45"]).await;
+    shell.wait_for_line(&status, &["held for", "pipeline-44"]).await;
+    shell.run(&in_pipeline(44, &release)).await;
+    assert_eq!(app.wait_for_run(4).await.holder, "pipeline-45");
 }

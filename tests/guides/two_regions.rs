@@ -7,15 +7,17 @@ use crate::pod::{self, exit_code};
 use crate::release::Release;
 use crate::sandbox::Sandbox;
 use crate::shell::{DATABASE_URL, Shell, new_database};
-use crate::support::Process;
+use crate::support::{Namespace, Process};
 
 /// One cluster, set up as the guide says, with a pod that has not started yet.
 struct Region {
     operator: Process,
     pod: Sandbox,
     shell: Shell,
-    /// The guide's commands that show the holder, that show the queue, and that move the lock.
-    commands: [String; 3],
+    shop: Namespace,
+    /// The guide's commands that show the holder, show the queue, move the lock, and make this
+    /// region the preferred one.
+    commands: [String; 4],
     _release: Release,
 }
 
@@ -31,6 +33,7 @@ impl Region {
                 ("dlock-system", release.namespace.name()),
                 (DATABASE_URL, database),
                 ("--holder POD", "--holder pod-e"),
+                (r#""preemptAfter": "5m""#, r#""preemptAfter": "1s""#),
                 ("/app/scheduler", &app.path()),
             ],
         );
@@ -42,19 +45,19 @@ impl Region {
         shell.run(&guide.block("sh")).await;
         pod::apply(&shop, &guide.block("yaml")).await;
         let pod = pod::create(&shop, "deployment/scheduler", &format!("pod-{}", &name[..1])).await;
-        let commands = [(); 3].map(|()| guide.block("sh"));
-        Self { operator, pod, shell, commands, _release: release }
+        let commands = [(); 4].map(|()| guide.block("sh"));
+        Self { operator, pod, shell, shop, commands, _release: release }
     }
 }
 
 #[tokio::test]
-async fn the_work_moves_by_hand_and_when_a_region_is_cut_off() {
+async fn the_work_moves_by_hand_and_when_a_region_is_cut_off_and_fails_back() {
     let (app, database) = (Application::new(), new_database().await);
     let (east, west) = tokio::join!(
         Box::pin(Region::set_up("east", &database, &app)),
         Box::pin(Region::set_up("west", &database, &app)),
     );
-    let [show_holder, show_queue, move_lock] = &east.commands;
+    let [show_holder, show_queue, move_lock, prefer] = &east.commands;
 
     let in_east = east.pod.start("scheduler");
     app.wait_for_run(1).await;
@@ -67,11 +70,20 @@ async fn the_work_moves_by_hand_and_when_a_region_is_cut_off() {
     east.shell.run(move_lock).await;
     assert_eq!(exit_code(&in_east).await, LOST);
     assert_eq!(app.wait_for_run(2).await.holder, "pod-w");
-    let _restarted = east.pod.start("scheduler");
+    let restarted = east.pod.start("scheduler");
     east.shell.wait_for_line(show_queue, &["waiting #1", "pod-e", "east"]).await;
 
     west.operator.freeze();
     assert_eq!(app.wait_for_run(3).await.holder, "pod-e");
     assert_eq!(exit_code(&in_west).await, LOST);
     assert_eq!(app.runs().len(), 3);
+
+    west.operator.thaw();
+    west.shell.run(prefer).await;
+    let generation = "kubectl get dlock scheduler -o 'jsonpath=seen {.status.observedGeneration}'";
+    west.shell.wait_for_line(generation, &["seen 2"]).await;
+    let preferred = pod::create(&west.shop, "deployment/scheduler", "preferred").await;
+    let _preferred = preferred.start("scheduler");
+    assert_eq!(exit_code(&restarted).await, LOST);
+    assert_eq!(app.wait_for_run(4).await.holder, "preferred");
 }
