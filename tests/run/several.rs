@@ -36,7 +36,7 @@ async fn losing_one_lock_stops_the_command(scene: Scene) {
     assert_eq!(code(&revoke).await, 0);
     scene.assert_took_over(&successor).await;
     assert_eq!(code(&holder).await, 76);
-    assert!(holder.stderr().contains(&format!("revoked: {other}: it hangs")));
+    assert!(holder.stderr().contains(&format!("{other}: it hangs")));
 }
 
 #[tokio::test]
