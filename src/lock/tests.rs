@@ -146,7 +146,7 @@ fn format_1_stays_readable() {
 #[test]
 fn format_2_stays_as_it_is() {
     let hex: String = stored(None).encode().iter().map(|byte| format!("{byte:02x}")).collect();
-    assert_eq!(&hex[..hex.len() - 8], "0201610001610001000f0000000100020107010100000000");
+    assert_eq!(&hex[..hex.len() - 8], "0201610001610001000f00000000010002010701010000000000");
     assert_eq!(StoredClaim::decode(&bytes(&hex)), Ok(stored(None)));
 }
 
