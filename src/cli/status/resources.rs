@@ -48,8 +48,10 @@ impl ResourceSource {
     ) -> anyhow::Result<StatusReport> {
         let groups = self.groups(typed).await?;
         let mut report = StatusReport::default();
-        let mut leases = self.read_leases(&groups, typed).await;
-        let candidates = CandidatePods::list(&self.client, &groups, &mut report.notes).await;
+        let (mut leases, candidates) = tokio::join!(
+            self.read_leases(&groups, typed),
+            CandidatePods::list(&self.client, &groups, &mut report.notes),
+        );
         let mut unread = BTreeSet::new();
         for group in &groups {
             let mut locks = if let (true, Ok(leases)) = (group.is_built_in(), &mut leases) {

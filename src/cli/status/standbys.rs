@@ -17,8 +17,35 @@ use crate::operator::{Pod, WirePod};
 
 const NAMESPACES_AT_ONCE: usize = 8;
 
-/// The pods that can be elected, the best first, in each namespace where they could be listed.
-pub struct CandidatePods(HashMap<String, Vec<CandidatePod>>);
+/// The pods that can be elected, in each namespace where they could be listed.
+pub struct CandidatePods(HashMap<String, NamespacePods>);
+
+struct NamespacePods {
+    /// The best candidate is first.
+    pods: Vec<CandidatePod>,
+    /// The indices of the pods that have each label, by its name and value. Without this, every
+    /// election would be compared with every pod.
+    by_label: HashMap<(String, String), Vec<usize>>,
+}
+
+impl NamespacePods {
+    fn new(pods: Vec<CandidatePod>) -> Self {
+        let labelled = pods.iter().enumerate().flat_map(|(index, pod)| {
+            pod.labels.clone().into_iter().map(move |label| (label, index))
+        });
+        Self { by_label: labelled.into_group_map(), pods }
+    }
+
+    /// The pods that have the rarest of `labels`, or all pods if there are no labels.
+    fn narrowed_by(&self, labels: Option<&BTreeMap<String, String>>) -> Vec<&CandidatePod> {
+        let indices = |label| self.by_label.get(&label).map_or(&[][..], Vec::as_slice);
+        let labels = labels.cloned().unwrap_or_default();
+        match labels.into_iter().map(indices).min_by_key(|indices| indices.len()) {
+            Some(indices) => indices.iter().map(|&index| &self.pods[index]).collect(),
+            None => self.pods.iter().collect(),
+        }
+    }
+}
 
 struct CandidatePod {
     pod: Pod,
@@ -37,7 +64,7 @@ impl CandidatePods {
         let mut candidates = HashMap::new();
         for (namespace, pods) in listings.buffered(NAMESPACES_AT_ONCE).collect::<Vec<_>>().await {
             match pods {
-                Ok(pods) => drop(candidates.insert(namespace, pods)),
+                Ok(pods) => drop(candidates.insert(namespace, NamespacePods::new(pods))),
                 Err(error) => {
                     notes.push(format!("the standbys in {namespace} are unknown: {error}"))
                 }
@@ -56,10 +83,12 @@ impl CandidatePods {
             // may have the same name.
             let has_claim = |pod: &Pod| {
                 let mut claims = lock.holders.iter().chain(&lock.queue);
-                pod.is_marked(&name)
+                pod.is_marked_for_object(&name)
                     || claims.any(|c| c.object.as_ref() == Some(&name) && c.name == pod.id.name)
             };
-            for CandidatePod { pod, labels } in self.0.get(&object.namespace()?)? {
+            let required = object.spec.pod_selector.as_ref()?.match_labels.as_ref();
+            let pods = self.0.get(&object.namespace()?)?;
+            for CandidatePod { pod, labels } in pods.narrowed_by(required) {
                 if selector.matches(labels) && !has_claim(pod) {
                     standbys.push(Standby { name: pod.id.name.to_string(), object: name.clone() });
                 }

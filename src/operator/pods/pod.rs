@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use compact_str::CompactString;
 
 use super::Mark;
+use super::shard_marks::split_shard_name;
 use crate::lock::{Instant, Request, WallTime, detail};
 use crate::operator::topics::Topic;
 
@@ -78,6 +79,11 @@ impl Pod {
 
     pub fn is_marked(&self, lock: &str) -> bool {
         self.mark(lock).is_some_and(Mark::is_set)
+    }
+
+    /// Whether the pod is marked for the object with this name, or for one of its shards.
+    pub fn is_marked_for_object(&self, name: &str) -> bool {
+        self.marks.iter().any(|mark| mark.is_set() && split_shard_name(&mark.lock).0 == name)
     }
 
     pub fn can_be_elected(&self) -> bool {
