@@ -52,12 +52,11 @@ bench: ## Measure dlock beside its peers (only some sections: ONLY="cycles-redis
 	scripts/tools test
 	scripts/build-static
 	cargo build --locked --target-dir target --profile peers --features bench --bin bench
-	cp target/release/dlock target/peers/dlock
 	rm -rf target/peers/python target/peers/java
 	clients/java/build target/peers/java
 	clients/python/build target/peers/python
 	python3 -m zipfile --extract target/peers/python/*.whl target/peers/python
-	scripts/with-services target/peers/bench $(ONLY)
+	DLOCK_TEST_BINARY=$(CURDIR)/target/release/dlock scripts/with-services target/peers/bench $(ONLY)
 
 services-up: ## Start the test servers on 127.0.0.1 (only some: SERVICES="kubernetes redis")
 	scripts/services up $(SERVICES)

@@ -31,8 +31,8 @@ pub fn candidate(cluster: &Cluster, namespace: &str, lease: &str) -> Process {
     Process::spawn("client-go", command)
 }
 
-/// The milliseconds from signalling the leader until its standby leads.
-pub async fn handover(cluster: &Cluster, namespace: &str, signal: Signal) -> f64 {
+/// The milliseconds from killing the leader until its standby leads.
+pub async fn crash(cluster: &Cluster, namespace: &str) -> f64 {
     let lease = unique("client-go");
     let leader = candidate(cluster, namespace, &lease);
     leader.wait_for_output(LEADS, PATIENCE).await;
@@ -40,7 +40,7 @@ pub async fn handover(cluster: &Cluster, namespace: &str, signal: Signal) -> f64
     standby.wait_for_output("ttempting to acquire", PATIENCE).await;
     tokio::time::sleep(Duration::from_millis(rand::random_range(2000..4000))).await;
     let ended = Instant::now();
-    leader.signal(signal);
+    leader.signal(Signal::SIGKILL);
     standby.wait_for_output(LEADS, PATIENCE).await;
     ended.elapsed().as_secs_f64() * 1000.0
 }

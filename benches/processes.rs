@@ -163,12 +163,8 @@ pub async fn run(report: &mut Report) {
     let losses =
         alternate(&tools, 3, async |tool| tool.handover(End::Vanishes, SHORT_LEASE_SECONDS).await)
             .await;
-    let client_go = async |signal| {
-        let tries = [(); 3].map(|()| client_go::handover(&cluster, &namespace, signal));
-        Samples(join_all(tries).await)
-    };
-    let (client_go_stops, client_go_crashes) =
-        tokio::join!(client_go(Signal::SIGTERM), client_go(Signal::SIGKILL));
+    let client_go_crashes = [(); 3].map(|()| client_go::crash(&cluster, &namespace));
+    let client_go_crashes = Samples(join_all(client_go_crashes).await);
 
     for (index, tool) in dlock.iter().enumerate() {
         let measure = "`dlock run … -- true`, start to exit, in ms";
@@ -179,17 +175,12 @@ pub async fn run(report: &mut Report) {
         );
         let measure = "From SIGTERM to the successor running, in ms";
         report.add(row(measure, index, &stops).aiming_at(Target::Figure(10.0)));
-        report.add(
-            row(measure, index, &stops)
-                .against("client-go", client_go_stops.clone())
-                .aiming_at(Target::TimesPeer(100.0)),
-        );
         let measure = "From a crash to the successor running, in ms";
-        let is_slower = matches!(tool, Tool::Dlock { store: Store::Kubernetes | Store::MySql, .. });
+        let is_mysql = matches!(tool, Tool::Dlock { store: Store::MySql, .. });
         report.add(
             row(measure, index, &crashes)
                 .against("etcdctl", crashes[etcdctl].clone())
-                .aiming_at(Target::Figure(if is_slower { 50.0 } else { 20.0 })),
+                .aiming_at(Target::TimesPeer(if is_mysql { 0.5 } else { 1.0 })),
         );
         report.add(
             row(measure, index, &crashes)

@@ -107,6 +107,19 @@ impl Row {
         self.peer.as_ref().map(|(_, samples)| self.times(samples.median()))
     }
 
+    /// The least and the greatest of that ratio, in turns that dlock and the peer took one after
+    /// the other.
+    fn spread(&self) -> Option<(f64, f64)> {
+        let (_, peer) =
+            self.peer.as_ref().filter(|(_, peer)| peer.0.len() == self.dlock.0.len())?;
+        let ratios = self.dlock.0.iter().zip(&peer.0).map(|(dlock, peer)| match self.better {
+            Better::Higher => dlock / peer,
+            Better::Lower => peer / dlock,
+        });
+        let ratios = Samples(ratios.collect());
+        (ratios.0.len() > 1).then(|| (ratios.quantile(0.0), ratios.quantile(1.0)))
+    }
+
     fn is_met(&self) -> Option<bool> {
         match self.target {
             Target::None => None,
@@ -126,6 +139,9 @@ impl fmt::Display for Row {
             .map_or_else(String::new, |(name, samples)| format!("{name}: {samples}"));
         let times =
             self.times_peer().map_or_else(String::new, |times| format!("{}×", rounded(times)));
+        let spread =
+            self.spread().map(|(least, most)| format!(" ({}–{})", rounded(least), rounded(most)));
+        let times = times + &spread.unwrap_or_default();
         let verdict = if self.is_met() == Some(true) { "met" } else { "**missed**" };
         let target = match (self.target, self.better) {
             (Target::None, _) => String::new(),

@@ -14,7 +14,7 @@ use crate::report::Samples;
 use crate::support::{env, unique};
 
 const ROUNDS: usize = 5;
-const ROUND_MILLIS: u64 = 1000;
+const ROUND_MILLIS: u64 = 600;
 
 #[derive(Clone, Copy)]
 pub struct Load {

@@ -1,142 +1,80 @@
 //! Acquire-and-release cycles through each library.
 
+mod comparison;
 pub mod compat;
 pub mod contender;
+mod distance;
 mod features;
 pub mod java;
 pub mod python;
 mod recipes;
 pub mod worker;
 
-use self::contender::{Contender, Load, Rounds, race};
-use crate::report::{Better, Report, Row, Samples, Target};
+use self::comparison::{Comparison, Role};
+use self::contender::{Contender, Load};
+use crate::report::Report;
 use crate::support::{Cluster, env, unique};
 
 pub const SEPARATE_KEYS: Load = Load { processes: 1, clients: 64, one_key: false };
 pub const ONE_KEY: Load = Load { processes: 4, clients: 4, one_key: true };
-const PAIR: Load = Load { processes: 2, clients: 1, one_key: true };
 pub const UNCONTENDED: Load = Load { processes: 1, clients: 1, one_key: false };
 
-/// What a peer is compared for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Role {
-    /// It serves waiters in order.
-    Fair,
-    /// Its waiters poll, and whoever asks first wins.
-    Unfair,
-    /// It keeps nothing durable and has no lease, so it is shown without a target.
-    Reference,
-}
+/// Makes the peers for the server that a URL names.
+type Peers<'a> = &'a dyn Fn(&str) -> Vec<(Role, Contender)>;
 
 pub async fn redis(report: &mut Report) {
-    let url = env::redis_url();
-    let peers = vec![
-        (Role::Unfair, Contender::rust("SET NX PX", "set-nx", &url)),
-        (Role::Unfair, Contender::python("redis-py", "redis_py.py", &[&url])),
-    ];
-    compare(report, "Redis", &url, &unique("bench"), peers).await;
+    let peers = |url: &str| {
+        vec![
+            (Role::Unfair, Contender::rust("SET NX PX", "set-nx", url)),
+            (Role::Unfair, Contender::python("redis-py", "redis_py.py", &[url])),
+        ]
+    };
+    compare(report, "Redis", &env::redis_url(), 2.0, &peers).await;
 }
 
 pub async fn postgres(report: &mut Report) {
-    sql(report, "PostgreSQL", "postgres", &env::postgres_url()).await;
+    compare(report, "PostgreSQL", &env::postgres_url(), 5.0, &|url| sql("postgres", url)).await;
 }
 
 pub async fn mysql(report: &mut Report) {
-    sql(report, "MySQL", "mysql", &env::mysql_url()).await;
+    compare(report, "MySQL", &env::mysql_url(), 4.0, &|url| sql("mysql", url)).await;
 }
 
-async fn sql(report: &mut Report, backend: &str, dialect: &str, url: &str) {
-    let peers = vec![
+fn sql(dialect: &str, url: &str) -> Vec<(Role, Contender)> {
+    vec![
         (Role::Unfair, Contender::rust("lock table", &format!("{dialect}-table"), url)),
         (Role::Reference, Contender::rust("advisory lock", &format!("{dialect}-advisory"), url)),
-    ];
-    compare(report, backend, url, &unique("bench"), peers).await;
+    ]
 }
 
 pub async fn zookeeper(report: &mut Report) {
     let url = env::zookeeper_url();
-    let prefix = unique("bench");
-    let in_rust = || (Role::Fair, Contender::rust("zookeeper-client", "zookeeper-client", &url));
-    let peers = vec![in_rust(), (Role::Fair, Contender::java("Curator", "curator", &url))];
-    compare(report, "ZooKeeper", &url, &prefix, peers).await;
+    let in_rust =
+        |url: &str| (Role::Fair, Contender::rust("zookeeper-client", "zookeeper-client", url));
+    let peers =
+        |url: &str| vec![in_rust(url), (Role::Fair, Contender::java("Curator", "curator", url))];
+    compare(report, "ZooKeeper", &url, 2.5, &peers).await;
     // That peer cannot wait for its release, so here dlock does not either.
     let dropping = Contender::rust("dlock", "dlock-dropping", &url);
-    compare_with(report, "ZooKeeper, guard dropped", dropping, &prefix, vec![in_rust()]).await;
+    let backend = "ZooKeeper, guard dropped";
+    let mut comparison =
+        Comparison::new(report, backend, &unique("bench"), dropping, vec![in_rust(&url)]);
+    comparison.on_loopback(2.5).await;
 }
 
 pub async fn kubernetes(report: &mut Report) {
+    let (backend, url) = ("Kubernetes", "kubernetes");
     let namespace = Cluster::shared().await.namespace("bench").await;
-    compare(report, "Kubernetes", "kubernetes", namespace.name(), Vec::new()).await;
+    let dlock = Contender::rust("dlock", "dlock", url);
+    Comparison::new(report, backend, namespace.name(), dlock, Vec::new()).on_loopback(1.0).await;
+    features::run(report, backend, url, namespace.name()).await;
 }
 
-async fn compare(
-    report: &mut Report,
-    backend: &str,
-    url: &str,
-    prefix: &str,
-    peers: Vec<(Role, Contender)>,
-) {
-    compare_with(report, backend, Contender::rust("dlock", "dlock", url), prefix, peers).await;
-    features::run(report, backend, url, prefix).await;
-}
-
-async fn compare_with(
-    report: &mut Report,
-    backend: &str,
-    dlock: Contender,
-    prefix: &str,
-    peers: Vec<(Role, Contender)>,
-) {
-    let (roles, mut contenders): (Vec<_>, Vec<_>) = peers.into_iter().unzip();
-    contenders.insert(0, dlock);
-    let names: Vec<_> = contenders[1..].iter().map(|peer| peer.name.clone()).collect();
-    let mut add =
-        |measure: &str, better, figures: Vec<Samples>, target: &dyn Fn(Role) -> Target| {
-            let row = || Row::new(measure, backend, better, figures[0].clone());
-            for ((name, role), figure) in names.iter().zip(&roles).zip(&figures[1..]) {
-                let target = if *role == Role::Reference { Target::None } else { target(*role) };
-                report.add(row().against(name, figure.clone()).aiming_at(target));
-            }
-            if names.is_empty() {
-                report.add(row());
-            }
-        };
-    let each =
-        |results: &[Rounds], figure: fn(&Rounds) -> Samples| results.iter().map(figure).collect();
-
-    let results = race(&mut contenders, SEPARATE_KEYS, prefix).await;
-    add(
-        "Cycles a second: 64 clients on separate keys",
-        Better::Higher,
-        each(&results, Rounds::rate),
-        &|_| Target::TimesPeer(2.0),
-    );
-    let results = race(&mut contenders, UNCONTENDED, prefix).await;
-    add(
-        "One uncontended cycle, in µs",
-        Better::Lower,
-        each(&results, Rounds::cycle_micros),
-        &|_| Target::TimesPeer(0.8),
-    );
-    let results = race(&mut contenders, ONE_KEY, prefix).await;
-    let if_fair = |role| if role == Role::Fair { Target::TimesPeer(2.0) } else { Target::None };
-    add(
-        "Cycles a second: 16 clients in 4 processes on one key",
-        Better::Higher,
-        each(&results, Rounds::rate),
-        &if_fair,
-    );
-    add(
-        "The p99 wait on that key, in ms",
-        Better::Lower,
-        each(&results, |r| r.wait_millis(0.99)),
-        &|_| Target::TimesPeer(2.0),
-    );
-    let results = race(&mut contenders, PAIR, prefix).await;
-    add(
-        "The longest wait of two processes that take turns on one key, in ms",
-        Better::Lower,
-        each(&results, |r| r.wait_millis(1.0)),
-        &|_| Target::None,
-    );
+/// `lead` is the target on separate keys: how many times a peer's cycles dlock should make.
+async fn compare(report: &mut Report, backend: &str, url: &str, lead: f64, peers: Peers<'_>) {
+    let (prefix, far) = (unique("bench"), distance::relay_to(url));
+    let dlock = |url| Contender::rust("dlock", "dlock", url);
+    Comparison::new(report, backend, &prefix, dlock(url), peers(url)).on_loopback(lead).await;
+    Comparison::new(report, backend, &prefix, dlock(&far), peers(&far)).at_a_distance(lead).await;
+    features::run(report, backend, url, &prefix).await;
 }

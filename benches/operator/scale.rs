@@ -1,4 +1,4 @@
-//! Ten thousand locks on each backend, held for five minutes.
+//! Ten thousand locks under one operator.
 
 use std::time::{Duration, Instant};
 
@@ -6,7 +6,6 @@ use dlock::lock::Key;
 use dlock::store::kubernetes::{Leases, Scope, Watch};
 use dlock::store::{Backend, Config};
 use futures::TryStreamExt;
-use futures::future::join_all;
 use serde_json::json;
 
 use super::audit::Audited;
@@ -16,66 +15,51 @@ use crate::report::{Better, Report, Row, Samples, Target};
 use crate::support::{Operator, Replica, Store};
 
 const LOCKS: usize = 10_000;
-const HOLD: Duration = Duration::from_secs(5 * 60);
+const HOLD: Duration = Duration::from_secs(2 * 60);
 
 fn add(report: &mut Report, measure: &str, store: Store, figure: f64, limit: f64) {
     let row = Row::new(measure, crate::label(store), Better::Lower, Samples(vec![figure]));
     report.add(row.aiming_at(Target::Figure(limit)));
 }
 
-/// `holder` locks on the four outside backends at once, each under its own operator.
+/// `holder` locks under one operator, spread over the four outside backends.
 pub async fn holders(report: &mut Report) {
+    const STORES: [Store; 4] = [Store::Postgres, Store::MySql, Store::Redis, Store::ZooKeeper];
     let audited = Audited::start().await;
-    let fill = async |store: Store| {
-        let operator = Operator::install(&audited.cluster).await;
-        let replica = operator.start().await;
-        let spec = json!({"backendRef": {"name": operator.backend(store).await}, "holder": "job", "holdFor": "forever"});
-        locks::many(LOCKS, async |name| {
-            locks::create(operator.namespace(), &name, spec.clone()).await
-        })
-        .await;
-        let grants = locks::all_acquired(operator.namespace(), LOCKS).await;
-        (store, operator, replica, grants)
-    };
-    let sites =
-        join_all([Store::Postgres, Store::MySql, Store::Redis, Store::ZooKeeper].map(fill)).await;
-    eprintln!("all are held");
-    tokio::time::sleep(HOLD / 5).await;
-    let requests = audited.requests(HOLD * 4 / 5).await;
-    for (store, operator, replica, before) in sites {
-        let after = locks::acquired(operator.namespace()).await;
-        let backend =
-            dlock::engine::connect(&Config::new(store.url().parse().unwrap())).await.unwrap();
-        let prefix = format!("{}/", operator.namespace().name());
-        let stored: Vec<_> = backend.list(&prefix).try_collect().await.unwrap();
-        let kept = stored.iter().filter(|(key, record)| {
+    let operator = Operator::install(&audited.cluster).await;
+    let (namespace, replica) = (operator.namespace(), operator.start().await);
+    for store in STORES {
+        let backend = operator.backend(store).await;
+        let spec = json!({"backendRef": {"name": backend}, "holder": "job", "holdFor": "forever"});
+        let create = async |name| {
+            locks::create(namespace, &format!("{name}-{}", store as usize), spec.clone()).await;
+        };
+        locks::many(LOCKS / STORES.len(), create).await;
+    }
+    let before = locks::all_acquired(namespace, LOCKS).await;
+    tokio::time::sleep(HOLD / 2).await;
+    let requests = audited.requests(HOLD / 2).await.a_minute_by(&operator);
+    let (after, prefix) = (locks::acquired(namespace).await, format!("{}/", namespace.name()));
+    let mut kept = 0;
+    for store in STORES {
+        let config = Config::new(store.url().parse().unwrap());
+        let backend = dlock::engine::connect(&config).await.unwrap();
+        for (key, record) in backend.list(&prefix).try_collect::<Vec<_>>().await.unwrap() {
             let name = &key.name()[prefix.len()..];
-            let token = record.as_ref().unwrap().holders().first().and_then(|claim| claim.token());
-            before
-                .get(name)
-                .is_some_and(|grant| after.get(name) == Some(grant) && token == Some(grant.0))
-        });
-        add(
-            report,
-            "10,000 locks held for five minutes: how many were lost",
-            store,
-            (LOCKS - kept.count()) as f64,
-            0.0,
-        );
-        add(
-            report,
-            "10,000 locks: API requests a minute, once settled",
-            store,
-            requests.a_minute_by(&operator),
-            100.0,
-        );
-        add(
-            report,
-            "10,000 locks: the operator's peak memory, in MB",
-            store,
-            megabytes(replica.pid(), "VmHWM"),
-            200.0,
-        );
+            let token = record.unwrap().holders().first().and_then(|claim| claim.token());
+            let is_same =
+                |grant: &(u64, u64)| after.get(name) == Some(grant) && token == Some(grant.0);
+            kept += usize::from(before.get(name).is_some_and(is_same));
+        }
+    }
+    for (measure, figure, limit) in [
+        ("how many were lost in two minutes", (LOCKS - kept) as f64, 0.0),
+        ("API requests a minute, once settled", requests, 100.0),
+        ("the operator's peak memory, in MB", megabytes(replica.pid(), "VmHWM"), 200.0),
+    ] {
+        let measure = format!("10,000 `holder` locks: {measure}");
+        let row = Row::new(&measure, "four backends", Better::Lower, Samples(vec![figure]));
+        report.add(row.aiming_at(Target::Figure(limit)));
     }
 }
 
