@@ -33,7 +33,7 @@ impl Args {
                 }
                 Ok(claims.iter().any(|claim| claim.holding.is_some()))
             };
-            let released = named.lock().through_outage(Some(DEFAULT_LEASE), || release()).await;
+            let released = named.lock().through_outage(Some(DEFAULT_LEASE), release).await;
             if !released.with_context(|| named.key.to_string())? {
                 let (key, holder) = (&named.key, printable(&named.holder));
                 say(format_args!(
