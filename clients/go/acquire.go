@@ -44,24 +44,58 @@ func (c *Client) TryAcquire(ctx context.Context, name string, options ...Option)
 }
 
 func (c *Client) acquire(ctx context.Context, name string, options []Option, onlyTries bool) (*Guard, error) {
-	w := waiter{claim: claim{routes: c.routes, lock: name, id: newID(), lease: assumedLease}, onlyTries: onlyTries}
-	for _, option := range options {
-		option(&w.claim)
+	named := describe(name, options)
+	for index, claim := range named {
+		switch {
+		case claim.lock == "" || strings.Contains(claim.lock, "/"):
+			return nil, errorf(ErrInvalid, "%q is not the name of a DistributedLock; give it without a namespace", claim.lock)
+		case claim.tag != nil && !utf8.ValidString(*claim.tag):
+			return nil, errorf(ErrInvalid, "the tag %q is not UTF-8", *claim.tag)
+		}
+		named[index].routes = c.routes
 	}
-	switch {
-	case name == "" || strings.Contains(name, "/"):
-		return nil, errorf(ErrInvalid, "%q is not the name of a DistributedLock; give it without a namespace", name)
-	case w.claim.tag != nil && !utf8.ValidString(*w.claim.tag):
-		return nil, errorf(ErrInvalid, "the tag %q is not UTF-8", *w.claim.tag)
-	case ctx.Err() != nil:
+	if ctx.Err() != nil {
 		return nil, errorf(ErrNotAcquired, "%w", ctx.Err())
 	}
-	grant, err := w.wait(ctx)
+	ordered, err := order(ctx, named, onlyTries)
 	if err != nil {
-		w.leave()
 		return nil, err
 	}
-	return newGuard(ctx, w.claim, grant), nil
+	for {
+		guard := newGuard(ctx, named)
+		err := takeInOrder(ctx, guard, named, ordered, onlyTries)
+		if err == nil {
+			return guard, nil
+		}
+		if !errors.Is(err, ErrLost) || onlyTries {
+			return nil, err
+		}
+	}
+}
+
+// takeInOrder gives the guard all of the locks, or releases those that it got. It fails with an
+// [ErrLost] as soon as one that was already taken is lost.
+func takeInOrder(ctx context.Context, guard *Guard, named, ordered []claim, onlyTries bool) error {
+	untilLoss, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(guard.Context(), cancel)()
+	for _, claim := range ordered {
+		claim.id = newID()
+		w := waiter{claim: claim, onlyTries: onlyTries}
+		grant, err := w.wait(untilLoss)
+		if err == nil {
+			guard.add(named, w.claim, grant)
+			w.mayBeQueued = false
+		}
+		if !guard.Held() && (err == nil || ctx.Err() == nil) {
+			err = context.Cause(guard.Context())
+		}
+		if err != nil {
+			w.leave(guard)
+			return err
+		}
+	}
+	return nil
 }
 
 // A waiter keeps a claim in the queue until it is granted.
@@ -150,16 +184,18 @@ func (w *waiter) isWorthWaiting(queue claimAnswer) bool {
 	return now() < max(w.deadHolderEnds, w.pauseEnds)
 }
 
-// leave waits a little for the release, since the caller may exit at once and its claim would then
-// block others.
-func (w *waiter) leave() {
-	if !w.mayBeQueued {
-		return
-	}
+// leave releases the claim, and the locks that were taken before it. It waits a little for that,
+// since the caller may exit at once and its claims would then block others.
+func (w *waiter) leave(taken *Guard) {
 	left, done := context.WithCancel(context.Background())
 	go func() {
 		defer done()
-		_ = w.claim.release(0)
+		// Release returns the second time only when the first call has finished.
+		go taken.Release()
+		if w.mayBeQueued {
+			_ = w.claim.release(0)
+		}
+		_ = taken.Release()
 	}()
 	sleep(left, leavingTime)
 }

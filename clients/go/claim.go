@@ -32,6 +32,17 @@ type claim struct {
 	lease   time.Duration
 }
 
+func (c claim) hasSameName(other claim) bool {
+	return c.lock == other.lock && compareTags(c.tag, other.tag) == 0
+}
+
+func (c claim) String() string {
+	if c.tag == nil {
+		return c.lock
+	}
+	return fmt.Sprintf("%s [%s]", c.lock, *c.tag)
+}
+
 type claimRequest struct {
 	Holder       string `json:"holder,omitempty"`
 	Mode         string `json:"mode,omitempty"`
@@ -42,6 +53,7 @@ type claimRequest struct {
 type claimAnswer struct {
 	State         string
 	FencingToken  uint64
+	Slot          int
 	ValidFor      millis  `json:"validForMs"`
 	Lease         millis  `json:"leaseMs"`
 	PausedFor     *millis `json:"pausedForMs"`
@@ -90,7 +102,7 @@ func (c claim) release(keepFor time.Duration) error {
 	}
 	for timeout := c.lease / 4; ; timeout = min(timeout*2, c.lease) {
 		try, cancelTry := context.WithTimeout(ctx, timeout)
-		_, err := c.send(try, http.MethodDelete, query, nil, 0)
+		_, err := c.send(try, http.MethodDelete, "/claims/"+c.id, query, nil, 0)
 		cancelTry()
 		if !errors.Is(err, ErrUnreachable) || !sleep(ctx, c.lease/60) {
 			return err
@@ -104,7 +116,7 @@ func (c claim) put(ctx context.Context, request claimRequest, wait time.Duration
 	if err != nil {
 		return answer, err
 	}
-	if body, err = c.send(ctx, http.MethodPut, url.Values{}, body, wait); err != nil {
+	if body, err = c.send(ctx, http.MethodPut, "/claims/"+c.id, url.Values{}, body, wait); err != nil {
 		return answer, err
 	}
 	err = json.Unmarshal(body, &answer)
@@ -115,8 +127,25 @@ func (c claim) put(ctx context.Context, request claimRequest, wait time.Duration
 	return answer, nil
 }
 
-// send makes one request. If that fails or hangs, later requests go to the next replica.
-func (c claim) send(ctx context.Context, method string, query url.Values, body []byte, wait time.Duration) ([]byte, error) {
+// locate asks where the lock is kept.
+func (c claim) locate(ctx context.Context) (location, error) {
+	var found location
+	c.tag = nil
+	body, err := c.send(ctx, http.MethodGet, "", url.Values{}, nil, 0)
+	switch {
+	case err != nil:
+		return found, err
+	case json.Unmarshal(body, &found) != nil:
+		return found, errorf(ErrRefused, "the server does not answer as dlock does: %.300q", body)
+	case found.Key == "":
+		return found, errorf(ErrRefused, "the operator is too old to order several locks")
+	}
+	return found, nil
+}
+
+// send makes one request, to the lock's path followed by subpath. If that fails or hangs, later
+// requests go to the next replica.
+func (c claim) send(ctx context.Context, method, subpath string, query url.Values, body []byte, wait time.Duration) ([]byte, error) {
 	if c.tag != nil {
 		query.Set("tag", *c.tag)
 	}
@@ -128,8 +157,8 @@ func (c claim) send(ctx context.Context, method string, query url.Values, body [
 	overdue := time.AfterFunc(wait+min(longestOverdue, c.lease/6), func() { c.routes.leave(route) })
 	defer overdue.Stop()
 
-	path := fmt.Sprintf("/v1/namespaces/%s/locks/%s/claims/%s?%s",
-		url.PathEscape(route.namespace), url.PathEscape(c.lock), c.id, query.Encode())
+	path := fmt.Sprintf("/v1/namespaces/%s/locks/%s%s?%s",
+		url.PathEscape(route.namespace), url.PathEscape(c.lock), subpath, query.Encode())
 	status, answer, err := route.exchange(ctx, method, path, body)
 	var untrusted *tls.CertificateVerificationError
 	switch {

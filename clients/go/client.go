@@ -52,24 +52,46 @@ func FromEnv() (*Client, error) {
 }
 
 // An Option changes what a claim asks for.
-type Option func(*claim)
+type Option func(*description)
+
+// A description is what a caller asks for: one claim, and those to make together with it.
+type description struct {
+	claim
+	others []claim
+}
+
+// describe gives a claim for each lock that is named, in that order.
+func describe(name string, options []Option) []claim {
+	d := description{claim: claim{lock: name, lease: assumedLease}}
+	for _, option := range options {
+		option(&d)
+	}
+	return append([]claim{d.claim}, d.others...)
+}
 
 // Tag picks one of any number of independent locks under the name.
 func Tag(tag string) Option {
-	return func(c *claim) { c.tag = &tag }
+	return func(d *description) { d.tag = &tag }
 }
 
 // Shared asks to hold the lock together with other shared holders.
 func Shared() Option {
-	return func(c *claim) { c.request.Mode = "Shared" }
+	return func(d *description) { d.request.Mode = "Shared" }
 }
 
 // Holder sets the name that others see. By default it is the pod's, or else the ServiceAccount's.
 func Holder(name string) Option {
-	return func(c *claim) { c.request.Holder = name }
+	return func(d *description) { d.request.Holder = name }
 }
 
 // Priority puts the claim ahead of waiters with a lower priority. The default is 0.
 func Priority(priority int32) Option {
-	return func(c *claim) { c.request.Priority = priority }
+	return func(d *description) { d.request.Priority = priority }
+}
+
+// And also takes the lock name, with options of its own. The guard holds all of the locks or none,
+// and is lost when any one is. Callers cannot deadlock, in whatever order they name the locks. At
+// most 32 can be taken together, and a lock that is named twice is taken once.
+func And(name string, options ...Option) Option {
+	return func(d *description) { d.others = append(d.others, describe(name, options)...) }
 }

@@ -49,7 +49,7 @@ func write(t *testing.T, path, content string) {
 	}
 }
 
-// newSite starts a server that answers each PUT with what put returns.
+// newSite starts a server that answers each PUT or GET with what put returns.
 func newSite(t *testing.T, put func(call) (int, string)) site {
 	releases := make(chan *http.Request, 100)
 	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -142,12 +142,12 @@ func TestAGrantThatArrivesLateIsRenewedBeforeItIsUsed(t *testing.T) {
 
 func TestALateRenewalDoesNotBringTheLockBack(t *testing.T) {
 	overdue := claimAnswer{sent: now() - time.Minute, ValidFor: 15_000, Lease: 15_000}
-	guard := &Guard{grant: overdue}
-	guard.ctx, guard.end = context.WithCancelCause(context.Background())
-	if guard.record(renewal{grant: claimAnswer{sent: now(), ValidFor: 15_000, Lease: 15_000}}) || guard.Held() {
+	r := &renewer{grant: overdue}
+	r.ctx, r.end = context.WithCancelCause(context.Background())
+	if r.record(renewal{grant: claimAnswer{sent: now(), ValidFor: 15_000, Lease: 15_000}}) || r.held() {
 		t.Error("the lock came back")
 	}
-	wantError(t, context.Cause(guard.Context()), ErrLost)
+	wantError(t, context.Cause(r.ctx), ErrLost)
 }
 
 func TestRenewalsOutlastAHangAndFailures(t *testing.T) {

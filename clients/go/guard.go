@@ -3,55 +3,65 @@ package dlock
 import (
 	"context"
 	"errors"
+	"fmt"
+	"slices"
 	"sync"
 	"time"
 )
 
-const (
-	// stoppingTime is kept spare, before anybody else could count the lease as over.
-	stoppingTime = 40 * time.Millisecond
-	// Go's timers stop while the machine is suspended, so the clock is read at least this often.
-	longestSleep = time.Second
-)
-
-// renewAt is when a third of the lease has passed.
-func (a claimAnswer) renewAt() time.Duration {
-	return a.sent + a.ValidFor.duration() - a.Lease.duration()*2/3
-}
-
-// lostAt is when the lock counts as lost without a renewal. It allows for clocks whose rates differ
-// by 2%, and leaves the work a twelfth of the lease to stop.
-func (a claimAnswer) lostAt() time.Duration {
-	validFor := a.ValidFor.duration()
-	return a.sent + validFor - validFor/50 - stoppingTime - a.Lease.duration()/12
-}
-
-// A Guard is a held lock. It is renewed in the background until it is released, and is safe for
-// concurrent use.
+// A Guard is a held lock, or several that were taken together. It is renewed in the background until
+// it is released, and is safe for concurrent use.
 type Guard struct {
-	claim claim
-	token uint64
-	ctx   context.Context
-	end   context.CancelCauseFunc
-
-	mutex       sync.Mutex
-	grant       claimAnswer
-	lastFailure error
+	// If one lock is lost, the others are still renewed, since the work may not have stopped yet.
+	renewers []*renewer
+	tokens   []uint64
+	slot     int
+	ctx      context.Context
+	end      context.CancelCauseFunc
 
 	releaseOnce  sync.Once
 	releaseError error
 }
 
-func newGuard(parent context.Context, claim claim, grant claimAnswer) *Guard {
-	g := &Guard{claim: claim, token: grant.FencingToken, grant: grant}
+// newGuard makes a guard that has no lock yet, for the locks that a caller named.
+func newGuard(parent context.Context, named []claim) *Guard {
+	g := &Guard{tokens: make([]uint64, len(named))}
 	g.ctx, g.end = context.WithCancelCause(context.WithoutCancel(parent))
-	go g.keep(grant)
 	return g
 }
 
+// add starts to renew the grant of one of the named locks.
+func (g *Guard) add(named []claim, granted claim, grant claimAnswer) {
+	for index, other := range named {
+		if granted.hasSameName(other) {
+			g.tokens[index] = grant.FencingToken
+		}
+	}
+	if granted.hasSameName(named[0]) {
+		g.slot = grant.Slot
+	}
+	onEnd := g.end
+	if len(named) > 1 {
+		onEnd = func(cause error) { g.end(fmt.Errorf("%v: %w", granted, cause)) }
+	}
+	g.renewers = append(g.renewers, startRenewer(granted, grant, onEnd))
+}
+
 // Token is the fencing token. Send it with each write, so that the resource can refuse a lower one.
+// Of several locks, it is the token of the one that was named first.
 func (g *Guard) Token() uint64 {
-	return g.token
+	return g.tokens[0]
+}
+
+// Tokens has one fencing token for each lock, in the order in which they were named; see [And].
+func (g *Guard) Tokens() []uint64 {
+	return slices.Clone(g.tokens)
+}
+
+// Slot is a number from 0 to one less than the lock's permits, which no other holder has. It is
+// always 0 on a lock with one permit. Of several locks, it is the slot in the one named first.
+func (g *Guard) Slot() int {
+	return g.slot
 }
 
 // Context ends when the lock is released or cannot be kept, and [context.Cause] then says why. If
@@ -63,9 +73,12 @@ func (g *Guard) Context() context.Context {
 // Held reports whether it is safe to work at this instant. It reads the clock, so it is right even
 // when the process has just been thawed and no timer has fired yet.
 func (g *Guard) Held() bool {
-	g.mutex.Lock()
-	defer g.mutex.Unlock()
-	return g.checkDeadline()
+	for _, renewer := range g.renewers {
+		if !renewer.held() {
+			return false
+		}
+	}
+	return g.ctx.Err() == nil
 }
 
 // Release ends the guard's context and releases the lock, trying for up to a lease. It returns an
@@ -80,88 +93,17 @@ func (g *Guard) ReleaseAfter(keepFor time.Duration) error {
 	g.releaseOnce.Do(func() {
 		g.Held() // Notes a deadline that has just passed.
 		g.end(ErrReleased)
-		g.releaseError = g.claim.release(keepFor)
+		results := make(chan error)
+		for _, renewer := range g.renewers {
+			renewer.end(ErrReleased)
+			go func() { results <- renewer.claim.release(keepFor) }()
+		}
+		for range g.renewers {
+			g.releaseError = errors.Join(g.releaseError, <-results)
+		}
 		if cause := context.Cause(g.ctx); cause != ErrReleased {
 			g.releaseError = cause
 		}
 	})
 	return g.releaseError
-}
-
-// checkDeadline ends the context if the deadline has passed, and reports whether the lock is still
-// held. The caller holds the mutex.
-func (g *Guard) checkDeadline() bool {
-	if now() >= g.grant.lostAt() {
-		cause := "no answer came"
-		if g.lastFailure != nil {
-			cause = g.lastFailure.Error()
-		}
-		g.end(errorf(ErrLost, "it was not renewed in time: %s", cause))
-	}
-	return g.ctx.Err() == nil
-}
-
-type renewal struct {
-	grant claimAnswer
-	err   error
-}
-
-// keep renews the grant until the context ends.
-func (g *Guard) keep(grant claimAnswer) {
-	for g.Held() {
-		grant = g.renewOnce(grant)
-	}
-}
-
-// renewOnce returns the next grant, or the same one if the context ends first. A slow try is not
-// given up when the next one starts, because either may be the one that answers.
-func (g *Guard) renewOnce(grant claimAnswer) claimAnswer {
-	tries, cancelTries := context.WithCancel(g.ctx)
-	defer cancelTries()
-	claim, answers, nextTry := g.claim, make(chan renewal), grant.renewAt()
-	claim.lease = grant.Lease.duration()
-	for g.Held() {
-		if now() >= nextTry {
-			nextTry = now() + claim.lease/5
-			go func() {
-				next, err := claim.renew(tries, g.token)
-				select {
-				case answers <- renewal{next, err}:
-				case <-tries.Done():
-				}
-			}()
-		}
-		alarm := time.NewTimer(min(min(nextTry, grant.lostAt())-now(), longestSleep))
-		select {
-		case <-g.ctx.Done():
-		case <-alarm.C:
-		case answer := <-answers:
-			if g.record(answer) {
-				alarm.Stop()
-				return answer.grant
-			}
-			nextTry = min(nextTry, now()+claim.lease/60)
-		}
-		alarm.Stop()
-	}
-	return grant
-}
-
-// record takes in the answer to a renewal, and reports whether that extended the grant.
-func (g *Guard) record(answer renewal) bool {
-	g.mutex.Lock()
-	defer g.mutex.Unlock()
-	switch {
-	case !g.checkDeadline():
-		// The lock stays lost, even if a late renewal has succeeded.
-		return false
-	case answer.err == nil:
-		g.grant = answer.grant
-	case errors.Is(answer.err, ErrLost):
-		g.end(answer.err)
-	case errors.Is(answer.err, ErrNotOwner):
-		g.end(errorf(ErrLost, "%w", answer.err))
-	}
-	g.lastFailure = answer.err
-	return answer.err == nil
 }
