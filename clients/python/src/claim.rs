@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use dlock::{Error, Guard, Lock, Token};
+use dlock::{Error, Guard, Slot, Token};
 use futures::FutureExt;
 use parking_lot::{Condvar, Mutex};
 use pyo3::exceptions::PyBaseException;
@@ -12,35 +12,25 @@ use pyo3::prelude::*;
 use tokio::sync::Notify;
 
 use crate::blocking::wait_for;
-use crate::client::With;
 use crate::connection::Connection;
-use crate::errors::{Failure, duration, time_limit};
+use crate::errors::{Failure, duration, number, time_limit};
 use crate::mailbox::Mailbox;
 use crate::process::{ProcessLocal, catch_panic};
+use crate::request::Request;
+use crate::shards::{NextShard, Shards};
 
-pub struct Request {
-    pub name: String,
-    pub tag: Option<String>,
-    pub timeout: Option<Duration>,
-    pub shared: bool,
-    pub permits: Option<u32>,
-    pub priority: i32,
-    pub lease: Option<Duration>,
-    pub holder: Option<String>,
+/// Where a claim gets its guard.
+pub enum Source {
+    Locks(Request),
+    Shard(NextShard),
 }
 
-impl Request {
-    async fn acquire(self, connection: &Connection) -> Result<Guard, Failure> {
-        let lock = (connection.client().await?.lock(&self.name))
-            .priority(self.priority)
-            .with(self.tag.as_deref(), Lock::tag)
-            .with(self.shared.then_some(()), |lock, ()| lock.shared())
-            .with(self.permits, Lock::permits)
-            .with(self.lease, Lock::lease)
-            .with(self.holder.as_deref(), Lock::holder);
-        Ok(match self.timeout {
-            Some(limit) => lock.acquire_within(limit).await?,
-            None => lock.acquire().await?,
+impl Source {
+    /// Also gives the index in `Guard::tokens` of each lock that was named.
+    async fn acquire(self, connection: &Connection) -> Result<(Guard, Vec<usize>), Failure> {
+        Ok(match self {
+            Self::Locks(request) => (request.acquire(connection).await?, request.token_indices()),
+            Self::Shard(next) => (next.acquire().await?, vec![0]),
         })
     }
 }
@@ -77,11 +67,50 @@ impl Claim {
         self.act(py, Shared::start, block.then_some(Stage::Granted), None)
     }
 
-    /// The token and the key of a claim that holds its lock. It raises why any other does not.
-    fn grant(&self) -> PyResult<(Token, String)> {
+    /// One claim in place of this one and `others`, none of which has been started.
+    fn together(&self, others: Vec<Bound<'_, Self>>, timeout: Option<f64>) -> PyResult<Self> {
+        let (connection, mut all) = self.take_request()?;
+        let mut has_timeout = all.timeout.is_some();
+        for other in others {
+            let (its_connection, request) = other.get().take_request()?;
+            if !Arc::ptr_eq(&connection, &its_connection) {
+                return Err(
+                    Failure::invalid("locks taken together must come from one client").into()
+                );
+            }
+            has_timeout |= request.timeout.is_some();
+            all.locks.extend(request.locks);
+        }
+        if has_timeout {
+            return Err(Failure::invalid(
+                "give the timeout to lock_all, and not to one of its locks",
+            )
+            .into());
+        }
+        all.timeout = time_limit(timeout)?;
+        Ok(Self::new(connection, Source::Locks(all)))
+    }
+
+    /// Joins the group that splits this claim's lock into shards, in place of starting the claim.
+    fn shards(&self, count: i64) -> PyResult<Shards> {
+        let (connection, request) = self.take_request()?;
+        Ok(Shards::join(connection, request, number("count", count)?))
+    }
+
+    /// The tokens, key, slot and shard of a claim that holds its lock. It raises why any other
+    /// does not.
+    fn grant(&self) -> PyResult<(Vec<Token>, String, Slot, Option<u32>)> {
         let mut state = self.shared()?.state.lock();
+        let indices = state.token_indices.clone();
         let guard = state.held_guard()?;
-        Ok((guard.token(), guard.key().to_string()))
+        let tokens: Vec<_> = guard.tokens().map(|(_, token)| token).collect();
+        let tokens = indices.into_iter().map(|index| tokens[index]).collect();
+        Ok((tokens, guard.key().to_string(), guard.slot(), guard.shard()))
+    }
+
+    /// Raises unless the claim holds its lock.
+    fn check(&self) -> PyResult<()> {
+        Ok(self.shared()?.state.lock().held_guard().map(drop)?)
     }
 
     fn is_held(&self) -> bool {
@@ -137,11 +166,18 @@ impl Claim {
 }
 
 impl Claim {
-    pub fn new(connection: Arc<Connection>, request: Request) -> Self {
+    pub fn new(connection: Arc<Connection>, source: Source) -> Self {
         let process = connection.process;
-        let state = State { unstarted: Some((connection, request)), ..State::default() };
+        let state = State { unstarted: Some((connection, source)), ..State::default() };
         let shared = Shared { state: Mutex::new(state), ..Shared::default() };
         Self(ProcessLocal::new(process, Arc::new(shared)))
+    }
+
+    fn take_request(&self) -> Result<(Arc<Connection>, Request), Failure> {
+        match self.shared()?.state.lock().unstarted.take() {
+            Some((connection, Source::Locks(request))) => Ok((connection, request)),
+            _ => Err(Failure::invalid("the claim has been started, or is for a shard")),
+        }
     }
 
     fn shared(&self) -> Result<&Arc<Shared>, Failure> {
@@ -186,10 +222,10 @@ struct Shared {
 
 impl Shared {
     fn start(self: &Arc<Self>) {
-        let Some((connection, request)) = self.state.lock().unstarted.take() else { return };
+        let Some((connection, source)) = self.state.lock().unstarted.take() else { return };
         let (shared, tracked) = (self.clone(), connection.claims.token());
         connection.process.runtime.spawn(async move {
-            let result = catch_panic(shared.run(&connection, request)).await;
+            let result = catch_panic(shared.run(&connection, source)).await;
             shared.advance(Stage::Finished, |state| {
                 (state.guard, state.failure) = (None, result.err());
             });
@@ -208,15 +244,17 @@ impl Shared {
         }
     }
 
-    async fn run(&self, connection: &Connection, request: Request) -> Result<(), Failure> {
-        let guard = tokio::select! {
+    async fn run(&self, connection: &Connection, source: Source) -> Result<(), Failure> {
+        let (guard, indices) = tokio::select! {
             biased;
             () = self.leave.notified() => return Ok(()),
             () = connection.closing.cancelled() => return Err(Failure::closed()),
-            guard = request.acquire(connection) => guard?,
+            granted = source.acquire(connection) => granted?,
         };
         let lost = guard.lost();
-        self.advance(Stage::Granted, |state| state.guard = Some(guard));
+        self.advance(Stage::Granted, |state| {
+            (state.guard, state.token_indices) = (Some(guard), indices);
+        });
         let report_loss = async {
             self.lose(lost.await.into());
             // A revoked lock must not move on before the work has stopped, so the guard stays.
@@ -270,8 +308,9 @@ struct Subscriber {
 #[derive(Default)]
 struct State {
     stage: Stage,
-    unstarted: Option<(Arc<Connection>, Request)>,
+    unstarted: Option<(Arc<Connection>, Source)>,
     guard: Option<Guard>,
+    token_indices: Vec<usize>,
     is_leaving: bool,
     keep_for: Option<Duration>,
     loss: Option<Failure>,

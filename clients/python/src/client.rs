@@ -7,10 +7,11 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::blocking::wait_for;
-use crate::claim::{Claim, Request};
+use crate::claim::{Claim, Source};
 use crate::connection::{Connection, Target};
 use crate::errors::{Failure, duration, number, time_limit};
 use crate::process::{CLOSING_TIME, Process, ProcessLocal, catch_panic};
+use crate::request::{LockOptions, Request};
 
 #[pyclass(frozen, module = "dlock._native")]
 pub struct Client {
@@ -84,20 +85,22 @@ impl Client {
         shared: bool,
         permits: Option<i64>,
         priority: i64,
+        preempt_after: Option<f64>,
         lease: Option<f64>,
         holder: Option<String>,
     ) -> PyResult<Claim> {
-        let request = Request {
+        let lock = LockOptions {
             name,
             tag,
-            timeout: time_limit(timeout)?,
             shared,
             permits: permits.map(|permits| number("permits", permits)).transpose()?,
             priority: number("priority", priority)?,
+            preempt_after: duration("preempt_after", preempt_after)?,
             lease: duration("lease", lease)?,
             holder,
         };
-        Ok(Claim::new(self.connection(py)?, request))
+        let request = Request { locks: vec![lock], timeout: time_limit(timeout)? };
+        Ok(Claim::new(self.connection(py)?, Source::Locks(request)))
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::time::Duration;
 
+use pyo3::exceptions::PyEOFError;
 use pyo3::prelude::*;
 
 mod exceptions {
@@ -25,6 +26,8 @@ mod exceptions {
 pub enum Failure {
     Library(dlock::Error),
     Panic(String),
+    /// The stream of shards has ended.
+    NoMoreShards,
 }
 
 impl Failure {
@@ -56,6 +59,7 @@ impl From<Failure> for PyErr {
     fn from(failure: Failure) -> Self {
         let error = match failure {
             Failure::Library(error) => error,
+            Failure::NoMoreShards => return PyEOFError::new_err("there are no more shards"),
             Failure::Panic(text) => {
                 return exceptions::Error::new_err(format!("a bug in dlock: {text}"));
             }

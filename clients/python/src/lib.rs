@@ -11,6 +11,8 @@ mod connection;
 mod errors;
 mod mailbox;
 mod process;
+mod request;
+mod shards;
 
 use pyo3::prelude::*;
 
@@ -20,5 +22,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<blocks::Blocks>()?;
     module.add_class::<claim::Claim>()?;
     module.add_class::<client::Client>()?;
-    module.add_class::<mailbox::Mailbox>()
+    module.add_class::<mailbox::Mailbox>()?;
+    module.add_class::<shards::Shards>()
 }

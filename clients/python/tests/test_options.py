@@ -21,6 +21,9 @@ import dlock
         ({"permits": -1}, dlock.Invalid, "permits"),
         ({"permits": 0}, dlock.Invalid, "permits"),
         ({"priority": 2**31}, dlock.Invalid, "priority"),
+        ({"preempt_after": -1}, dlock.Invalid, "preempt_after must be"),
+        ({"preempt_after": 0}, dlock.Invalid, "preempting"),
+        ({"preempt_after": "5s"}, TypeError, "preempt_after must be seconds"),
         ({"tag": 42}, TypeError, "str"),
     ],
 )

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use dlock::{Client, ClientBuilder, Lock};
+use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
 
@@ -79,33 +80,45 @@ pub fn acquire(
     describe: impl FnOnce(&Client) -> Lock,
     timeout: Option<Duration>,
 ) {
+    let waiting = wait(call, client, |client| {
+        let lock = describe(client);
+        async move {
+            match timeout {
+                Some(timeout) => lock.acquire_within(timeout).await,
+                None => lock.acquire().await,
+            }
+        }
+    });
+    calls::start(call, async move { Ok(guards::keep(call, waiting.await?)) });
+}
+
+/// Runs the future that `start` makes, until `call` is interrupted or the client is closed.
+pub fn wait<T: Send + 'static, Work: Future<Output = dlock::Result<T>> + Send + 'static>(
+    call: i64,
+    client: i64,
+    start: impl FnOnce(&Client) -> Work,
+) -> BoxFuture<'static, Result<T, Failure>> {
     let open = CLIENTS.lock().get(&client).map(|c| (c.client.clone(), c.closing.subscribe()));
     let Some((client, mut closing)) = open else {
-        return calls::start(call, async { Err(Failure::Closed("client")) });
+        return Box::pin(async { Err(Failure::Closed("client")) });
     };
-    let lock = describe(&client);
-    let acquiring = async move {
-        match timeout {
-            Some(timeout) => lock.acquire_within(timeout).await,
-            None => lock.acquire().await,
-        }
-    };
+    let work = start(&client);
     let (interrupter, interrupted) = oneshot::channel();
     WAITS.lock().insert(call, interrupter);
-    calls::start(call, async move {
+    Box::pin(async move {
         let outcome = tokio::select! {
             biased;
             _ = interrupted => Err(Failure::Interrupted),
             _ = closing.changed() => Err(Failure::Closed("client")),
-            guard = acquiring => guard.map_err(Failure::from),
+            result = work => result.map_err(Failure::from),
         };
         drop(closing);
         WAITS.lock().remove(&call);
         if let Err(Failure::Interrupted | Failure::Closed(_)) = outcome {
             flush(&client).await;
         }
-        Ok(guards::keep(call, outcome?))
-    });
+        outcome
+    })
 }
 
 pub fn interrupt(call: i64) {

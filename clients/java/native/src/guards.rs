@@ -21,6 +21,14 @@ pub fn keep(number: i64, guard: Guard) -> i64 {
     token
 }
 
+/// The guard's slot, its shard or else -1, and then its tokens.
+pub fn grant(number: i64) -> Vec<i64> {
+    let guards = GUARDS.lock();
+    let guard = guards.get(&number).expect("Java asks before it can close the guard");
+    let tokens = guard.tokens().map(|(_, token)| token.cast_signed());
+    [guard.slot().into(), guard.shard().map_or(-1, i64::from)].into_iter().chain(tokens).collect()
+}
+
 /// Fails with the cause unless it is safe to work at this instant.
 pub fn check(number: i64) -> Result<(), Failure> {
     let guards = GUARDS.lock();

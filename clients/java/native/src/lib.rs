@@ -12,6 +12,8 @@ mod calls;
 mod clients;
 mod failure;
 mod guards;
+mod requests;
+mod shards;
 
 use std::time::Duration;
 
@@ -36,6 +38,31 @@ fn run<'local, T: Default>(
 
 fn optional_text(env: &Env, text: &JString) -> Result<Option<String>> {
     (!text.is_null()).then(|| text.try_to_string(env)).transpose()
+}
+
+fn texts(env: &mut Env, array: &JObjectArray<JString>) -> Result<Vec<String>> {
+    let length = array.len(env)?;
+    let text = |index| {
+        let element = array.get_element(env, index)?;
+        let text = element.try_to_string(env);
+        env.delete_local_ref(element);
+        text
+    };
+    (0..length).map(text).collect()
+}
+
+fn lock_words(
+    env: &mut Env,
+    locks: &JObjectArray<JObjectArray<JString>>,
+) -> Result<Vec<Vec<String>>> {
+    let length = locks.len(env)?;
+    let words = |index| {
+        let lock = locks.get_element(env, index)?;
+        let words = texts(env, &lock);
+        env.delete_local_ref(lock);
+        words
+    };
+    (0..length).map(words).collect()
 }
 
 /// Java passes a negative number for a duration that is not set.
@@ -81,9 +108,7 @@ extern "system" fn Java_dev_dlock_Native_connect<'local>(
 ) {
     run(env, |env| {
         let url = url.try_to_string(env)?;
-        let settings = (0..settings.len(env)?)
-            .map(|index| settings.get_element(env, index)?.try_to_string(env))
-            .collect::<Result<Vec<_>>>()?;
+        let settings = texts(env, &settings)?;
         clients::open(call, async move { clients::builder(&url, &settings)?.connect().await });
         Ok(())
     })
@@ -131,34 +156,58 @@ extern "system" fn Java_dev_dlock_Native_acquire(
     _: JClass,
     call: i64,
     client: i64,
-    name: JString,
-    tag: JString,
-    holder: JString,
-    shared: bool,
-    priority: i32,
-    permits: i32,
-    lease_nanos: i64,
+    locks: JObjectArray<JObjectArray<JString>>,
     timeout_nanos: i64,
 ) {
     run(env, |env| {
-        let name = name.try_to_string(env)?;
-        let (tag, holder) = (optional_text(env, &tag)?, optional_text(env, &holder)?);
-        let describe = |client: &Client| {
-            let permits = permits.try_into().unwrap_or(0);
-            let mut lock = client.lock(&name).priority(priority).permits(permits);
-            if let Some(tag) = tag {
-                lock = lock.tag(&tag);
-            }
-            if let Some(holder) = holder {
-                lock = lock.holder(&holder);
-            }
-            if let Some(lease) = optional_duration(lease_nanos) {
-                lock = lock.lease(lease);
-            }
-            if shared { lock.shared() } else { lock }
-        };
+        let locks = lock_words(env, &locks)?;
+        let describe = |client: &Client| requests::describe(client, &locks);
         clients::acquire(call, client, describe, optional_duration(timeout_nanos));
         Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "system" fn Java_dev_dlock_Native_joinShards(
+    env: EnvUnowned,
+    _: JClass,
+    call: i64,
+    client: i64,
+    locks: JObjectArray<JObjectArray<JString>>,
+    count: i32,
+) {
+    run(env, |env| {
+        let (locks, count) = (lock_words(env, &locks)?, count.try_into().unwrap_or(0));
+        shards::join(call, client, |client| requests::describe(client, &locks).shards(count));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "system" fn Java_dev_dlock_Native_nextShard(
+    env: EnvUnowned,
+    _: JClass,
+    call: i64,
+    client: i64,
+    stream: i64,
+) {
+    run(env, |_| {
+        shards::next(call, client, stream);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "system" fn Java_dev_dlock_Native_grant<'local>(
+    env: EnvUnowned<'local>,
+    _: JClass,
+    guard: i64,
+) -> JLongArray<'local> {
+    run(env, |env| {
+        let numbers = guards::grant(guard);
+        let array = JLongArray::new(env, numbers.len())?;
+        array.set_region(env, 0, &numbers)?;
+        Ok(array)
     })
 }
 

@@ -20,6 +20,7 @@ from ._errors import (
 )
 from ._guard import Guard
 from ._lock import Lock
+from ._shards import Shards
 
 __all__ = [
     "Client",
@@ -34,6 +35,7 @@ __all__ = [
     "NotAcquired",
     "NotOwner",
     "Refused",
+    "Shards",
     "Unreachable",
     "connect",
     "connect_operator",

@@ -12,6 +12,7 @@ from . import _native
 from ._duration import Duration, seconds
 from ._errors import Invalid
 from ._lock import Lock
+from ._shards import Shards
 from ._zookeeper import ClientClass, ZooKeeperClient, is_zookeeper
 
 File: TypeAlias = str | os.PathLike[str]
@@ -35,6 +36,7 @@ class Client:
         shared: bool = False,
         permits: int | None = None,
         priority: int = 0,
+        preempt_after: Duration | None = None,
         lease: Duration | None = None,
         holder: str | None = None,
     ) -> Lock:
@@ -47,14 +49,68 @@ class Client:
             shared: Holds the lock together with other shared holders.
             permits: How many may hold the lock at once; by default one.
             priority: Goes ahead of waiters with a lower one.
+            preempt_after: After waiting this long, revokes the holders with a lower
+                priority that are in the way.
             lease: How long the lock stays taken after its holder dies; by default 15 s.
             holder: The name that others see; by default the pod's or the host's.
 
-        Through the operator, the DistributedLock sets `permits` and `lease` instead.
+        Through the operator, the DistributedLock sets `permits`, `lease` and
+        `preempt_after` instead.
         """
         timeout, lease = seconds("timeout", timeout), seconds("lease", lease)
-        options = (tag, timeout, shared, permits, priority, lease, holder)
+        preempt_after = seconds("preempt_after", preempt_after)
+        options = (
+            tag,
+            timeout,
+            shared,
+            permits,
+            priority,
+            preempt_after,
+            lease,
+            holder,
+        )
         return Lock(partial(self._native.claim, name, *options))
+
+    def lock_all(self, *locks: Lock, timeout: Duration | None = None) -> Lock:
+        """Describes up to 32 locks to take together: all of them, or none.
+
+        The guard is lost when any one is. Callers cannot deadlock, in whatever order
+        they name the locks, and a lock that is named twice is taken once.
+
+        Args:
+            locks: What `lock` returned on one client, with no `timeout` of their own.
+            timeout: The longest wait for all of them, as in `lock`.
+        """
+        if not locks:
+            raise Invalid("lock_all needs at least one lock")
+        for lock in locks:
+            if not isinstance(lock, Lock):
+                raise TypeError(
+                    f"lock_all takes results of client.lock(), not {lock!r}"
+                )
+        limit = seconds("timeout", timeout)
+
+        def new_claim() -> _native.Claim:
+            first, *others = [lock._new_claim() for lock in locks]
+            return first.together(others, limit)
+
+        return Lock(new_claim)
+
+    def shards(
+        self,
+        name: str,
+        count: int,
+        *,
+        lease: Duration | None = None,
+        holder: str | None = None,
+    ) -> Shards:
+        """Joins the programs that split `count` shards of this lock evenly.
+
+        Every program must give the same `count`, which is at most 1,000. `lease` and
+        `holder` are as in `lock`.
+        """
+        claim = self.lock(name, lease=lease, holder=holder)._new_claim()
+        return Shards(claim.shards(count))
 
     def close(self) -> None:
         """Ends this client's waits and releases its locks, waiting for up to 2 s.

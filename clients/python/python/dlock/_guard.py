@@ -21,19 +21,36 @@ class Guard:
 
     The end of a `with` or `async with` block releases it, and raises `LockLost` if it
     was lost first. In `async with`, a loss also cancels the task.
+
+    Of several locks, `token`, `key` and `slot` are those of the one named first.
     """
 
-    __slots__ = ("_cancellers", "_claim", "_key", "_token")
+    __slots__ = ("_cancellers", "_claim", "_key", "_shard", "_slot", "_tokens")
 
     def __init__(self, claim: Claim) -> None:
         self._claim = claim
-        self._token, self._key = claim.grant()
+        self._tokens, self._key, self._slot, self._shard = claim.grant()
         self._cancellers: list[TaskCanceller] = []
 
     @property
     def token(self) -> int:
         """The fencing token. Send it with each write, so a lower one can be refused."""
-        return self._token
+        return self._tokens[0]
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        """One fencing token for each lock given to `Client.lock_all`, in that order."""
+        return tuple(self._tokens)
+
+    @property
+    def slot(self) -> int:
+        """A number below the lock's permits that no other holder has; 0 with one permit."""
+        return self._slot
+
+    @property
+    def shard(self) -> int | None:
+        """The shard's number, for a guard from `Client.shards`."""
+        return self._shard
 
     @property
     def key(self) -> str:
@@ -47,7 +64,7 @@ class Guard:
 
     def check(self) -> None:
         """Raises `LockLost`, with the cause, unless the lock is held."""
-        self._claim.grant()
+        self._claim.check()
 
     def wait_lost(self, timeout: Duration | None = None) -> LockLost | None:
         """Returns the cause once the lock is lost, or None at its release or `timeout`."""
@@ -123,4 +140,4 @@ class Guard:
             _log.warning("%s is left to expire: %s", self._key, failure)
 
     def __repr__(self) -> str:
-        return f"<dlock.Guard {self._key!r} token={self._token} held={self.held}>"
+        return f"<dlock.Guard {self._key!r} token={self.token} held={self.held}>"

@@ -68,7 +68,8 @@ public final class Client implements AutoCloseable {
     /**
      * Ends this client's waits, and any later ones, with {@link IllegalStateException}. It waits up to
      * two seconds for their claims to leave the queues. An open guard keeps its lock until it is
-     * closed itself, since its work may still be running. Closing again does nothing.
+     * closed itself, since its work may still be running. The client's {@link Shards} are closed too.
+     * Closing again does nothing.
      */
     @Override
     public void close() {

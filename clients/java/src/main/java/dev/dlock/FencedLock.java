@@ -90,6 +90,15 @@ public final class FencedLock implements Lock {
         return hold().guard.token();
     }
 
+    /**
+     * The {@link Guard#slot} of this thread's hold.
+     *
+     * @throws IllegalMonitorStateException if this thread has no hold
+     */
+    public int slot() {
+        return hold().guard.slot();
+    }
+
     /** Whether this thread has the lock, and it is safe to work at this instant. */
     public boolean isHeldByCurrentThread() {
         Hold hold = request.client.holds.get(owner());

@@ -1,7 +1,10 @@
 package dev.dlock;
 
 import java.time.Duration;
+import java.util.Arrays;
+import java.util.List;
 import java.util.Objects;
+import java.util.OptionalInt;
 import java.util.concurrent.Executor;
 import java.util.concurrent.Executors;
 import java.util.function.Consumer;
@@ -9,6 +12,8 @@ import java.util.function.Consumer;
 /**
  * A held lock. A native thread renews it until it is closed, even while the collector stops the JVM.
  * Any thread may use or close it. A guard that has lost its lock never regains it.
+ *
+ * <p>Of several locks, {@link #token} and {@link #slot} are those of the one that was named first.
  */
 public final class Guard implements AutoCloseable {
     private static final Executor CALLBACKS =
@@ -16,20 +21,56 @@ public final class Guard implements AutoCloseable {
 
     private final long number;
     private final long token;
+    private final int slot;
+    private final OptionalInt shard;
+    private final long[] distinctTokens;
+    private final LockRequest request;
     /** Protects the two fields below. It is never held during a wait or a callback. */
     private final Object state = new Object();
     private boolean closed;
     private Failure loss;
     private volatile boolean discardFailed;
 
-    Guard(long number, long token) {
+    Guard(long number, long token, LockRequest request) {
         this.number = number;
         this.token = token;
+        this.request = request;
+        long[] grant = Native.grant(number);
+        slot = (int) grant[0];
+        shard = grant[1] < 0 ? OptionalInt.empty() : OptionalInt.of((int) grant[1]);
+        distinctTokens = Arrays.copyOfRange(grant, 2, grant.length);
+    }
+
+    /** Ends a wait whose caller gets no guard, so that its lock is not renewed for ever. */
+    static Error abandon(Call call, Error error) {
+        Native.interrupt(call.number);
+        Native.discard(call.number);
+        return error;
     }
 
     /** The fencing token. Send it with each write, so that the resource can refuse a lower one. */
     public long token() {
         return token;
+    }
+
+    /** One fencing token for each lock, in the order in which {@link LockRequest#and} named them. */
+    public List<Long> tokens() {
+        var names = request.all().map(lock -> Arrays.asList(lock.name, lock.tag)).toList();
+        var distinct = names.stream().distinct().toList();
+        return names.stream().map(name -> distinctTokens[distinct.indexOf(name)]).toList();
+    }
+
+    /**
+     * A number from 0 to one less than the lock's permits, which no other holder has. It is always 0
+     * on a lock with one permit.
+     */
+    public int slot() {
+        return slot;
+    }
+
+    /** The shard's number, for a guard from {@link Shards}. */
+    public OptionalInt shard() {
+        return shard;
     }
 
     /** Whether it is safe to work at this instant. This asks no server, so it is cheap. */

@@ -1,7 +1,14 @@
 package dev.dlock;
 
 import java.time.Duration;
+import java.util.ArrayList;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.Objects;
 import java.util.Optional;
+import java.util.stream.Collectors;
+import java.util.stream.Stream;
 
 /**
  * Describes a claim. It never changes: each setting returns a new request, and one request can be
@@ -18,51 +25,56 @@ public final class LockRequest {
     final String tag;
     final boolean shared;
     final int permits;
-    private final String holder;
-    private final int priority;
-    private final long leaseNanos;
+    /** The settings that were given, under the names that the Rust library reads. */
+    private final Map<String, String> settings;
+    /** The locks to take together with this one. */
+    private final List<LockRequest> others;
 
     LockRequest(Client client, String name) {
-        this(client, Arguments.text("name", name), null, false, 1, null, 0, Native.UNSET);
+        this(client, Arguments.text("name", name), Map.of(), List.of());
     }
 
-    private LockRequest(Client client, String name, String tag, boolean shared, int permits,
-            String holder, int priority, long leaseNanos) {
+    private LockRequest(Client client, String name, Map<String, String> settings, List<LockRequest> others) {
         this.client = client;
         this.name = name;
-        this.tag = tag;
-        this.shared = shared;
-        this.permits = permits;
-        this.holder = holder;
-        this.priority = priority;
-        this.leaseNanos = leaseNanos;
+        this.settings = settings;
+        this.others = others;
+        tag = settings.get("tag");
+        shared = settings.containsKey("shared");
+        permits = Integer.parseInt(settings.getOrDefault("permits", "1"));
     }
 
     /** Picks one of any number of independent locks under this name. */
     public LockRequest tag(String tag) {
-        Arguments.text("tag", tag);
-        return new LockRequest(client, name, tag, shared, permits, holder, priority, leaseNanos);
+        return with("tag", Arguments.text("tag", tag));
     }
 
     /** Asks to hold the lock together with other shared holders. */
     public LockRequest shared() {
-        return new LockRequest(client, name, tag, true, permits, holder, priority, leaseNanos);
+        return with("shared", true);
     }
 
     /** How many may hold the lock at once. Through the operator, the DistributedLock sets this. */
     public LockRequest permits(int permits) {
-        return new LockRequest(client, name, tag, shared, permits, holder, priority, leaseNanos);
+        return with("permits", permits);
     }
 
     /** The name that others see. By default it is the client's. */
     public LockRequest holder(String holder) {
-        Arguments.text("holder", holder);
-        return new LockRequest(client, name, tag, shared, permits, holder, priority, leaseNanos);
+        return with("holder", Arguments.text("holder", holder));
     }
 
     /** Goes ahead of waiters with a lower priority. The default is 0. */
     public LockRequest priority(int priority) {
-        return new LockRequest(client, name, tag, shared, permits, holder, priority, leaseNanos);
+        return with("priority", priority);
+    }
+
+    /**
+     * Once the claim has waited this long, revokes the holders with a lower priority that are in its
+     * way. Through the operator, the DistributedLock sets this.
+     */
+    public LockRequest preemptAfter(Duration wait) {
+        return with("preemptAfter", Arguments.nanos("wait", wait));
     }
 
     /**
@@ -70,8 +82,23 @@ public final class LockRequest {
      * Through the operator, the DistributedLock sets this.
      */
     public LockRequest lease(Duration lease) {
-        long nanos = Arguments.nanos("lease", lease);
-        return new LockRequest(client, name, tag, shared, permits, holder, priority, nanos);
+        return with("lease", Arguments.nanos("lease", lease));
+    }
+
+    /**
+     * Also takes {@code other}. The guard holds all of the locks or none, and is lost when any one is.
+     * Callers cannot deadlock, in whatever order they name the locks. At most 32 can be taken together,
+     * and a lock that is named twice is taken once.
+     *
+     * <p>Each lock keeps its own settings, and later settings on the result change only the first.
+     *
+     * @throws InvalidException if {@code other} comes from another client
+     */
+    public LockRequest and(LockRequest other) {
+        if (Objects.requireNonNull(other, "other").client != client) {
+            throw new InvalidException("locks taken together must come from one client");
+        }
+        return new LockRequest(client, name, settings, Stream.concat(others.stream(), other.all()).toList());
     }
 
     /** Waits for the lock for as long as it takes, through outages too. */
@@ -97,9 +124,26 @@ public final class LockRequest {
         }
     }
 
-    /** This request as a re-entrant {@link java.util.concurrent.locks.Lock}. */
+    /**
+     * This request as a re-entrant {@link java.util.concurrent.locks.Lock}.
+     *
+     * @throws InvalidException if the request is for several locks
+     */
     public FencedLock asLock() {
+        // A thread that held one of the locks would seem to re-enter them all.
+        if (!others.isEmpty()) {
+            throw new InvalidException("asLock cannot go with and: use acquire for several locks");
+        }
         return new FencedLock(this);
+    }
+
+    /**
+     * Joins the programs that split {@code count} shards of this lock evenly. Every program must give
+     * the same count, which is at most 1,000. The request must not have {@code tag}, {@code and},
+     * {@code permits}, {@code shared} or {@code preemptAfter}.
+     */
+    public Shards shards(int count) {
+        return new Shards(this, Call.start(call -> Native.joinShards(call, client.number, words(), count)));
     }
 
     Guard acquireInterruptibly(long timeoutNanos) throws InterruptedException {
@@ -108,35 +152,50 @@ public final class LockRequest {
         }
         Call call = start(timeoutNanos);
         try {
-            return new Guard(call.number, call.awaitInterruptibly());
+            return new Guard(call.number, call.awaitInterruptibly(), this);
         } catch (Error error) {
-            throw abandon(call, error);
+            throw Guard.abandon(call, error);
         }
     }
 
     Guard acquireUninterruptibly(long timeoutNanos) {
         Call call = start(timeoutNanos);
         try {
-            return new Guard(call.number, call.await());
+            return new Guard(call.number, call.await(), this);
         } catch (Error error) {
-            throw abandon(call, error);
+            throw Guard.abandon(call, error);
         }
     }
 
-    /** Ends a wait whose caller gets no guard, so that its lock is not renewed for ever. */
-    private static Error abandon(Call call, Error error) {
-        Native.interrupt(call.number);
-        Native.discard(call.number);
-        return error;
+    /** Each lock that is named, in order. Only the own name and settings of each one count. */
+    Stream<LockRequest> all() {
+        return Stream.concat(Stream.of(this), others.stream());
+    }
+
+    private LockRequest with(String setting, Object value) {
+        var changed = new HashMap<>(settings);
+        changed.put(setting, value.toString());
+        return new LockRequest(client, name, changed, others);
     }
 
     private Call start(long timeoutNanos) {
-        return Call.start(call -> Native.acquire(call, client.number, name, tag, holder, shared,
-                priority, permits, leaseNanos, timeoutNanos));
+        return Call.start(call -> Native.acquire(call, client.number, words(), timeoutNanos));
+    }
+
+    private String[][] words() {
+        var locks = new String[1 + others.size()][];
+        for (int index = 0; index < locks.length; index++) {
+            LockRequest lock = index == 0 ? this : others.get(index - 1);
+            var words = new ArrayList<>(List.of(lock.name));
+            lock.settings.forEach((setting, value) -> words.addAll(List.of(setting, value)));
+            locks[index] = words.toArray(new String[0]);
+        }
+        return locks;
     }
 
     @Override
     public String toString() {
-        return tag == null ? name : name + " [" + tag + "]";
+        return all().map(lock -> lock.tag == null ? lock.name : lock.name + " [" + lock.tag + "]")
+                .collect(Collectors.joining(" and "));
     }
 }

@@ -32,11 +32,22 @@ final class Native {
 
     static native void close(long call, long client);
 
-    /** The call's result is the fencing token. */
-    static native void acquire(long call, long client, String name, String tag, String holder,
-            boolean shared, int priority, int permits, long leaseNanos, long timeoutNanos);
+    /**
+     * Each of {@code locks} is a lock's name, and then the name and value of each of its settings.
+     * The call's result is the fencing token.
+     */
+    static native void acquire(long call, long client, String[][] locks, long timeoutNanos);
 
-    /** Ends an {@link #acquire}, unless it has ended. It is answered either way. */
+    /** The call names a stream of shards, and lasts until it is interrupted or the client is closed. */
+    static native void joinShards(long call, long client, String[][] locks, int count);
+
+    /** Like {@link #acquire}, but the call's result is 0 once the stream has ended. */
+    static native void nextShard(long call, long client, long stream);
+
+    /** Returns the guard's slot, its shard or else -1, and then the token of each distinct lock. */
+    static native long[] grant(long guard);
+
+    /** Ends a call that waits for locks or shards, unless it has ended. It is answered either way. */
     static native void interrupt(long call);
 
     /** Returns the {@link Failure} that makes it unsafe to work at this instant, or null. */

@@ -33,6 +33,22 @@ class FencedLockTest {
         client.close();
     }
 
+    @Test
+    void eachThreadSeesItsOwnSlot() throws Exception {
+        FencedLock semaphore = request.permits(2).asLock();
+        semaphore.lock();
+        int other = spawn(() -> {
+            assertThrows(IllegalMonitorStateException.class, semaphore::slot);
+            semaphore.lock();
+            int slot = semaphore.slot();
+            semaphore.unlock();
+            return slot;
+        }).get();
+        assertEquals(1, other);
+        assertEquals(0, semaphore.slot());
+        semaphore.unlock();
+    }
+
     static Stream<String> backends() {
         var servers = Stream.of("POSTGRES_URL", "MYSQL_URL", "REDIS_URL", "ZOOKEEPER_URL").map(Support::env);
         return Stream.concat(servers, Stream.of("kubernetes"));

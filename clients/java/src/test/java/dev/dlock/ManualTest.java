@@ -57,7 +57,7 @@ public class ManualTest {
             import dev.dlock.*;
             import dev.dlock.ManualTest.Warehouse;
             import java.time.Duration;
-            import java.util.concurrent.TimeUnit;
+            import java.util.concurrent.*;
             import org.springframework.beans.factory.annotation.*;
             import org.springframework.context.annotation.*;
             import org.springframework.stereotype.*;
