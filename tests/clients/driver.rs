@@ -52,6 +52,7 @@ pub enum Answer {
     Yes,
     No,
     Held(u64),
+    Numbers(Vec<u64>),
     Error { kind: String, message: String },
 }
 
@@ -62,6 +63,9 @@ impl Answer {
             ["yes"] => Self::Yes,
             ["no"] => Self::No,
             ["held", token] => Self::Held(token.parse().ok()?),
+            ["numbers", list] => {
+                Self::Numbers(list.split(' ').map(|text| text.parse().ok()).collect::<Option<_>>()?)
+            }
             ["error", kind, message] => Self::Error { kind: kind.into(), message: message.into() },
             _ => return None,
         })

@@ -9,3 +9,5 @@ mod driver;
 mod elections;
 mod scenarios;
 mod site;
+mod transfers;
+mod user;

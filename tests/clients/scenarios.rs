@@ -2,16 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use tokio::time::timeout;
-
-use crate::driver::{Answer, Driver, Language};
-use crate::site::{Access, Lock, PATIENCE, Site};
+use crate::driver::{Answer, Language};
+use crate::site::{Lock, PATIENCE, Site};
 use crate::support::{Process, Proxy, Store};
+use crate::user::{TRY, User};
 
 const LONG_LEASE: Duration = Duration::from_secs(15);
 /// For the scenarios that wait for a lease to end.
 const SHORT_LEASE: Duration = Duration::from_secs(3);
-const TRY: &str = "timeout=0";
 const NOT_ACQUIRED_STATUS: i32 = 75;
 
 macro_rules! on_backends {
@@ -49,6 +47,15 @@ async fn run_all(language: Language, site: Site) {
     tags_are_independent_locks(site, ann, bob).await;
     shared_holders_exclude_only_an_exclusive_one(site, ann, bob).await;
     a_semaphore_admits_its_permits(site, ann, bob).await;
+    holders_have_different_slots_and_a_free_one_is_used_again(site, ann, bob).await;
+    several_locks_are_held_all_or_none(site, ann, bob).await;
+    losing_one_of_several_locks_loses_the_guard(site, ann, bob).await;
+    if !site.is_through_operator() {
+        a_higher_priority_preempts_after_its_wait(site, ann, bob).await;
+    }
+    if language != Language::Go {
+        shards_are_split_and_move_even_if_their_guards_are_forgotten(site, ann, bob).await;
+    }
     bad_input_is_named(site, ann).await;
     a_revoked_holder_is_told(site, ann, bob).await;
     a_frozen_holder_knows_at_once_and_frees_nothing(site, ann, bob).await;
@@ -125,11 +132,105 @@ async fn a_semaphore_admits_its_permits(site: &Site, ann: &mut User, bob: &mut U
     bob.release().await;
 }
 
+async fn holders_have_different_slots_and_a_free_one_is_used_again(
+    site: &Site,
+    ann: &mut User,
+    bob: &mut User,
+) {
+    let lock = site.lock(LONG_LEASE, 2).await;
+    let first = ann.acquire(&lock, &[]).await.token();
+    bob.acquire(&lock, &[]).await.token();
+    assert_eq!([ann.numbers("slot").await, bob.numbers("slot").await], [[0], [1]]);
+    ann.release().await;
+    assert!(ann.acquire(&lock, &[]).await.token() > first);
+    assert_eq!([ann.numbers("slot").await, bob.numbers("slot").await], [[0], [1]]);
+    ann.release().await;
+    bob.release().await;
+}
+
+async fn several_locks_are_held_all_or_none(site: &Site, ann: &mut User, bob: &mut User) {
+    let (one, other) = (site.lock(LONG_LEASE, 1).await, site.lock(LONG_LEASE, 1).await);
+    for (taken, free) in [(&one, &other), (&other, &one)] {
+        bob.acquire(taken, &[]).await.token();
+        for limit in [TRY, "timeout=1000"] {
+            let answer = ann.acquire_all(&[(&one, &[limit]), (&other, &[])]).await;
+            let message = answer.expect_error("not-acquired");
+            assert!(message.contains("bob"), "{message}");
+            assert_eq!(site.dlock(&["run", "-n", &free.name, "true"]).await, Some(0));
+        }
+        bob.release().await;
+    }
+
+    // The tags are named against the order in which they are taken, and one is named twice.
+    let tags: [&[&str]; 3] = [&["tag=b"], &["tag=b"], &["tag=a"]];
+    let first = ann.acquire_all(&tags.map(|tag| (&one, tag))).await.token();
+    let tokens = ann.numbers("tokens").await;
+    assert_eq!((tokens.len(), tokens[0], tokens[1]), (3, first, first));
+    for (tag, token) in [("b", tokens[1]), ("a", tokens[2])] {
+        assert_eq!(site.holders_tokens(&one, tag).await, [token]);
+    }
+    ann.release().await;
+    bob.acquire_all(&[(&one, &["tag=a", TRY]), (&one, &["tag=b"])]).await.token();
+    bob.release().await;
+}
+
+async fn losing_one_of_several_locks_loses_the_guard(site: &Site, ann: &mut User, bob: &mut User) {
+    let (kept, revoked) = (site.lock(LONG_LEASE, 1).await, site.lock(SHORT_LEASE, 1).await);
+    ann.acquire_all(&[(&kept, &[]), (&revoked, &[])]).await.token();
+    assert_eq!(site.dlock(&["revoke", &revoked.name, "--holder", "ann"]).await, Some(0));
+    let message = ann.ask(&["await-loss"]).await.expect_error("revoked");
+    assert!(message.contains(&revoked.name) && !ann.holds().await, "{message}");
+    // The work may not have stopped yet, so the other lock stays taken until the release.
+    bob.acquire(&kept, &[TRY]).await.expect_error("not-acquired");
+    ann.release_lost().await;
+    bob.acquire(&kept, &["timeout=5000"]).await.token();
+    bob.release().await;
+}
+
+async fn a_higher_priority_preempts_after_its_wait(site: &Site, ann: &mut User, bob: &mut User) {
+    let lock = site.lock(SHORT_LEASE, 1).await;
+    let first = ann.acquire(&lock, &[]).await.token();
+    let asked = Instant::now();
+    bob.begin_to_acquire(&lock, &["priority=1", "preempt-after=2000"]).await;
+    ann.ask(&["await-loss"]).await.expect_error("revoked");
+    assert!(asked.elapsed() >= Duration::from_secs(2));
+    ann.release_lost().await;
+    assert!(bob.answer().await.token() > first);
+    bob.release().await;
+}
+
+async fn shards_are_split_and_move_even_if_their_guards_are_forgotten(
+    site: &Site,
+    ann: &mut User,
+    bob: &mut User,
+) {
+    let (lock, lease) = (site.lock(SHORT_LEASE, 1).await, SHORT_LEASE.as_millis().to_string());
+    let join = ["join", &lock.name, "2", &lease];
+    let mut tokens = [0; 2];
+    let mut next_shard = async |user: &mut User| {
+        let [shard, token] = user.numbers("next-shard").await[..] else { panic!("two numbers") };
+        assert!(token > std::mem::replace(&mut tokens[shard as usize], token));
+        shard
+    };
+    assert_eq!(ann.ask(&join).await, Answer::Ok);
+    assert_ne!(next_shard(ann).await, next_shard(ann).await);
+    assert_eq!(bob.ask(&join).await, Answer::Ok);
+    let moved = next_shard(bob).await;
+    assert_eq!(ann.ask(&["leave"]).await, Answer::Ok);
+    assert_ne!(next_shard(bob).await, moved);
+    assert_eq!(bob.ask(&["leave"]).await, Answer::Ok);
+}
+
 async fn bad_input_is_named(site: &Site, ann: &mut User) {
     let (lock, long_tag) = (site.lock(LONG_LEASE, 1).await, format!("tag={}", "x".repeat(300)));
     let message = ann.acquire(&lock, &[&long_tag]).await.expect_error("invalid");
     assert!(message.contains("tag"), "{message}");
     ann.ask(&["acquire", ""]).await.expect_error("invalid");
+    let tags: Vec<_> = (0..33).map(|tag| format!("tag={tag}")).collect();
+    let options: Vec<_> = tags.iter().map(|tag| [tag.as_str()]).collect();
+    let too_many: Vec<_> = options.iter().map(|options| (&lock, &options[..])).collect();
+    let message = ann.acquire_all(&too_many).await.expect_error("invalid");
+    assert!(message.contains("at most 32"), "{message}");
     if site.is_through_operator() {
         let message = ann.ask(&["acquire", "missing"]).await.expect_error("refused");
         assert!(message.contains("missing"), "{message}");
@@ -216,65 +317,4 @@ async fn abandon_a_lock(site: &Site) -> (Lock, Process) {
 async fn one_try_replaces_a_holder_that_died_long_ago(abandoned: &Lock, bob: &mut User) {
     bob.acquire(abandoned, &[TRY]).await.token();
     bob.release().await;
-}
-
-/// A driver that is connected, with a holder's name and paths of its own.
-struct User {
-    name: &'static str,
-    driver: Driver,
-    access: Access,
-}
-
-impl User {
-    async fn start(name: &'static str, language: Language, site: &Site) -> Self {
-        let access = site.access().await;
-        let (driver, url) =
-            (Driver::spawn(name, access.command(&language.driver())), access.url.clone());
-        let mut user = Self { name, driver, access };
-        let connect: Vec<_> = ["connect"].into_iter().chain(url.as_deref()).collect();
-        assert_eq!(user.ask(&connect).await, Answer::Ok);
-        user
-    }
-
-    async fn answer(&mut self) -> Answer {
-        let answer = timeout(PATIENCE, self.driver.next_answer()).await;
-        answer.expect("the driver did not answer").expect("the driver ended")
-    }
-
-    async fn ask(&mut self, fields: &[&str]) -> Answer {
-        self.driver.send(fields).await;
-        self.answer().await
-    }
-
-    async fn stays_silent_for(&mut self, duration: Duration) {
-        let answer = timeout(duration, self.driver.next_answer()).await;
-        assert!(answer.is_err(), "{} should still wait, but answered {answer:?}", self.name);
-    }
-
-    async fn begin_to_acquire(&mut self, lock: &Lock, options: &[&str]) {
-        let holder = format!("holder={}", self.name);
-        let mut fields = [&["acquire", &lock.name, &holder], options].concat();
-        fields.extend(lock.options.iter().map(String::as_str));
-        self.driver.send(&fields).await;
-    }
-
-    async fn acquire(&mut self, lock: &Lock, options: &[&str]) -> Answer {
-        self.begin_to_acquire(lock, options).await;
-        self.answer().await
-    }
-
-    async fn holds(&mut self) -> bool {
-        let answer = self.ask(&["check"]).await;
-        assert!(matches!(answer, Answer::Yes | Answer::No), "{answer:?}");
-        answer == Answer::Yes
-    }
-
-    async fn release(&mut self) {
-        assert_eq!(self.ask(&["release"]).await, Answer::Ok);
-    }
-
-    async fn release_lost(&mut self) {
-        let answer = self.ask(&["release"]).await;
-        assert!(matches!(answer.error_kind(), None | Some("lost" | "revoked")), "{answer:?}");
-    }
 }

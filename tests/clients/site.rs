@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support::{Cluster, Operator, Process, Proxy, Replica, Store, env, unique};
@@ -78,15 +78,16 @@ impl Site {
 
     pub async fn lock(&self, lease: Duration, permits: u32) -> Lock {
         let (name, lease) = (unique("client"), lease.as_millis());
-        let Some(Service { backend, .. }) = &self.service else {
-            return Lock {
-                name,
-                options: vec![format!("lease={lease}"), format!("permits={permits}")],
-            };
-        };
-        let spec = json!({
-            "backendRef": {"name": backend}, "leaseDuration": format!("{lease}ms"), "permits": permits,
-        });
+        if self.is_through_operator() {
+            let spec = json!({"leaseDuration": format!("{lease}ms"), "permits": permits});
+            return self.apply_lock(name, spec).await;
+        }
+        Lock { name, options: vec![format!("lease={lease}"), format!("permits={permits}")] }
+    }
+
+    /// Makes a `DistributedLock` on the operator's backend.
+    pub async fn apply_lock(&self, name: String, mut spec: Value) -> Lock {
+        spec["backendRef"] = json!({"name": self.service.as_ref().expect("a replica").backend});
         self.operator().apply_lock(&name, spec).await;
         let wait = ["wait", "--for=condition=Ready", &format!("dlock/{name}")];
         self.operator().namespace().kubectl(&wait, "").await.unwrap();
@@ -130,6 +131,17 @@ impl Site {
         let mut command = Command::new(env::dlock_binary());
         command.args(arguments).envs(self.backend_variables());
         Process::spawn("dlock", command)
+    }
+
+    /// The fencing tokens that the backend has for the holders of one tag.
+    pub async fn holders_tokens(&self, lock: &Lock, tag: &str) -> Vec<u64> {
+        let process = self.spawn_dlock(&["status", &lock.name, "-o", "json"]);
+        assert!(process.wait(PATIENCE).await.success(), "{}", process.stderr());
+        let status: Value = serde_json::from_str(&process.stdout()).unwrap();
+        let mut rows = status["locks"].as_array().expect("locks").iter();
+        let row = rows.find(|row| row["tag"] == tag).expect("the tag is in use");
+        let holders = row["holders"].as_array().expect("holders");
+        holders.iter().map(|holder| holder["fencingToken"].as_u64().expect("a token")).collect()
     }
 
     /// Runs `dlock` to its end, and gives its exit status.

@@ -67,6 +67,10 @@ func (d *driver) run(command string, arguments []string) (answer string, err err
 			return "", err
 		}
 		return fmt.Sprint("held\t", d.guard.Token()), nil
+	case "slot":
+		return fmt.Sprint("numbers\t", d.guard.Slot()), nil
+	case "tokens":
+		return "numbers\t" + strings.Trim(fmt.Sprint(d.guard.Tokens()), "[]"), nil
 	case "check":
 		if d.guard.Held() {
 			return "yes", nil
@@ -90,15 +94,18 @@ func (d *driver) run(command string, arguments []string) (answer string, err err
 
 func (d *driver) acquire(name string, fields []string) (*dlock.Guard, error) {
 	ctx, acquire := context.Background(), d.client.Acquire
-	var options []dlock.Option
+	names, options := []string{name}, [][]dlock.Option{nil}
+	add := func(option dlock.Option) { options[len(options)-1] = append(options[len(options)-1], option) }
 	for _, field := range fields {
 		switch option, value, _ := strings.Cut(field, "="); {
+		case option == "and":
+			names, options = append(names, value), append(options, nil)
 		case option == "tag":
-			options = append(options, dlock.Tag(value))
+			add(dlock.Tag(value))
 		case option == "holder":
-			options = append(options, dlock.Holder(value))
+			add(dlock.Holder(value))
 		case option == "shared":
-			options = append(options, dlock.Shared())
+			add(dlock.Shared())
 		case field == "timeout=0":
 			acquire = d.client.TryAcquire
 		case option == "timeout":
@@ -113,7 +120,10 @@ func (d *driver) acquire(name string, fields []string) (*dlock.Guard, error) {
 			panic("there is no option " + field)
 		}
 	}
-	return acquire(ctx, name, options...)
+	for index := 1; index < len(names); index++ {
+		options[0] = append(options[0], dlock.And(names[index], options[index]...))
+	}
+	return acquire(ctx, name, options[0]...)
 }
 
 func (d *driver) addOne(port, name string, options []string) error {

@@ -12,6 +12,7 @@ import dev.dlock.LockRevokedException;
 import dev.dlock.NotAcquiredException;
 import dev.dlock.NotOwnerException;
 import dev.dlock.RefusedException;
+import dev.dlock.Shards;
 import dev.dlock.UnreachableException;
 import java.io.BufferedReader;
 import java.io.IOException;
@@ -19,6 +20,7 @@ import java.io.InputStreamReader;
 import java.io.PrintStream;
 import java.net.Socket;
 import java.time.Duration;
+import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.CompletableFuture;
@@ -38,6 +40,7 @@ public class Driver {
 
     private static Client client;
     private static Guard guard;
+    private static Shards shards;
 
     public static void main(String[] arguments) throws Exception {
         var commands = new BufferedReader(new InputStreamReader(System.in, UTF_8));
@@ -66,6 +69,12 @@ public class Driver {
                 guard = acquire(fields);
                 return "held\t" + guard.token();
             }
+            case "slot" -> {
+                return "numbers\t" + guard.slot();
+            }
+            case "tokens" -> {
+                return "numbers\t" + String.join(" ", guard.tokens().stream().map(String::valueOf).toList());
+            }
             case "check" -> {
                 return guard.isHeld() ? "yes" : "no";
             }
@@ -75,6 +84,13 @@ public class Driver {
                 throw loss.get();
             }
             case "release" -> guard.close();
+            case "join" -> shards = client.lock(fields.get(0)).lease(Duration.ofMillis(Long.parseLong(fields.get(2))))
+                    .shards(Integer.parseInt(fields.get(1)));
+            case "next-shard" -> {
+                Guard next = shards.iterator().next();
+                return "numbers\t" + next.shard().orElseThrow() + " " + next.token();
+            }
+            case "leave" -> shards.close();
             case "count" -> count(Integer.parseInt(fields.get(0)), fields.subList(1, fields.size()));
             default -> throw new IllegalArgumentException("no command " + command);
         }
@@ -83,6 +99,7 @@ public class Driver {
 
     private static Guard acquire(List<String> nameAndOptions) throws InterruptedException {
         LockRequest request = client.lock(nameAndOptions.get(0));
+        var named = new ArrayList<LockRequest>();
         Duration timeout = null;
         for (String option : nameAndOptions.subList(1, nameAndOptions.size())) {
             String[] parts = option.split("=", 2);
@@ -93,9 +110,17 @@ public class Driver {
                 case "timeout" -> timeout = Duration.ofMillis(Long.parseLong(parts[1]));
                 case "lease" -> request = request.lease(Duration.ofMillis(Long.parseLong(parts[1])));
                 case "permits" -> request = request.permits(Integer.parseInt(parts[1]));
+                case "priority" -> request = request.priority(Integer.parseInt(parts[1]));
+                case "preempt-after" -> request = request.preemptAfter(Duration.ofMillis(Long.parseLong(parts[1])));
+                case "and" -> {
+                    named.add(request);
+                    request = client.lock(parts[1]);
+                }
                 default -> throw new IllegalArgumentException("no option " + option);
             }
         }
+        named.add(request);
+        request = named.stream().reduce(LockRequest::and).orElseThrow();
         return timeout == null ? request.acquire() : request.acquire(timeout);
     }
 

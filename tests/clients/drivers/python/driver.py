@@ -26,8 +26,14 @@ class Driver:
         return "ok"
 
     def acquire(self, name, *options):
-        self.guard = self.lock(name, options).acquire()
+        self.guard = self.locks(name, options).acquire()
         return f"held\t{self.guard.token}"
+
+    def slot(self):
+        return f"numbers\t{self.guard.slot}"
+
+    def tokens(self):
+        return "numbers\t" + " ".join(map(str, self.guard.tokens))
 
     def check(self):
         return "yes" if self.guard.held else "no"
@@ -40,8 +46,20 @@ class Driver:
         guard.release()
         return "ok"
 
+    def join(self, name, count, lease):
+        self.shards = self.client.shards(name, int(count), lease=int(lease) / 1000)
+        return "ok"
+
+    def next_shard(self):
+        guard = next(self.shards)
+        return f"numbers\t{guard.shard} {guard.token}"
+
+    def leave(self):
+        self.shards.close()
+        return "ok"
+
     def count(self, port, name, *options):
-        lock = self.lock(name, options)
+        lock = self.locks(name, options)
         while True:
             with (
                 suppress(dlock.LockLost, dlock.Unreachable, dlock.NotAcquired),
@@ -55,16 +73,27 @@ class Driver:
                 print("write", guard.token, value + 1, file=counter, flush=True)
                 counter.readline()
 
-    def lock(self, name, options):
+    def locks(self, name, options):
         def seconds(millis):
             return int(millis) / 1000
 
-        parsers = {"timeout": seconds, "lease": seconds, "permits": int}
-        arguments = {}
+        parsers = dict.fromkeys(["timeout", "lease", "preempt_after"], seconds)
+        parsers.update(permits=int, priority=int)
+        named, timeout = [{"name": name}], None
         for option in options:
             key, _, text = option.partition("=")
-            arguments[key] = key == "shared" or parsers.get(key, str)(text)
-        return self.client.lock(name, **arguments)
+            key = key.replace("-", "_")
+            value = key == "shared" or parsers.get(key, str)(text)
+            if key == "and":
+                named.append({"name": value})
+            elif key == "timeout":
+                timeout = value
+            else:
+                named[-1][key] = value
+        if len(named) == 1:
+            return self.client.lock(**named[0], timeout=timeout)
+        locks = [self.client.lock(**arguments) for arguments in named]
+        return self.client.lock_all(*locks, timeout=timeout)
 
 
 def main():
