@@ -87,7 +87,7 @@ impl Renewer {
             biased;
             () = self.stop.notified() => return,
             () = self.hand_over.notified() => {
-                let cause = Error::Revoked("its shard moves to another member".into());
+                let cause = Error::Revoked("its shard is no longer this program's".into());
                 return publish.send_modify(|lease_state| lease_state.lost = Some(cause));
             }
             loss = renewal::keep(&*shared.host, grant, &self.renew_now, renew, renewed) => loss,

@@ -79,6 +79,10 @@ fn distinct(locks: Vec<Acquisition>) -> Result<Vec<Acquisition>> {
             return Err(Error::Invalid("locks taken together must come from one client".into()));
         }
         match kept.iter_mut().find(|other| other.key == lock.key) {
+            Some(other) if other.request.permits != lock.request.permits => {
+                let fault = format!("{} is named twice, with different permits", lock.key);
+                return Err(Error::Invalid(fault));
+            }
             Some(other) if other.request.mode == ClaimMode::Shared => *other = lock,
             Some(_) => {}
             None => kept.push(lock),
