@@ -41,10 +41,14 @@ async fn serve(
 ) -> dlock::Result<()> {
     while let Some(mut reply) = replies.recv().await {
         tokio::select! {
-            biased;
-            () = reply.closed() => {}
-            next = shards.next() => drop(next.map(|guard| reply.send(guard))),
+                    biased;
+                    () = reply.closed() => {}
+                    next = shards.next() => {
+         if let Some(guard) = next {
+         let _ = reply.send(guard);
         }
+        }
+                }
     }
     Ok(())
 }
