@@ -14,5 +14,7 @@ mod row;
 pub use self::backlog::{Backlog, Unwritten};
 pub use self::gap::{Gap, GapCause};
 pub use self::key_history::{History, HistoryId, HolderCheck, MOST_BYTES, MOST_ROWS};
-pub use self::log::{GrantEvent, GrantLog, LeftOut};
+#[cfg(feature = "internals")]
+pub use self::log::LeftOut;
+pub use self::log::{GrantEvent, GrantLog};
 pub use self::row::{End, Moment, Row, cause};

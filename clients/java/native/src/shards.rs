@@ -40,15 +40,14 @@ async fn serve(
     mut replies: mpsc::UnboundedReceiver<Reply>,
 ) -> dlock::Result<()> {
     while let Some(mut reply) = replies.recv().await {
-        tokio::select! {
-                    biased;
-                    () = reply.closed() => {}
-                    next = shards.next() => {
-         if let Some(guard) = next {
-         let _ = reply.send(guard);
+        let next = tokio::select! {
+            biased;
+            () = reply.closed() => None,
+            next = shards.next() => next,
+        };
+        if let Some(guard) = next {
+            let _ = reply.send(guard);
         }
-        }
-                }
     }
     Ok(())
 }
