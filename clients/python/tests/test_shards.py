@@ -27,7 +27,7 @@ def test_a_second_member_gets_half_once_the_first_has_released_them(any_url, nam
             eventually(lambda: sum(guard.held for guard in guards.values()) == 2)
             assert not taking.done()
             for guard in [guard for guard in guards.values() if not guard.held]:
-                with pytest.raises(dlock.LockRevoked, match="moves"):
+                with pytest.raises(dlock.LockRevoked, match="no longer"):
                     guard.release()
             moved = taking.result(PATIENCE)
             for guard in moved:

@@ -49,7 +49,7 @@ class ShardsTest {
                 eventually(() -> guards.values().stream().filter(Guard::isHeld).count() == 2);
                 assertFalse(taking.isDone());
                 guards.values().stream().filter(guard -> !guard.isHeld())
-                        .forEach(guard -> assertFails(LockRevokedException.class, "moves", guard::close));
+                        .forEach(guard -> assertFails(LockRevokedException.class, "no longer", guard::close));
                 moved = taking.get();
                 moved.forEach((shard, guard) -> {
                     assertFalse(guards.get(shard).isHeld());
