@@ -32,14 +32,19 @@ class Mutation:
     seeds: str = "0..1000"
     # The promise that must break, as tests/history names it.
     promise: str = "Exclusion"
+    # The same as file, old and new, for a safeguard that has parts in other files.
+    also: tuple[tuple[str, str, str], ...] = ()
 
-    def applied(self) -> str:
-        source = (ROOT / self.file).read_text()
-        if source.count(self.old) != 1:
-            sys.exit(
-                f"{self.name} no longer applies: {self.file} must have `{self.old}` once"
-            )
-        return source.replace(self.old, self.new)
+    def applied(self) -> dict[str, bytes]:
+        changed = {}
+        for file, old, new in [(self.file, self.old, self.new), *self.also]:
+            source = (ROOT / file).read_text()
+            if source.count(old) != 1:
+                sys.exit(
+                    f"{self.name} no longer applies: {file} must have `{old}` once"
+                )
+            changed[file] = source.replace(old, new).encode()
+        return changed
 
 
 MUTATIONS = [
@@ -98,6 +103,16 @@ MUTATIONS = [
         "self.first_seen.max(now - self.request().lease / 3)",
         "self.first_seen",
         promise="Fairness",
+        also=(
+            (
+                "src/engine/key/outcomes.rs",
+                """self.queue.remove(position);
+            self.add_own(TrackedClaim::new(id, stored, context.now), context);""",
+                """let seen = self.queue.index_of(position).map(|at| self.at(at).first_seen);
+            self.queue.remove(position);
+            self.add_own(TrackedClaim::new(id, stored, seen.unwrap_or(context.now)), context);""",
+            ),
+        ),
     ),
     Mutation(
         "slot-that-is-free",
@@ -151,7 +166,7 @@ def copy_with(mutation: Mutation) -> None:
     files = {
         name: (ROOT / name).read_bytes() for name in names if (ROOT / name).is_file()
     }
-    files[mutation.file] = mutation.applied().encode()
+    files |= mutation.applied()
     for name, content in files.items():
         write(COPY / name, content)
         (COPY / name).chmod((ROOT / name).stat().st_mode)
