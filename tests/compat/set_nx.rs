@@ -4,6 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use dlock::engine;
+use futures::future::join_all;
 use serde_json::json;
 use tokio::time::timeout;
 
@@ -43,6 +44,18 @@ impl Program for RedisPy {
 #[tokio::test]
 async fn shares_locks_with_redis_py() {
     Site::new(&env::redis_url(), "SetNX", None).await.shares_locks_with(&RedisPy).await;
+}
+
+#[tokio::test]
+async fn callers_that_share_a_round_trip_each_get_their_own_answer() {
+    let client = Site::new(&env::redis_url(), "SetNX", None).await.client;
+    let names: Vec<_> = (0..40).map(|_| unique("together")).collect();
+    let (taken, _theirs) =
+        ([7, 23], [RedisPy.hold(&names[7]).await, RedisPy.hold(&names[23]).await]);
+    let tries = names.iter().map(async |name| client.lock(name).try_acquire().await.unwrap());
+    for (index, guard) in join_all(tries).await.into_iter().enumerate() {
+        assert_eq!(guard.is_none(), taken.contains(&index), "caller {index}");
+    }
 }
 
 #[tokio::test]
