@@ -84,10 +84,14 @@ func (c claim) join(ctx context.Context, wait time.Duration) (claimAnswer, error
 	return c.put(ctx, c.request, wait)
 }
 
-func (c claim) renew(ctx context.Context, token uint64) (claimAnswer, error) {
+func (c claim) renew(ctx context.Context, grant claimAnswer) (claimAnswer, error) {
+	token := grant.FencingToken
 	answer, err := c.put(ctx, claimRequest{FencingToken: token}, 0)
 	if err == nil && !(answer.isHeld() && answer.FencingToken == token) {
 		err = errorf(ErrLost, "the grant with token %d has ended", token)
+	} else if err == nil && answer.Slot != grant.Slot {
+		// A failover can lose the write that gave the claim its slot.
+		err = errorf(ErrLost, "the backend lost its slot")
 	}
 	return answer, err
 }

@@ -183,6 +183,9 @@ func TestARenewalThatIsRefusedEndsTheGuard(t *testing.T) {
 		"revoked":       func() (int, string) { return problem(410, "revoked") },
 		"not the owner": func() (int, string) { return problem(403, "not-owner") },
 		"has ended":     func() (int, string) { return held(8, 60_000) },
+		"has another slot": func() (int, string) {
+			return 200, `{"state": "Held", "fencingToken": 7, "slot": 1, "validForMs": 60000, "leaseMs": 60000}`
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

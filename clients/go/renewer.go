@@ -29,7 +29,6 @@ func (a claimAnswer) lostAt() time.Duration {
 // A renewer keeps one grant, until it is lost or end is called.
 type renewer struct {
 	claim claim
-	token uint64
 	ctx   context.Context
 	end   context.CancelCauseFunc
 
@@ -41,7 +40,7 @@ type renewer struct {
 // startRenewer calls onEnd with the cause before the renewer first reports that it does not hold.
 func startRenewer(claim claim, grant claimAnswer, onEnd func(error)) *renewer {
 	ctx, cancel := context.WithCancelCause(context.Background())
-	r := &renewer{claim: claim, token: grant.FencingToken, ctx: ctx, grant: grant}
+	r := &renewer{claim: claim, ctx: ctx, grant: grant}
 	r.end = func(cause error) {
 		onEnd(cause)
 		cancel(cause)
@@ -92,7 +91,7 @@ func (r *renewer) renewOnce(grant claimAnswer) claimAnswer {
 		if now() >= nextTry {
 			nextTry = now() + claim.lease/5
 			go func() {
-				next, err := claim.renew(tries, r.token)
+				next, err := claim.renew(tries, grant)
 				select {
 				case answers <- renewal{next, err}:
 				case <-tries.Done():
