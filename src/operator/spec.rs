@@ -156,7 +156,8 @@ impl From<&LockObject> for LockSpec {
 /// Reads the priority from these annotations. The error is a warning for their author.
 pub fn parse_priority(annotations: &BTreeMap<String, String>) -> Result<i32, String> {
     let Some(text) = annotations.get(PRIORITY_ANNOTATION) else { return Ok(0) };
-    text.trim().parse().map_err(|_| {
+    // The highest priority is kept for a successor that was chosen by name.
+    text.trim().parse().map(|priority: i32| priority.min(i32::MAX - 1)).map_err(|_| {
         let start: String = text.chars().take(40).collect();
         format!(
             "the annotation {PRIORITY_ANNOTATION} is {start:?}, and counts as 0: \

@@ -75,6 +75,20 @@ async fn a_slot_label_that_was_edited_is_put_right() {
 }
 
 #[tokio::test]
+async fn permits_can_be_raised_before_the_pods_come() {
+    let site = Site::new().await;
+    let _replica = site.operator.start().await;
+    site.create("web", with(slow_election(), "permits", 2)).await;
+    let names = ["a", "b", "c", "d"];
+    fill(&site, &names[..1]).await;
+    site.edit("web", json!({"permits": 4})).await;
+    for count in 2..=names.len() {
+        site.start_pods(&names[count - 1..count]).await;
+        wait_slots(&site, &names[..count]).await;
+    }
+}
+
+#[tokio::test]
 async fn lowering_permits_unmarks_the_holders_of_the_highest_slots() {
     let site = Site::new().await;
     let _replica = site.operator.start().await;

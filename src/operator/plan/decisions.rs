@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use compact_str::CompactString;
 
-use crate::lock::{HeartbeatRef, Instant, Request, Ticket, Token};
+use crate::lock::{HeartbeatRef, Instant, Request, Slot, Ticket, Token};
 use crate::operator::cause::Cause;
 use crate::operator::pods::{Marking, Pod, PodRef};
 
@@ -87,6 +87,7 @@ pub enum HolderChange {
     Granted {
         holder: CompactString,
         token: Token,
+        slot: Option<Slot>,
         waited: Duration,
     },
     Ended {

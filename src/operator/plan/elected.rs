@@ -35,8 +35,11 @@ pub(super) fn plan(
     silent_nodes::depose(facts, election, &mut elected_pods, plan);
     sort_out_duplicates(facts, &mut elected_pods);
     plan.shard_holder = shard::hand_over(facts, election, &mut elected_pods);
-    let holds =
-        |id: &PodRef| elected_pods.iter().any(|elected| elected.id == *id && elected.own.holds());
+    let holds = |id: &PodRef| {
+        elected_pods.iter().any(|elected| {
+            elected.id == *id && elected.own.holds() && !shows_former_slot(facts, elected)
+        })
+    };
     // When `permits` is raised, a pod's first claim is released a moment before its second is
     // granted. The pod keeps its marks through that gap.
     let keeps_marks = |id: &PodRef| {
@@ -60,7 +63,9 @@ pub(super) fn plan(
     for elected in &mut elected_pods {
         match elected.disposition {
             Disposition::Stays => {
-                if in_the_way == 0 || held + in_the_way <= facts.spec.permits as usize {
+                let has_permit =
+                    in_the_way == 0 || held + in_the_way <= facts.spec.permits as usize;
+                if has_permit && may_show_slot(facts, elected, orphans) {
                     mark(facts, elected, plan);
                 }
             }
@@ -128,9 +133,27 @@ fn marked_token(facts: &LockFacts, pod: PodPresence) -> Option<Token> {
     pod.last_seen()?.mark(&facts.spec.name)?.token
 }
 
+/// Whether the pod is still marked for an earlier grant, which had another slot than this claim.
+fn shows_former_slot(facts: &LockFacts, elected: &ElectedPod) -> bool {
+    let claim = &elected.own.claim;
+    let mark = elected.pod.last_seen().and_then(|pod| pod.mark(&facts.spec.name));
+    mark.is_some_and(|mark| {
+        mark.token.is_some_and(|token| Some(token) != claim.token())
+            && mark.slot.is_some_and(|slot| slot != claim.slot.unwrap_or(0))
+    })
+}
+
+/// Whether marking the pod for this claim leaves each slot with one worker.
+fn may_show_slot(facts: &LockFacts, elected: &ElectedPod, orphans: &OrphanedPods) -> bool {
+    let claim = &elected.own.claim;
+    let is_free = |slot| orphans.leave_room_for(&elected.id, slot);
+    marked_token(facts, elected.pod) == claim.token() || claim.slot.is_none_or(is_free)
+}
+
 /// Decides what to do when one pod has two claims. That happens through a deposed reconciler's late
 /// write, or when `permits` is raised, since an existing claim's permits cannot be changed. In that
-/// case the first claim is released once the second is next in line, and so sure to be granted.
+/// case the first claim is released once the second is next in line, and so sure to be granted. If
+/// the second is granted beside the first, it has another slot, and is released.
 fn sort_out_duplicates(facts: &LockFacts, elected_pods: &mut [ElectedPod]) {
     let next_in_line = facts.record.and_then(|record| record.waiters().first());
     for later in 1..elected_pods.len() {
@@ -146,7 +169,7 @@ fn sort_out_duplicates(facts: &LockFacts, elected_pods: &mut [ElectedPod]) {
         let adds_permits = old.request.permits < new.request.permits;
         if new.token().is_some() && new.token() == marked_token(facts, second.pod) {
             first.disposition = Disposition::Spare;
-        } else if !(both_stay && adds_permits && first.own.holds()) {
+        } else if !(both_stay && adds_permits && first.own.holds() && !second.own.holds()) {
             second.disposition = Disposition::Spare;
         } else {
             second.disposition = Disposition::Replaces;

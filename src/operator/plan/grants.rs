@@ -53,6 +53,7 @@ pub fn track(facts: &LockFacts, record: &Record, memory: &mut PlanMemory, plan: 
             granted.extend(is_new.then(|| HolderChange::Granted {
                 holder: claim.request.holder.clone(),
                 token: claim.token().unwrap_or_default(),
+                slot: claim.slot,
                 waited: now - own.first_seen.0,
             }));
         }

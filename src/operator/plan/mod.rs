@@ -26,6 +26,8 @@ mod scenario;
 #[cfg(test)]
 mod silent_node_tests;
 #[cfg(test)]
+mod slot_tests;
+#[cfg(test)]
 mod tests;
 
 pub use self::assignment::{Assignment, ShardReport};

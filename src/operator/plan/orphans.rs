@@ -6,12 +6,13 @@ use super::decisions::{Call, Plan};
 use super::drain::Drain;
 use super::facts::{LockFacts, ShownStatus};
 use super::own_claim::OwnClaim;
-use crate::lock::Instant;
+use crate::lock::{Instant, Slot};
 use crate::operator::cause::Cause;
 use crate::operator::pods::{Marking, Pod, PodPresence, PodRef};
 use crate::operator::spec::LockSpec;
 
-/// A lock's orphaned pods. Each takes up a permit until it is unmarked and has had time to stop.
+/// A lock's orphaned pods. Each takes up a permit and its slot, until it is unmarked and has had time
+/// to stop.
 #[derive(Debug, Default)]
 pub struct OrphanedPods {
     pods: Vec<OrphanedPod>,
@@ -24,6 +25,8 @@ pub struct OrphanedPods {
 struct OrphanedPod {
     pod: PodRef,
     was_holder: bool,
+    /// The slot in which the pod may still be at work. `None` stands for any slot.
+    slot: Option<Slot>,
     /// The id of the pod's vanished claim, while a write that marks the pod for it may be in
     /// flight.
     unfenced: Option<CompactString>,
@@ -45,6 +48,16 @@ impl OrphanedPods {
         self.unseen_until.is_some()
     }
 
+    /// Whether `pod` may be told that it has `slot`. No other pod may still be at work in that slot,
+    /// and this one not in any other, since nothing would then wait for it to leave the other.
+    pub fn leave_room_for(&self, pod: &PodRef, slot: Slot) -> bool {
+        !self.has_unseen()
+            && self
+                .pods
+                .iter()
+                .all(|orphan| orphan.slot.is_some_and(|old| (old == slot) == (orphan.pod == *pod)))
+    }
+
     /// Whether the pod lost its claim through no fault of its own.
     pub fn was_holder(&self, pod: &PodRef) -> bool {
         self.pods.iter().any(|orphan| orphan.was_holder && orphan.pod == *pod)
@@ -56,12 +69,14 @@ impl OrphanedPods {
         let Some(pod) = PodRef::of(&own.claim.request) else { return };
         // If the pod was an orphan already, it may still be stopping its work for an earlier grant.
         // This claim's drain does not cover that, so the wait starts again.
-        let was_orphan = self.pods.extract_if(.., |orphan| orphan.pod == pod).count() > 0;
+        let earlier = self.pods.extract_if(.., |orphan| orphan.pod == pod).last();
+        let slot = Some(own.claim.slot.unwrap_or(0));
         self.pods.push(OrphanedPod {
             pod,
             was_holder: matches!(own.cause, None | Some(Cause::NotRenewed)),
+            slot: slot.filter(|_| earlier.as_ref().is_none_or(|earlier| earlier.slot == slot)),
             unfenced: own.drain.is_none().then(|| own.claim.id().into()),
-            drain: own.drain.filter(|_| !was_orphan),
+            drain: own.drain.filter(|_| earlier.is_none()),
         });
     }
 
@@ -76,7 +91,9 @@ impl OrphanedPods {
         let name = &facts.spec.name;
         let is_entitled = |pod: &Pod| holds(&pod.id) || keeps_marks(&pod.id);
         for pod in facts.unmark_others(Cause::Lost, is_entitled, plan) {
-            self.remember(&pod.id, pod.mark(name).is_some_and(|mark| mark.condition));
+            let mark = pod.mark(name);
+            let slot = mark.and_then(|mark| mark.slot);
+            self.remember(&pod.id, mark.is_some_and(|mark| mark.condition), slot);
         }
         if !std::mem::replace(&mut self.has_looked_back, true) {
             self.look_back(facts, &holds);
@@ -105,7 +122,7 @@ impl OrphanedPods {
         let since = facts.now - *lease;
         let recent = touched().filter(|pod| since < pod.marks_seen || pod.grace_end.is_some());
         for pod in recent.chain(facts.pods.departed_from(namespace, name, since)) {
-            self.remember(&pod.id, pod.mark(name).is_some_and(|mark| mark.was_lost));
+            self.remember(&pod.id, pod.mark(name).is_some_and(|mark| mark.was_lost), None);
         }
         // The status shows a holder, but no pod does. That pod may have been force-deleted while no
         // replica ran, and its claim may have run out.
@@ -115,11 +132,12 @@ impl OrphanedPods {
         }
     }
 
-    fn remember(&mut self, pod: &PodRef, was_holder: bool) {
+    fn remember(&mut self, pod: &PodRef, was_holder: bool, slot: Option<Slot>) {
         if !self.pods().any(|known| known == pod) {
             self.pods.push(OrphanedPod {
                 pod: pod.clone(),
                 was_holder,
+                slot,
                 unfenced: None,
                 drain: None,
             });

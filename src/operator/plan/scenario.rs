@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use compact_str::{CompactString, format_compact};
+use itertools::Itertools;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
 use super::*;
 use crate::catalog::Cluster;
 use crate::lock::{
     Claim, HeartbeatRef, Holding, Instant, Key, Record, Request, Token, WallTime, admitted,
+    free_slot,
 };
 use crate::operator::cause::Cause;
 use crate::operator::nodes::Nodes;
@@ -162,6 +164,9 @@ impl Scenario {
         change(&mut self.record.claims);
         let (since, claims) = (self.wall(), &self.record.claims);
         for index in 0..admitted(claims.iter().map(|claim| &*claim.request)) {
+            if self.record.claims[index].lacks_slot() {
+                self.record.claims[index].slot = Some(free_slot(&self.record.claims[..index]));
+            }
             let holding = Holding { token: self.next(), since, ready: true, ending: None };
             self.record.claims[index].holding.get_or_insert(holding.into());
         }
@@ -246,6 +251,13 @@ impl Scenario {
         self.now = self.now + time;
         self.settle();
         self.marked()
+    }
+
+    /// The name of each pod that is marked with a slot, in the order of the slots.
+    pub fn by_slot(&self) -> Vec<String> {
+        let slot = |pod: &Pod| Some((pod.mark("web")?.slot?, pod.id.name.to_string()));
+        let slots = self.pods.all().filter_map(|pod| slot(pod)).sorted();
+        slots.map(|(slot, name)| format!("{slot}={name}")).collect()
     }
 
     pub fn marked(&self) -> Vec<String> {

@@ -102,7 +102,7 @@ pub(super) fn choose(
         });
     let is_replacing =
         elected_pods.iter().any(|elected| elected.disposition == Disposition::Replaces);
-    let replacement = short_of_permits.filter(|_| !is_replacing);
+    let replacement = short_of_permits.filter(|_| !is_replacing && is_full(facts));
     let has_candidates = holders + returning > 0 || !wanted.is_empty();
 
     for elected in
@@ -142,9 +142,16 @@ pub(super) fn choose(
     has_candidates
 }
 
-/// With `preemptAfter`, the best of the `standbys` gets a claim too if it outranks one of this
-/// lock's holders. The engine revokes that holder once the claim has waited long enough. Among equal
-/// standbys, one that already waits is kept, so that its wait goes on counting.
+/// Whether the holders leave no room for another. Only then does a holder's new claim wait for its
+/// old one, and get the same slot.
+fn is_full(facts: &LockFacts) -> bool {
+    let holders = facts.record.map_or(&[][..], |record| record.holders());
+    holders.iter().any(|claim| claim.request.permits as usize <= holders.len())
+}
+
+/// With `preemptAfter`, the best of the `standbys` gets a claim too if it outranks the holder whose
+/// claim has the lowest priority. The engine revokes that holder once the claim has waited long
+/// enough. Among equal standbys, one that already waits is kept, so that its wait goes on counting.
 fn challenger<'a>(
     facts: &LockFacts,
     elected_pods: &[ElectedPod],
@@ -153,12 +160,11 @@ fn challenger<'a>(
     facts.spec.preempt_after?;
     let holders =
         elected_pods.iter().filter(|p| p.own.holds() && p.disposition == Disposition::Stays);
+    let claimed = |holder: &ElectedPod| holder.own.claim.request.priority;
+    let first_to_go = holders.rev().min_by_key(|holder| claimed(holder))?;
     // A holder whose annotation was raised after it joined would take the lock straight back.
-    let priority = |holder: &ElectedPod| {
-        let annotated = holder.pod.last_seen().map_or(i32::MIN, |pod| pod.priority);
-        holder.own.claim.request.priority.max(annotated)
-    };
-    let lowest = holders.map(priority).min()?;
+    let annotated = first_to_go.pod.last_seen().map_or(i32::MIN, |pod| pod.priority);
+    let lowest = claimed(first_to_go).max(annotated);
     let is_overdue = |pod: &Pod| pod.node.as_ref().is_some_and(|node| facts.nodes.is_overdue(node));
     let outranking = standbys.iter().filter(|pod| pod.priority > lowest && !is_overdue(pod));
     let waits = |pod: &Pod| elected_pods.iter().any(|elected| elected.id == pod.id);

@@ -213,7 +213,10 @@ impl Pod {
             let last = grant.last().unwrap_or(first);
             let marked = Work { first_write: first.from, ..last.work() };
             let end = last.to.map_or(Duration::MAX, |unmarked| self.stopped_work(unmarked));
-            let last_write = grants.peek().map_or(end, |next| end.min(next[0].from));
+            // A pod that is given another slot may work on in the old one until it notices.
+            let next = grants.peek().filter(|next| next[0].slot == first.slot);
+            let last_write = next.map_or(end, |next| end.min(next[0].from));
+            attempt.slot = first.slot;
             history.push(Attempt { work: Some(marked), ..attempt.clone() });
             let (key, work) = (key_of(WEB_AT_WORK, shard), Some(Work { last_write, ..marked }));
             history.push(Attempt { key, work, ..attempt.clone() });

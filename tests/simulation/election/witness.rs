@@ -29,6 +29,7 @@ pub struct ShownInterval {
     pub name: String,
     pub uid: String,
     pub shard: Option<u32>,
+    pub slot: Option<u32>,
     pub token: u64,
     pub from: Duration,
     pub to: Option<Duration>,
@@ -86,6 +87,12 @@ fn tokens(kind: Kind, object: &Value) -> Vec<(Option<u32>, u64)> {
     shards.chain(token(kind, object).map(|token| (None, token))).collect()
 }
 
+fn slot(object: &Value) -> Option<u32> {
+    let labels = &object["metadata"]["labels"];
+    let label = labels[format!("slot.dlock.dev/{}", labels["app"].as_str()?)].as_str();
+    label.map(|slot| slot.parse().unwrap())
+}
+
 fn describe(shard: Option<u32>, token: u64) -> String {
     let shard = shard.map(|shard| format!(" for shard {shard}"));
     format!("token {token}{}", shard.unwrap_or_default())
@@ -111,8 +118,8 @@ impl Witness {
         }
         for (shard, token) in shown {
             world.tell(&format!("  {name} shows {}", describe(shard, token)));
-            let (name, uid) = (name.to_owned(), uid.to_owned());
-            spells.push(ShownInterval { kind, name, uid, shard, token, from: now, to: None });
+            let (name, uid, slot) = (name.to_owned(), uid.to_owned(), slot(object));
+            spells.push(ShownInterval { kind, name, uid, shard, slot, token, from: now, to: None });
         }
     }
 
