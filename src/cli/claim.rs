@@ -97,6 +97,13 @@ impl ClaimArgs {
         Ok(LockTarget { route, client, place, locks, mode, claim })
     }
 
+    /// Whether a wait of this length may end between a preemption and the grant, so that a healthy
+    /// holder is stopped for nothing.
+    pub fn gives_up_while_preempting(&self, wait: Duration) -> bool {
+        let lease = self.lease.unwrap_or(DEFAULT_LEASE);
+        self.preempt_after.is_some_and(|after| wait < after.saturating_add(lease))
+    }
+
     /// The name and tag of each lock: the first once for each tag, and then the others, which have
     /// no tag.
     pub fn names<'a>(&'a self, others: &'a [String]) -> Result<Vec<(&'a str, Option<&'a str>)>> {

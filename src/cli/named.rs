@@ -9,6 +9,7 @@ use crate::lock::{Claim, Error, Key, MAX_HOLDER_BYTES, Result, WallTime};
 use crate::store::Backend;
 
 #[derive(clap::Args)]
+#[command(mut_arg("compat", |flag| flag.hide(true)), mut_arg("table", |flag| flag.hide(true)))]
 pub struct NamedArgs {
     /// The lock's key
     lock: String,

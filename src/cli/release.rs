@@ -31,11 +31,17 @@ impl Args {
                 for claim in &claims {
                     named.backend.release(&named.key, &claim.request.ticket, None).await?;
                 }
-                Ok(claims.iter().any(holds))
+                Ok(claims)
             };
             let released = named.lock().through_outage(Some(DEFAULT_LEASE), release).await;
-            if !released.with_context(|| named.key.to_string())? {
-                let (key, holder) = (&named.key, printable(&named.holder));
+            let released = released.with_context(|| named.key.to_string())?;
+            let (key, holder) = (&named.key, printable(&named.holder));
+            if released.iter().any(|claim| claim.holding.is_none()) {
+                say(format_args!(
+                    "{holder} was waiting for {key}: stop that dlock acquire if it still runs, \
+                     or it will queue again"
+                ));
+            } else if !released.iter().any(holds) {
                 say(format_args!(
                     "{holder} does not hold {key}: it was released, or its time ran out"
                 ));

@@ -90,6 +90,7 @@ impl Args {
         self.check_lock_is_named()?;
         self.check_not_kubectl_style()?;
         self.check_flags()?;
+        let wait = self.wait();
         let words = self.script.map_or(self.command, |script| {
             vec![variable("SHELL").unwrap_or_else(|| "/bin/sh".into()).into(), "-c".into(), script]
         });
@@ -106,7 +107,6 @@ impl Args {
             }
             let mode = if self.shared { ClaimMode::Shared } else { ClaimMode::Exclusive };
             let target = self.claim.target(mode, &self.and).await?;
-            let wait = if self.nonblock { Some(Duration::ZERO) } else { self.wait };
             run(
                 tree,
                 target,
@@ -132,6 +132,10 @@ impl Args {
         }
     }
 
+    fn wait(&self) -> Option<Duration> {
+        if self.nonblock { Some(Duration::ZERO) } else { self.wait }
+    }
+
     /// Refuses flags that cannot go together. The webhook calls this too.
     pub fn check_flags(&self) -> Result<(), Error> {
         let locks = self.claim.names(&self.and)?.len();
@@ -141,6 +145,10 @@ impl Args {
             }
             Some(_) if locks > 1 => {
                 "--at-least records a success on one lock, so it cannot go with --and or a second --tag"
+            }
+            _ if self.wait().is_some_and(|wait| self.claim.gives_up_while_preempting(wait)) => {
+                "--preempt-after cannot go with -n, and needs a --wait that is a lease longer, \
+                 so that the holder has time to stop"
             }
             _ => return Ok(()),
         };

@@ -115,6 +115,15 @@ async fn a_grant_whose_time_is_up_does_not_come_back() {
 }
 
 #[tokio::test]
+async fn a_release_says_that_a_call_under_its_name_is_still_waiting() {
+    let scene = Scene::new();
+    token(acquire(&scene, "one", "10m", &[])).await;
+    let waiting = acquire(&scene, "two", "10m", &[]);
+    waiting.wait_for_output("held by one", PATIENCE).await;
+    assert!(release(&scene, "two", &[]).await.contains("stop that dlock acquire"));
+}
+
+#[tokio::test]
 async fn calls_that_wait_under_one_name_get_one_grant() {
     let scene = Scene::new();
     let _holder = scene.holder(&["--holder", "one"], HOLD).await;
