@@ -97,6 +97,10 @@ async fn selected_pods(client: &Client, lock: &DistributedLock) -> Result<Vec<Po
             Error::Invalid(format!("{} has no podSelector: {advice}", lock.name_any())).into()
         );
     };
+    if lock.spec.shards.is_some() {
+        let advice = "dlock moves shards itself; dlock revoke --tag SHARD takes one from its pod";
+        return Err(Error::Invalid(format!("{} has shards: {advice}", lock.name_any())).into());
+    }
     let params = ListParams::default().labels_from(&selector.try_into()?);
     let pods = Api::<WirePod>::default_namespaced(client.clone()).list(&params).await;
     Ok(pods.map_err(explain)?.into_iter().map(|pod| pod.compact(crate::host::now())).collect())

@@ -101,6 +101,7 @@ impl GrantLog {
             holder = holder.as_deref(),
             pod = pod.as_deref(),
             token = (row.token != 0).then_some(row.token),
+            slot = row.slot,
             cause = end.map(|end| end.cause.as_str()),
             reason = reason.as_deref(),
             "{}",

@@ -3,7 +3,7 @@
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
-use crate::lock::{Claim, ClaimMode, Token, WallTime, detail};
+use crate::lock::{Claim, ClaimMode, Slot, Token, WallTime, detail};
 
 /// A revocation's reason is cut to this length.
 const MOST_REASON_BYTES: usize = 256;
@@ -57,6 +57,9 @@ pub struct Row {
     /// Whether the claim was shared.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub shared: bool,
+    /// The holder's slot, if the lock has several permits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slot: Option<Slot>,
     /// When the lock was granted.
     pub since: Moment,
     /// How the grant ended, once it has.
@@ -80,7 +83,16 @@ impl Row {
     /// A grant that has not ended, of an exclusive holder in this cluster.
     pub fn new(token: Token, holder: &str, since: Moment) -> Self {
         let holder = holder.into();
-        Self { token, holder, pod: None, cluster: None, shared: false, since, end: None }
+        Self {
+            token,
+            holder,
+            pod: None,
+            cluster: None,
+            shared: false,
+            slot: None,
+            since,
+            end: None,
+        }
     }
 
     /// The grant of `claim`, as the operator of `own_cluster` reports it.
@@ -90,6 +102,7 @@ impl Row {
         Self {
             cluster: cluster.map(Into::into),
             shared: request.mode == ClaimMode::Shared,
+            slot: claim.slot,
             ..Self::new(claim.token().unwrap_or(0), &request.holder, since)
         }
         .in_pod(request.detail(detail::POD))
@@ -118,6 +131,7 @@ impl Row {
         self.pod = self.pod.take().or(other.pod);
         self.cluster = self.cluster.take().or(other.cluster);
         self.shared |= other.shared;
+        self.slot = self.slot.or(other.slot);
         self.since = self.since.min(other.since);
         self.end = self.end.take().into_iter().chain(other.end).reduce(End::join);
     }

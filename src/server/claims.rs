@@ -130,7 +130,7 @@ pub async fn release(
     let claim_name = api.grants.name(&name, query.tag.as_deref(), &ticket);
     if !api.grants.released(&claim_name, asked_at)
         && !has_waited_here
-        && let Some(target) = targets.first()
+        && let Some(target) = targets.iter().find(|target| target.takes_claims())
     {
         let pod = caller.pod.as_ref().map(|pod| format!("{}/{}", caller.namespace, pod.name));
         api.grants.left(target, pod.as_deref());
@@ -269,7 +269,7 @@ impl ClaimCall<'_> {
     fn report_grant(&self, request: &Request, grant: &Grant) {
         let since = Moment::At(self.api.locks.catalog.host().wall());
         let row = Row::new(grant.token, &request.holder, since).in_pod(request.detail(detail::POD));
-        let row = Row { shared: request.mode == ClaimMode::Shared, ..row };
+        let row = Row { shared: request.mode == ClaimMode::Shared, slot: grant.slot, ..row };
         self.api.grants.granted(self.name, &self.target, row, grant.lease);
     }
 

@@ -49,6 +49,12 @@ pub struct RequestTarget {
 }
 
 impl RequestTarget {
+    /// Whether the lock is one that is claimed through the API.
+    pub fn takes_claims(&self) -> bool {
+        let spec = self.lock.spec.as_ref().ok();
+        spec.is_none_or(|spec| spec.holder.is_none() && spec.pod_selector.is_none())
+    }
+
     fn new(lock: Arc<LockObject>, place: ResolvedLock, tag: Option<&str>) -> Result<Self, Problem> {
         Ok(Self { lock, key: place.key_for(tag)?, backend: place.backend })
     }

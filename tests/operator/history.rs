@@ -15,7 +15,7 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::site::{PATIENCE, SHORT_LEASE, Site, holder, slow_election};
+use crate::site::{PATIENCE, SHORT_LEASE, Site, election, holder, slow_election, with};
 use crate::support::{Replica, Store, eventually, pods};
 
 /// Text that would clear a terminal, and then turn its writing around.
@@ -211,6 +211,27 @@ async fn tagged_claims_are_logged_however_they_end_and_have_no_history() {
     assert!(site.wait_event("job", "Revoking").await.ends_with("with the tag stuck: hung"));
     replica.stop().await;
     assert_eq!(history(&site, "job", &[]).await["grants"], json!([]));
+}
+
+#[tokio::test]
+async fn shards_are_logged_as_tags_and_slots_are_in_the_log_and_the_history() {
+    let site = Site::new().await;
+    let replica = site.operator.start().await;
+    site.create("web", with(election(SHORT_LEASE), "shards", 1)).await;
+    site.start_pods(&["a"]).await;
+    wait_logged(&replica, "a", json!([["granted", null]])).await;
+    pods::terminate(site.namespace(), "a").await;
+    wait_logged(&replica, "a", json!([["granted", null], ["released", "PodStopped"]])).await;
+    let (line, lock) = (&grant_lines(&replica)[0], format!("{}/web", site.namespace().name()));
+    assert_eq!((&line["lock"], &line["tag"]), (&json!(lock), &json!("0")));
+    assert!(history(&site, "web", &[]).await["notes"].to_string().contains("shards have no"));
+    let (code, said) = site.dlock(&["handover", "web"]).await;
+    assert!(code == 2 && said.contains("web has shards"), "{said}");
+
+    site.create("pair", with(election(SHORT_LEASE), "permits", 2)).await;
+    site.start_pods(&["b"]).await;
+    wait_history(&site, "pair", |seen| is_stored(seen) && seen["grants"][0]["slot"] == 0).await;
+    assert!(grant_lines(&replica).iter().any(|line| line["slot"] == 0));
 }
 
 #[tokio::test]

@@ -8,7 +8,7 @@ use crate::api::{DistributedLock, HolderStatus, LockMode};
 use crate::catalog::BUILT_IN;
 use crate::history::lease::StoredHistory;
 use crate::history::{Gap, GapCause, MOST_BYTES, MOST_ROWS, Moment, Row};
-use crate::lock::{Token, WallTime};
+use crate::lock::{Slot, Token, WallTime};
 
 /// These grants can be missing from any history without leaving a gap.
 const ALWAYS: &str = "a short grant can be missing if its holder did not use this namespace's \
@@ -32,6 +32,7 @@ pub struct GrantReport {
     pub holder: String,
     pub fencing_token: Option<Token>,
     pub mode: LockMode,
+    pub slot: Option<Slot>,
     pub since: Timestamp,
     pub since_is_estimate: bool,
     pub until: Option<Timestamp>,
@@ -79,6 +80,9 @@ impl HistoryReport {
         if rows.iter().any(|row| row.end.is_none() && !is_shown(row.token)) {
             report
                 .note("the lock's status lacks a holder that is listed here, so it may have left");
+        }
+        if lock.spec.shards.is_some() {
+            report.note("shards have no history: their grants are in the operator's log");
         }
         if lock.status.is_none() {
             report.note("the operator has not reported on this lock; is the operator running?");
@@ -143,6 +147,7 @@ impl From<&Row> for GrantReport {
             holder: row.holder.to_string(),
             fencing_token: (row.token != 0).then_some(row.token),
             mode: if row.shared { LockMode::Shared } else { LockMode::Exclusive },
+            slot: row.slot,
             since: row.since.time().timestamp(),
             since_is_estimate: matches!(row.since, Moment::About(_)),
             until: end.map(|end| end.time.time().timestamp()),
@@ -159,7 +164,7 @@ impl From<&HolderStatus> for GrantReport {
     fn from(holder: &HolderStatus) -> Self {
         let row =
             Row::new(holder.fencing_token, &holder.name, Moment::About(holder.since.0.into()));
-        Self { mode: holder.mode, ..Self::from(&row) }
+        Self { mode: holder.mode, slot: holder.slot, ..Self::from(&row) }
     }
 }
 

@@ -8,8 +8,8 @@ use crate::api::LockMode;
 use crate::cli::render::{GOOD, HEADING, PLAIN, WARNING, between, lay_out, paint};
 use crate::lock::printable;
 
-const COLUMNS: [&str; 9] =
-    ["HOLDER", "MODE", "TOKEN", "FROM", "TO", "HELD", "CLUSTER", "POD", "WHY IT ENDED"];
+const COLUMNS: [&str; 10] =
+    ["HOLDER", "MODE", "SLOT", "TOKEN", "FROM", "TO", "HELD", "CLUSTER", "POD", "WHY IT ENDED"];
 
 pub fn render(report: &HistoryReport) -> String {
     let HistoryReport { key, backend, grants, gaps, notes, .. } = report;
@@ -35,6 +35,7 @@ fn cells(grant: &GrantReport, now: Timestamp) -> [String; COLUMNS.len()] {
     let cells = [
         grant.holder.clone(),
         if grant.mode == LockMode::Shared { "shared".into() } else { String::new() },
+        grant.slot.map(|slot| slot.to_string()).unwrap_or_default(),
         grant.fencing_token.map(|token| token.to_string()).unwrap_or_default(),
         time(grant.since, grant.since_is_estimate),
         grant.until.map_or("now".into(), |until| time(until, grant.until_is_estimate)),

@@ -27,16 +27,18 @@ pub fn note_changes(changes: &[HolderChange], tracked: &TrackedLock, catalog: &C
     let Some(location) = tracked.location.as_ref().filter(|_| !changes.is_empty()) else { return };
     let id = history_id(&tracked.spec.namespace, location);
     let (now, wall) = (catalog.host().now(), catalog.host().wall());
-    let log =
-        |event, row: &Row| catalog.grant_log.write(event, (&tracked.spec.name, &id), row, now);
+    let log = |event, row: &Row| {
+        catalog.grant_log.write(event, (tracked.spec.object_name(), &id), row, now)
+    };
     // The claim API logs its own claims, since it sees every one. It cannot know that the
     // reconciler has released the claim of a stopped pod.
     let is_claimed = matches!(tracked.spec.kind, LockKind::Claimed);
     for change in changes {
         match change {
             HolderChange::Granted { .. } if is_claimed => {}
-            HolderChange::Granted { holder, token, .. } => {
-                log(GrantEvent::Granted, &Row::new(*token, holder, Moment::About(wall)));
+            HolderChange::Granted { holder, token, slot, .. } => {
+                let row = Row { slot: *slot, ..Row::new(*token, holder, Moment::About(wall)) };
+                log(GrantEvent::Granted, &row);
             }
             HolderChange::Ended { holder, token, cause, reason, .. } => {
                 let end = End::new(Moment::About(wall), cause.name(), reason.as_deref());

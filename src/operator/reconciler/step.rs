@@ -275,6 +275,7 @@ impl Term {
         for (pod, holder) in &plan.waiting {
             self.queue_event(Event::pod_waits(pod, &tracked.spec.name, holder));
         }
+        super::history::note_changes(&plan.notes, tracked, &step.state.catalog);
         let failure = tracked.failure(&step.work, liveness);
         if let Some(shard) = &mut step.work.shard {
             shard.failure.clone_from(&failure);
@@ -283,7 +284,6 @@ impl Term {
         let LockWork { reporting, record, group, .. } = &mut step.work;
         let spread = group.as_ref().map(|group| &group.spread);
         let backend = tracked.location.as_ref().map_or("", |location| &location.name);
-        super::history::note_changes(&plan.notes, tracked, &step.state.catalog);
         plan.notes.drain(..).for_each(|note| reporting.note(note, &tracked.spec, backend));
         let object = tracked.object().filter(|_| tracked.spec.shard().is_none());
         let Some(object) = object else { return reporting.stop_counting() };
