@@ -144,6 +144,14 @@ MUTATIONS = [
         "0..8000",
     ),
     Mutation(
+        "wait-for-slot",
+        "src/operator/plan/elected.rs",
+        "orphans.leave_room_for(&elected.id, slot)",
+        "orphans.leave_room_for(&elected.id, slot) || true",
+        ("simulation", "no_seed_of_the_operator"),
+        "0..8000",
+    ),
+    Mutation(
         "kill-timer",
         "src/agent/tree/watchdog.rs",
         "timer.set(expiry, TimerSetTimeFlags::TFD_TIMER_ABSTIME)?;",

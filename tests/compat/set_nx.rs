@@ -52,9 +52,10 @@ async fn callers_that_share_a_round_trip_each_get_their_own_answer() {
     let names: Vec<_> = (0..40).map(|_| unique("together")).collect();
     let (taken, _theirs) =
         ([7, 23], [RedisPy.hold(&names[7]).await, RedisPy.hold(&names[23]).await]);
-    let tries = names.iter().map(async |name| client.lock(name).try_acquire().await.unwrap());
-    for (index, guard) in join_all(tries).await.into_iter().enumerate() {
-        assert_eq!(guard.is_none(), taken.contains(&index), "caller {index}");
+    let tries = names.iter().map(async |name| client.lock(name).try_acquire().await);
+    for (index, tried) in join_all(tries).await.into_iter().enumerate() {
+        let is_busy = matches!(tried, Err(dlock::Error::NotAcquired(_)));
+        assert_eq!((is_busy, tried.is_err()), (taken.contains(&index), is_busy), "caller {index}");
     }
 }
 
