@@ -13,6 +13,8 @@ use crate::witness::Witness;
 async fn a_backend_that_hangs_unmarks_its_own_locks_and_delays_no_other() {
     let mut site = Site::new().await;
     site.start_pods(&["a", "b"]).await;
+    // Without a priority, the two elections would choose different pods.
+    site.edit_pod("b", json!({"annotations": {"dlock.dev/priority": "1"}})).await;
     let _replica = site.operator.start().await;
     site.create("unharmed", slow_election()).await;
     let (proxy, url) = Proxy::for_url(&Store::Postgres.url());
