@@ -86,9 +86,11 @@ impl Contender {
             let (input, output) = (child.stdin.take().unwrap(), child.stdout.take().unwrap());
             self.workers.push((child, input, BufReader::new(output)));
         }
-        let keys = if load.one_key { "one" } else { "own" };
-        let order = format!("{} {prefix}/{} {keys} {millis}\n", load.clients, unique("key"));
+        let common = unique("key");
         for (_, input, _) in &mut self.workers[..load.processes] {
+            let (key, keys) =
+                if load.one_key { (common.clone(), "one") } else { (unique("key"), "own") };
+            let order = format!("{} {prefix}/{key} {keys} {millis}\n", load.clients);
             input.write_all(order.as_bytes()).await.unwrap();
         }
         let mut round = Round::default();
