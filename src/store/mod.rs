@@ -6,6 +6,8 @@
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "redis"))]
 mod all_hosts;
 mod backend;
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "redis"))]
+mod batcher;
 mod compatibility;
 mod config;
 mod conninfo;

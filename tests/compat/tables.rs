@@ -1,12 +1,14 @@
 //! Beside `LockTable` and ShedLock. Neither Java client runs here: a second connection follows
 //! their protocols, with times from its own clock.
 
+use std::any::Any;
 use std::path::Path;
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::future::{join_all, try_join_all};
 use jiff::Timestamp;
 use jiff::tz::Offset;
+use sqlx::{Connection, MySqlConnection, PgConnection};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -127,6 +129,39 @@ async fn shedlock_in_utc(kind: Kind) -> (Database, Table) {
     (database, theirs)
 }
 
+/// Callers that come together share statements. Each must still get its own row and its own answer.
+async fn serves_many_at_once(site: &Site, theirs: &Table) {
+    let Table { url, table, columns: [key, _, until], .. } = theirs;
+    let names: Vec<_> = (0..40).map(|index| format!("many '{index}' \\é")).collect();
+    let busy = [7, 23];
+    for index in busy {
+        theirs.take(&names[index]).await;
+        theirs.end(&names[index], Duration::from_secs(600)).await;
+    }
+    let held_rows = async || {
+        let soon = theirs.time(Duration::from_secs(2));
+        sql(url, &format!("SELECT 1 FROM {table} WHERE {key} LIKE 'many%' AND {until} > {soon}"))
+            .await
+    };
+    // ShedLock's rows are inserted in the first round, and taken over in the second.
+    for _ in 0..2 {
+        let tries = names.iter().map(async |name| site.client.lock(name).try_acquire().await);
+        let tried = join_all(tries).await;
+        for (index, tried) in tried.iter().enumerate() {
+            let is_busy = matches!(tried, Err(dlock::Error::NotAcquired(_)));
+            assert_eq!(
+                (is_busy, tried.is_err()),
+                (busy.contains(&index), is_busy),
+                "caller {index}"
+            );
+        }
+        assert_eq!(held_rows().await, names.len());
+        join_all(tried.into_iter().flatten().map(async |guard| guard.release().await.unwrap()))
+            .await;
+        assert_eq!(held_rows().await, busy.len());
+    }
+}
+
 async fn shedlock(kind: Kind) {
     let (database, theirs) = shedlock_in_utc(kind).await;
     let zoneless = Site::new(&database.url, "ShedLock", None).await;
@@ -134,6 +169,7 @@ async fn shedlock(kind: Kind) {
     assert!(refusal.to_string().contains("without a time zone"), "{refusal}");
     let site = Site::new(&database.url, "ShedLock", Some("?zone=UTC")).await;
     site.shares_locks_with(&theirs).await;
+    serves_many_at_once(&site, &theirs).await;
 
     // Their minimum hold is a release that leaves `lock_until` ahead.
     theirs.take("nightly").await;
@@ -163,7 +199,9 @@ async fn lock_table(kind: Kind) {
         (theirs, Some("lock?zone=+08:00"), definition)
     };
     database.sql(&format!("CREATE TABLE {} ({columns})", theirs.table)).await;
-    Site::new(&database.url, "LockTable", setting).await.shares_locks_with(&theirs).await;
+    let site = Site::new(&database.url, "LockTable", setting).await;
+    site.shares_locks_with(&theirs).await;
+    serves_many_at_once(&site, &theirs).await;
     database.remove().await;
 }
 
@@ -193,6 +231,35 @@ async fn a_shedlock_that_writes_utc_keeps_its_locks_when_the_jvms_zone_is_given(
         theirs.take("local").await;
         theirs.remove("local").await;
         east.lock("local").acquire_within(PATIENCE).await.unwrap().release().await.unwrap();
+        database.remove().await;
+    }
+}
+
+#[tokio::test]
+async fn a_row_that_another_transaction_has_locked_holds_up_no_other_lock() {
+    for kind in [Kind::Postgres, Kind::Mysql, Kind::Mariadb] {
+        let (database, theirs) = shedlock_in_utc(kind).await;
+        let client = Site::new(&database.url, "ShedLock", Some("?zone=UTC")).await.client;
+        let cycle = async |name: &str| client.lock(name).try_acquire().await?.release().await;
+        cycle("stuck").await.unwrap();
+        let script = "BEGIN; UPDATE shedlock SET locked_by = 'java-1' WHERE name = 'stuck'";
+        let transaction: Box<dyn Any> = if is_postgres(kind) {
+            let mut connection = PgConnection::connect(&theirs.url).await.unwrap();
+            sqlx::raw_sql(script).execute(&mut connection).await.unwrap();
+            Box::new(connection)
+        } else {
+            let mut connection = MySqlConnection::connect(&theirs.url).await.unwrap();
+            sqlx::raw_sql(script).execute(&mut connection).await.unwrap();
+            Box::new(connection)
+        };
+
+        let others = try_join_all(["a", "b", "c"].map(cycle));
+        tokio::select! {
+            biased;
+            stuck = cycle("stuck") => panic!("{kind:?}: the locked row was answered first: {stuck:?}"),
+            others = others => drop(others.unwrap()),
+        }
+        drop(transaction);
         database.remove().await;
     }
 }
@@ -237,7 +304,8 @@ async fn a_table_is_used_as_it_is_made_or_refused_with_the_cause() {
             let client = Site::new(&database.url, "LockTable", Some(&table)).await.client;
             let refusal = client.lock("theirs").try_acquire().await.unwrap_err();
             assert!(refusal.to_string().contains(cause), "{kind:?}, {zone}: {refusal}");
-            client.lock("ours").try_acquire().await.unwrap().release().await.unwrap();
+            let cycle = async |name| client.lock(name).try_acquire().await?.release().await;
+            try_join_all(["ours", "also ours"].map(cycle)).await.unwrap();
         }
         assert_eq!(database.sql(&format!("SELECT 1 FROM {odd}")).await, 1);
         database.remove().await;

@@ -1,22 +1,26 @@
 //! Locks that other programs take with `SET key value NX PX`.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use redis::{Cmd, Value, cmd};
-use tokio::sync::{Semaphore, oneshot};
+use redis::{Cmd, Script, Value};
+use tokio::sync::Semaphore;
 
 use super::connection::Connection;
 use super::locate::{Locator, in_time};
 use super::url::{RedisUrl, Topology};
 use crate::host::now;
 use crate::lock::{Error, Instant, Result};
+use crate::store::batcher::{Batcher, OpenBatch};
 use crate::store::{Config, ForeignHolder, ForeignLocks, ForeignOutcome};
 
-const SCRIPT: &str = include_str!("foreign.lua");
+const SOURCE: &str = include_str!("foreign.lua");
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 const CONNECTIONS: usize = 8;
+
+type Answer = Result<Option<ForeignOutcome>>;
 
 pub struct SetNx(Arc<Pipelines>);
 
@@ -28,8 +32,7 @@ struct Pipelines {
     /// The idle connections, each with the time until which it may be reused.
     idle: Mutex<Vec<(Connection, Instant)>>,
     permits: Semaphore,
-    /// The calls for the next pipeline.
-    waiting: Mutex<Vec<(Cmd, oneshot::Sender<Result<ForeignOutcome>>)>>,
+    batcher: Batcher<Cmd, Answer>,
 }
 
 impl SetNx {
@@ -51,7 +54,7 @@ impl SetNx {
             trust,
             idle: Mutex::default(),
             permits: Semaphore::new(CONNECTIONS),
-            waiting: Mutex::default(),
+            batcher: Batcher::default(),
         })))
     }
 
@@ -62,24 +65,31 @@ impl SetNx {
         owner_value: &str,
         time: Duration,
     ) -> Result<ForeignOutcome> {
-        let ms = u64::from(u32::try_from(time.as_secs()).unwrap_or(u32::MAX)) * 1000
-            + u64::from(time.subsec_micros().div_ceil(1000));
-        let mut command = cmd("EVAL");
-        command.arg(SCRIPT).arg(1).arg(name).arg(operation).arg(owner_value).arg(ms);
-        let (reply, answer) = oneshot::channel();
-        self.0.waiting.lock().push((command, reply));
-        // A task of its own sends the pipeline, so that a caller that gives up fails no other.
-        tokio::spawn(self.0.clone().send_waiting());
-        answer.await.unwrap_or_else(|_| Err(Error::unreachable("the runtime is shutting down")))
+        let command = |verb, script| {
+            let mut command = Cmd::with_capacity(7, 128 + name.len());
+            command.arg(verb).arg(script).arg(1).arg(name).arg(operation).arg(owner_value);
+            command.arg(milliseconds(time));
+            command
+        };
+        match self.call(command("EVALSHA", SCRIPT.get_hash())).await? {
+            Some(outcome) => Ok(outcome),
+            None => (self.call(command("EVAL", SOURCE)).await?)
+                .ok_or_else(|| Error::unreachable("Redis did not run the script")),
+        }
+    }
+
+    /// Returns `None` if the command did nothing: a `SET` found the key taken, or the server does
+    /// not have the script.
+    async fn call(&self, command: Cmd) -> Answer {
+        let answer = self.0.batcher.call(command, |batch| self.0.clone().send_batch(batch)).await;
+        answer.unwrap_or_else(|| Err(Error::unreachable("the runtime is shutting down")))
     }
 }
 
 impl Pipelines {
-    async fn send_waiting(self: Arc<Self>) {
+    async fn send_batch(self: Arc<Self>, batch: OpenBatch<Cmd, Answer>) {
         let _permit = self.permits.acquire().await;
-        let calls = std::mem::take(&mut *self.waiting.lock());
-        let (commands, replies): (Vec<_>, Vec<_>) =
-            calls.into_iter().filter(|(_, reply)| !reply.is_closed()).unzip();
+        let (commands, replies): (Vec<_>, Vec<_>) = batch.close().into_iter().unzip();
         if commands.is_empty() {
             return;
         }
@@ -90,7 +100,7 @@ impl Pipelines {
         }
     }
 
-    async fn send(&self, commands: &[Cmd]) -> Result<Vec<Result<ForeignOutcome>>> {
+    async fn send(&self, commands: &[Cmd]) -> Result<Vec<Answer>> {
         let (mut connection, trusted_until) = match self.take_idle() {
             Some(idle) => idle,
             None => (self.locator.primary().await?.connection, now() + self.trust),
@@ -115,22 +125,35 @@ impl Pipelines {
     }
 }
 
-fn outcome(connection: &Connection, answer: Value) -> Result<ForeignOutcome> {
-    match connection.parse::<(i64, Value)>(answer)? {
-        (0, _) => Ok(ForeignOutcome::Missed(None)),
-        (1, _) => Ok(ForeignOutcome::Ours),
-        (_, Value::BulkString(value)) => {
+fn milliseconds(time: Duration) -> u64 {
+    u64::from(u32::try_from(time.as_secs()).unwrap_or(u32::MAX)) * 1000
+        + u64::from(time.subsec_micros().div_ceil(1000))
+}
+
+fn outcome(connection: &Connection, answer: Value) -> Answer {
+    match answer {
+        Value::Nil => Ok(None),
+        Value::ServerError(error) if error.code() == "NOSCRIPT" => Ok(None),
+        Value::Okay | Value::Int(1) => Ok(Some(ForeignOutcome::Ours)),
+        Value::Int(0) => Ok(Some(ForeignOutcome::Missed(None))),
+        Value::BulkString(value) => {
             let holder = ForeignHolder::new(&String::from_utf8_lossy(&value), None);
-            Ok(ForeignOutcome::Missed(Some(holder)))
+            Ok(Some(ForeignOutcome::Missed(Some(holder))))
         }
-        _ => Err(connection.unexpected()),
+        other => connection.parse::<()>(other).and(Err(connection.unexpected())),
     }
 }
 
 #[async_trait]
 impl ForeignLocks for SetNx {
     async fn take(&self, name: &str, owner_value: &str, ttl: Duration) -> Result<ForeignOutcome> {
-        self.run("take", name, owner_value, ttl).await
+        let mut set = Cmd::with_capacity(6, 64 + name.len());
+        set.arg("SET").arg(name).arg(owner_value).arg("NX").arg("PX").arg(milliseconds(ttl));
+        match self.call(set).await? {
+            Some(taken) => Ok(taken),
+            // The key may have this owner value already.
+            None => self.extend(name, owner_value, ttl).await,
+        }
     }
 
     async fn extend(&self, name: &str, owner_value: &str, ttl: Duration) -> Result<ForeignOutcome> {

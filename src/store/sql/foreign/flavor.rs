@@ -34,7 +34,15 @@ impl Flavor {
 
     pub fn text(&self, text: &str) -> String {
         match self {
-            Self::Postgres(_) => format!("convert_from(decode('{}', 'hex'), 'UTF8')", hex(text)),
+            // A function that decodes the text would be called again for every row. An escape
+            // string is a constant, and means the same under every setting.
+            Self::Postgres(_) => {
+                let escaped = text.chars().format_with("", |character, write| match character {
+                    '0'..='9' | 'A'..='Z' | 'a'..='z' | '-' | '/' | '\u{80}'.. => write(&character),
+                    _ => write(&format_args!("\\U{:08x}", u32::from(character))),
+                });
+                format!("E'{escaped}'::text")
+            }
             // A literal takes the column's collation, as the other program's does.
             Self::MySql => format!("_utf8mb4 x'{}'", hex(text)),
         }

@@ -1,5 +1,6 @@
 //! Locks that other programs keep as rows: ShedLock's, and those of a table with a unique tag.
 
+mod batch;
 mod flavor;
 mod layout;
 mod setting;
@@ -11,16 +12,18 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::{SignedDuration, Timestamp};
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::sync::{OnceCell, Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
+use self::batch::{Call, Operation};
 pub use self::flavor::Flavor;
 use self::layout::TableLayout;
 use self::setting::TableSetting;
-use self::statements::Statements;
+use self::statements::{ForeignLock, Statements};
 use super::pool::MOST_IDLE;
 use super::{Dialect, Pool, Primary, Row, StatementResult};
 use crate::lock::{Error, Result, WallTime, printable};
+use crate::store::batcher::Batcher;
 use crate::store::{Compatibility, Config, ForeignHolder, ForeignLocks, ForeignOutcome};
 
 /// A time that is further ahead than this must be in another zone. Zones differ by at least this
@@ -42,6 +45,7 @@ pub struct Table {
     /// connection that is then thrown away.
     permits: Semaphore,
     layout: OnceCell<TableLayout>,
+    batcher: Batcher<Call, ()>,
 }
 
 impl Table {
@@ -50,23 +54,27 @@ impl Table {
         config: &Config,
         servers: impl Dialect,
         flavor: Flavor,
-    ) -> Result<Self> {
+    ) -> Result<Arc<Self>> {
         let setting = TableSetting::parse(kind, config.table.as_deref())?;
         let pool = Pool::new(Primary::new(servers, config));
         pool.widen();
-        Ok(Self {
+        Ok(Arc::new(Self {
             kind,
             setting,
             flavor,
             pool,
             permits: Semaphore::new(MOST_IDLE),
             layout: OnceCell::new(),
-        })
+            batcher: Batcher::default(),
+        }))
+    }
+
+    async fn permit(&self) -> Option<SemaphorePermit<'_>> {
+        timeout(LONGEST_PERMIT_WAIT, self.permits.acquire()).await.ok()?.ok()
     }
 
     /// Runs `statements` and commits. The last result returned is that of the last statement.
     async fn run(&self, statements: &str) -> Result<Vec<StatementResult>> {
-        let _permit = timeout(LONGEST_PERMIT_WAIT, self.permits.acquire()).await;
         let mut answers = self.pool.run(&self.flavor.script(statements)).await?;
         answers.pop();
         Ok(answers)
@@ -76,20 +84,19 @@ impl Table {
         Ok(self.run(statement).await?.pop().unwrap_or_default().rows)
     }
 
-    async fn statements<'a>(
-        &'a self,
-        name: &'a str,
-        owner_value: &'a str,
-    ) -> Result<Statements<'a>> {
+    async fn statements<'a>(&'a self, locks: &'a [ForeignLock]) -> Result<Statements<'a>> {
         let layout = self.layout.get_or_try_init(|| self.survey()).await?;
-        if let Some(longest) = layout.longest_name.filter(|&most| name.chars().count() > most) {
-            return Err(Error::Invalid(format!(
-                "the name \"{}\" is longer than the {longest} characters that the {} table holds",
-                printable(name),
-                self.kind
-            )));
+        for ForeignLock { name, .. } in locks {
+            if let Some(longest) = layout.longest_name.filter(|&most| name.chars().count() > most) {
+                return Err(Error::Invalid(format!(
+                    "the name \"{}\" is longer than the {longest} characters that the {} table \
+                     holds",
+                    printable(name),
+                    self.kind
+                )));
+            }
         }
-        Ok(Statements { flavor: &self.flavor, layout, name, owner_value })
+        Ok(Statements { flavor: &self.flavor, layout, locks })
     }
 
     /// Runs the statement `first`, and extends the row if it is then ours. Returns `None` if there
@@ -148,7 +155,7 @@ impl Table {
 }
 
 #[async_trait]
-impl ForeignLocks for Table {
+impl ForeignLocks for Arc<Table> {
     /// A `LockTable` has no owner column, so dlock's owner value is a `create_at` from decades ago,
     /// which no other program writes. It is in the daytime, so that it never falls in the hour that
     /// the start of summer time skips.
@@ -167,7 +174,12 @@ impl ForeignLocks for Table {
     }
 
     async fn take(&self, name: &str, owner_value: &str, ttl: Duration) -> Result<ForeignOutcome> {
-        let row = self.statements(name, owner_value).await?;
+        let lock = [ForeignLock::new(name, owner_value)];
+        let row = self.statements(&lock).await?;
+        if self.try_in_batch((Operation::Take { ttl }, lock[0].clone())).await {
+            return Ok(ForeignOutcome::Ours);
+        }
+        let _permit = self.permit().await;
         // An insert that fails still uses up an id, so it is tried only when there is no row.
         if let Some(attempt) = self.attempt(&row, &row.take_expired(ttl), ttl).await? {
             return Ok(attempt);
@@ -176,22 +188,29 @@ impl ForeignLocks for Table {
     }
 
     async fn extend(&self, name: &str, owner_value: &str, ttl: Duration) -> Result<ForeignOutcome> {
-        let row = self.statements(name, owner_value).await?;
+        let lock = [ForeignLock::new(name, owner_value)];
+        let (row, _permit) = (self.statements(&lock).await?, self.permit().await);
         Ok(self.attempt(&row, "", ttl).await?.unwrap_or(ForeignOutcome::Missed(None)))
     }
 
     async fn release(&self, name: &str, owner_value: &str, after: Duration) -> Result<()> {
-        let statement = self.statements(name, owner_value).await?.release(after);
-        self.run(&statement).await.map(drop)
+        let lock = [ForeignLock::new(name, owner_value)];
+        let row = self.statements(&lock).await?;
+        if self.try_in_batch((Operation::Release { after }, lock[0].clone())).await {
+            return Ok(());
+        }
+        let _permit = self.permit().await;
+        self.run(&row.release(after)).await.map(drop)
     }
 
     async fn read_holder(&self, name: &str) -> Result<Option<ForeignHolder>> {
-        let statement = self.statements(name, "").await?.select();
+        let statement = self.statements(&[ForeignLock::new(name, "")]).await?.select();
+        let _permit = self.permit().await;
         self.select(&statement).await?.first().map_or(Ok(None), |row| self.foreign_holder(row))
     }
 
     async fn check(&self) -> Result<()> {
-        self.statements("", "").await.map(drop)
+        self.statements(&[]).await.map(drop)
     }
 
     async fn flush(&self) {

@@ -1,4 +1,4 @@
-//! The statements on one row of another program's table.
+//! The statements on rows of another program's table.
 
 use std::time::Duration;
 
@@ -18,29 +18,55 @@ const CLOCK_SKEW: Duration = Duration::from_secs(60);
 /// summer time explains up to an hour, and no two zones differ by more than the upper bound.
 const AHEAD_BY_A_ZONE: [Duration; 2] = [Duration::from_mins(75), Duration::from_hours(27)];
 
+/// A lock's name, and the owner value with which dlock holds it.
+#[derive(Clone)]
+pub struct ForeignLock {
+    pub name: String,
+    pub owner_value: String,
+}
+
+impl ForeignLock {
+    pub fn new(name: &str, owner_value: &str) -> Self {
+        Self { name: name.to_owned(), owner_value: owner_value.to_owned() }
+    }
+
+    /// dlock generates the owner value, so it needs no escaping.
+    fn owner_literal(&self) -> String {
+        format!("'{}'", self.owner_value)
+    }
+}
+
 pub struct Statements<'a> {
     pub flavor: &'a Flavor,
     pub layout: &'a TableLayout,
-    pub name: &'a str,
-    pub owner_value: &'a str,
+    pub locks: &'a [ForeignLock],
 }
 
 impl Statements<'_> {
     pub fn insert(&self, ttl: Duration) -> String {
         let TableLayout { table, name, id, .. } = self.layout;
-        let mut values = self.values(ttl);
-        values.push((name, self.flavor.text(self.name)));
-        values.extend(id.iter().map(|(column, id)| (column, id.draw())));
+        let (mut columns, times): (Vec<_>, Vec<_>) = self.times(ttl).into_iter().unzip();
+        columns.extend([self.owner_column(), name]);
+        columns.extend(id.iter().map(|(column, _)| column));
+        let values = |lock: &ForeignLock| {
+            let mut values = times.clone();
+            values.extend([lock.owner_literal(), self.flavor.text(&lock.name)]);
+            values.extend(id.iter().map(|(_, id)| id.draw()));
+            values.join(", ")
+        };
         format!(
             "INSERT INTO {table} ({}) VALUES ({}) {};",
-            values.iter().map(|(column, _)| column).join(", "),
-            values.iter().map(|(_, value)| value).join(", "),
+            columns.iter().join(", "),
+            self.locks.iter().map(values).join("), ("),
             self.flavor.unless_present(name),
         )
     }
 
     pub fn take_expired(&self, ttl: Duration) -> String {
-        let values = self.values(ttl);
+        let (mut values, owner) = (self.times(ttl), self.owner_column());
+        // The ELSE is never reached. It gives the literals the column's type.
+        let owners = self.by_name(|_, lock| lock.owner_literal());
+        values.push((owner, format!("CASE {owners} ELSE {owner} END")));
         let values = values.iter().map(|(column, value)| format!("{column} = {value}")).join(", ");
         let (table, named, free) = (&self.layout.table, self.is_named(), self.is_free());
         format!("UPDATE {table} SET {values} WHERE {named} AND {free};")
@@ -72,6 +98,32 @@ impl Statements<'_> {
         )
     }
 
+    /// Selects each row's index among the locks, and whether it is ours for at least `ttl` more.
+    pub fn select_ours_for(&self, ttl: Duration) -> String {
+        format!(
+            "SELECT CASE {} END, COALESCE({} AND {} >= {}, FALSE) FROM {} WHERE {};",
+            self.by_name(|index, _| index.to_string()),
+            self.has_our_owner_value(),
+            self.layout.until.column,
+            self.expiry(ttl),
+            self.layout.table,
+            self.is_named(),
+        )
+    }
+
+    /// A statement that makes its script fail at once if another transaction has locked one of the
+    /// rows, so that one row cannot hold up the others.
+    pub fn refuse_to_wait(&self) -> String {
+        match self.flavor {
+            Flavor::Postgres(_) => "SET LOCAL lock_timeout = '20ms';".to_owned(),
+            Flavor::MySql => format!(
+                "SELECT count(*) FROM {} WHERE {} FOR UPDATE NOWAIT;",
+                self.layout.table,
+                self.is_named()
+            ),
+        }
+    }
+
     /// Selects the age in milliseconds of any row that ShedLock took in what seems the future.
     pub fn select_any_ahead(&self) -> Option<String> {
         let TableLayout { table, since, .. } = self.layout;
@@ -95,18 +147,26 @@ impl Statements<'_> {
         )
     }
 
-    fn values(&self, ttl: Duration) -> Vec<(&String, String)> {
+    /// The times that taking a lock sets, by their columns.
+    fn times(&self, ttl: Duration) -> Vec<(&String, String)> {
         let TableLayout { since, until, owner, .. } = self.layout;
-        let mut values = vec![(&until.column, self.expiry(ttl + ROUNDING)), self.marking()];
-        values.extend(owner.iter().map(|_| (&since.column, self.now(since))));
-        values
+        let mut times = vec![(&until.column, self.expiry(ttl + ROUNDING))];
+        times.extend(owner.iter().map(|_| (&since.column, self.now(since))));
+        times
     }
 
-    /// The column that holds dlock's owner value, and that value as a literal. dlock generates the
-    /// value, so it needs no escaping.
-    fn marking(&self) -> (&String, String) {
-        let column = self.layout.owner.as_ref().unwrap_or(&self.layout.since.column);
-        (column, format!("'{}'", self.owner_value))
+    /// The column that holds dlock's owner value.
+    fn owner_column(&self) -> &String {
+        self.layout.owner.as_ref().unwrap_or(&self.layout.since.column)
+    }
+
+    /// The inside of a CASE that gives `value` for each lock's row. If two names are equal by the
+    /// column's collation, the first one counts.
+    fn by_name(&self, value: impl Fn(usize, &ForeignLock) -> String) -> String {
+        let case = |(index, lock): (usize, &ForeignLock)| {
+            format!("WHEN {} THEN {}", self.flavor.text(&lock.name), value(index, lock))
+        };
+        format!("{} {}", self.layout.name, self.locks.iter().enumerate().map(case).join(" "))
     }
 
     /// An expression for the expiry `after` from now. It is the later of two calculations, so that
@@ -122,12 +182,20 @@ impl Statements<'_> {
     }
 
     fn is_named(&self) -> String {
-        format!("{} = {}", self.layout.name, self.flavor.text(self.name))
+        let mut names = self.locks.iter().map(|lock| self.flavor.text(&lock.name));
+        format!("{} IN ({})", self.layout.name, names.join(", "))
+    }
+
+    fn has_our_owner_value(&self) -> String {
+        let column = self.owner_column();
+        format!(
+            "CASE {} END",
+            self.by_name(|_, lock| format!("{column} = {}", lock.owner_literal()))
+        )
     }
 
     fn is_ours(&self) -> String {
-        let (column, owner_value) = self.marking();
-        format!("{} AND {column} = {owner_value}", self.is_named())
+        format!("{} AND {}", self.is_named(), self.has_our_owner_value())
     }
 
     /// The condition that ShedLock, and not dlock, wrote the row. `None` unless the table is

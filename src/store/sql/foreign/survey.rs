@@ -48,7 +48,7 @@ impl Table {
         // If the configured zone is too far west, ShedLock would see dlock's rows as expired.
         // ShedLock's recent rows then seem to come from the future, which reveals the mistake
         // before dlock takes any lock.
-        let rows = Statements { flavor: &self.flavor, layout: &layout, name: "", owner_value: "" };
+        let rows = Statements { flavor: &self.flavor, layout: &layout, locks: &[] };
         if let Some(statement) = rows.select_any_ahead()
             && let Some(row) = self.select(&statement).await?.first()
         {
