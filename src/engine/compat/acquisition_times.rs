@@ -7,17 +7,19 @@ use parking_lot::Mutex;
 
 use crate::lock::{Instant, Token};
 
+/// The times, by owner value.
 #[derive(Default)]
-pub struct AcquisitionTimes(Mutex<HashMap<(String, Token), AcquisitionTime>>);
+pub struct AcquisitionTimes(Mutex<HashMap<String, AcquisitionTime>>);
 
 struct AcquisitionTime {
+    token: Token,
     at: Instant,
     forget_at: Instant,
 }
 
 impl AcquisitionTimes {
     pub fn taken_at(&self, owner_value: &str, token: Token) -> Option<Instant> {
-        self.0.lock().get(&(owner_value.to_owned(), token)).map(|acquisition| acquisition.at)
+        self.0.lock().get(owner_value).filter(|found| found.token == token).map(|found| found.at)
     }
 
     pub fn note(&self, owner_value: &str, token: Token, now: Instant, lease: Duration) {
@@ -29,15 +31,26 @@ impl AcquisitionTimes {
             let kept = acquisition_times.len();
             acquisition_times.reserve(kept);
         }
+        if acquisition_times.get(owner_value).is_some_and(|later| later.token > token) {
+            return;
+        }
         acquisition_times.insert(
-            (owner_value.to_owned(), token),
-            AcquisitionTime { at: now, forget_at: now + lease * 2 },
+            owner_value.to_owned(),
+            AcquisitionTime { token, at: now, forget_at: now + lease * 2 },
         );
     }
 
     pub fn keep(&self, owner_value: &str, token: Token, now: Instant, lease: Duration) {
-        if let Some(acquisition) = self.0.lock().get_mut(&(owner_value.to_owned(), token)) {
-            acquisition.forget_at = now + lease * 2;
+        if let Some(found) = self.0.lock().get_mut(owner_value).filter(|found| found.token == token)
+        {
+            found.forget_at = now + lease * 2;
+        }
+    }
+
+    pub fn forget(&self, owner_value: &str, token: Token) {
+        let mut acquisition_times = self.0.lock();
+        if acquisition_times.get(owner_value).is_some_and(|found| found.token == token) {
+            acquisition_times.remove(owner_value);
         }
     }
 }

@@ -53,13 +53,18 @@ impl Claims for Compat {
     async fn release(&self, key: &Key, ticket: &Ticket, keep_for: Option<Duration>) -> Result<()> {
         let record = self.inner.inspect(key).await?;
         let claim = record.claims.iter().find(|claim| claim.request.ticket == *ticket);
+        let owner_value = self.owner_value(key, ticket);
         // The foreign lock is released first, so that the next claim finds it free.
-        match self.release_foreign(key, ticket, claim, keep_for).await {
+        match self.release_foreign(key, &owner_value, claim, keep_for).await {
             Err(error @ Error::Unreachable(_)) => Err(error),
             Err(Error::Invalid(_)) => self.inner.release(key, ticket, None).await,
             Err(error) => self.inner.release(key, ticket, keep_for).await.and(Err(error)),
             Ok(keep_for) => self.inner.release(key, ticket, keep_for).await,
+        }?;
+        if let Some(token) = claim.and_then(Claim::token) {
+            self.acquisition_times.forget(&owner_value, token);
         }
+        Ok(())
     }
 
     async fn flush(&self) {
@@ -177,7 +182,7 @@ impl Compat {
     async fn release_foreign(
         &self,
         key: &Key,
-        ticket: &Ticket,
+        owner_value: &str,
         claim: Option<&Claim>,
         keep_for: Option<Duration>,
     ) -> Result<Option<Duration>> {
@@ -187,7 +192,6 @@ impl Compat {
         }) {
             return Ok(None);
         }
-        let owner_value = self.owner_value(key, ticket);
         let token = claim.filter(|claim| claim.ending().is_none()).and_then(Claim::token);
         let mut after = Duration::ZERO;
         if let Some((keep_for, token)) = keep_for.zip(token) {
@@ -198,13 +202,13 @@ impl Compat {
             };
             // `keep_for` counts from when the foreign lock was taken. The grant in dlock's own
             // queue may be much older, if the claim had to wait for the foreign lock.
-            let held_for = match self.acquisition_times.taken_at(&owner_value, token) {
+            let held_for = match self.acquisition_times.taken_at(owner_value, token) {
                 Some(at) => self.host.now() - at,
                 None => ours.since.map_or(Duration::ZERO, |since| self.host.wall() - since),
             };
             after = keep_for.saturating_sub(held_for);
         }
-        with_timeout(&*self.host, self.foreign.release(&name(key), &owner_value, after)).await?;
+        with_timeout(&*self.host, self.foreign.release(&name(key), owner_value, after)).await?;
         Ok(keep_for)
     }
 
