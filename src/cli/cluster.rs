@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use itertools::Itertools;
 use kube::api::ListParams;
-use kube::{Api, ResourceExt};
+use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 
 use crate::api::DistributedLock;
@@ -132,11 +132,13 @@ pub fn no_such_lock(typed: &str, namespace: Option<&str>) -> Error {
 /// Lists all matching objects, page by page.
 pub async fn list_all<K>(api: &Api<K>, params: ListParams) -> Result<Vec<K>>
 where
-    K: Clone + DeserializeOwned + std::fmt::Debug,
+    K: Resource + Clone + DeserializeOwned + std::fmt::Debug,
 {
     let (mut objects, mut params) = (Vec::new(), params.limit(PAGE));
     loop {
-        let page = api.list(&params).await.map_err(explain)?;
+        let mut page = api.list(&params).await.map_err(explain)?;
+        // No command reads the managed fields, and they would take most of the memory.
+        page.items.iter_mut().for_each(|object| object.meta_mut().managed_fields = None);
         objects.extend(page.items);
         match page.metadata.continue_.filter(|token| !token.is_empty()) {
             Some(token) => params = params.continue_token(&token),
