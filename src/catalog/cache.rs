@@ -65,7 +65,9 @@ impl<N: Ord + Clone, V: PartialEq> Cache<N, V> {
                 Ok(Event::Init) => listing.clear(),
                 Ok(Event::InitApply(object)) => {
                     let (name, value) = compact(object);
-                    listing.insert(name, Arc::new(value));
+                    // Sharing what has not changed spares a new list a second copy of every object.
+                    let known = self.read().get(&name).filter(|known| ***known == value).cloned();
+                    listing.insert(name, known.unwrap_or_else(|| Arc::new(value)));
                 }
                 Ok(Event::InitDone) => {
                     let names = self.replace(std::mem::take(&mut listing));

@@ -40,7 +40,8 @@ impl Stream for Changes {
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<LockName>> {
         let mut unread = self.0.lock();
         let Some(name) = unread.order.pop_front() else {
-            unread.reader = Some(context.waker().clone());
+            // Starting afresh frees the room that the first list of all locks took.
+            *unread = Unread { reader: Some(context.waker().clone()), ..Unread::default() };
             return Poll::Pending;
         };
         unread.names.remove(&name);

@@ -36,7 +36,7 @@ const LONGEST_LAPSE: Duration = Duration::from_secs(60);
 struct ReconcileStep<'a> {
     id: LockId,
     tracked: &'a TrackedLock,
-    work: LockWork,
+    work: Box<LockWork>,
     /// The class of write for which the limiter has just taken this lock from its queue, if any.
     turn: Option<WriteClass>,
     state: &'a ClusterState,
@@ -281,7 +281,7 @@ impl Term {
             shard.failure.clone_from(&failure);
             self.report_to_group(tracked, &mut plan.notes, step.state);
         }
-        let LockWork { reporting, record, group, .. } = &mut step.work;
+        let LockWork { reporting, record, group, .. } = &mut *step.work;
         let spread = group.as_ref().map(|group| &group.spread);
         let backend = tracked.location.as_ref().map_or("", |location| &location.name);
         plan.notes.drain(..).for_each(|note| reporting.note(note, &tracked.spec, backend));

@@ -36,7 +36,8 @@ const MAX_UNSENT_EVENTS: usize = 2000;
 pub struct Term {
     /// Tells this term's updates apart from those of an earlier term.
     pub number: u64,
-    pub(super) work: BTreeMap<LockId, LockWork>,
+    /// Boxed, because the ids only rise, which leaves the tree's nodes half empty.
+    pub(super) work: BTreeMap<LockId, Box<LockWork>>,
     pub(super) interested: TopicIndex<LockId>,
     pub(super) timers: BTreeSet<(Instant, LockId)>,
     /// The locks whose grant is held back, each with the conflicting lock that it waits for.
@@ -92,7 +93,7 @@ impl Term {
         work.topics.push(Topic::lock(&tracked.spec.namespace, &tracked.spec.name));
         work.topics.extend(tracked.location.iter().map(|location| Topic::key(&location.key)));
         self.interested.insert(work.topics.iter().copied(), &id);
-        self.work.insert(id, work);
+        self.work.insert(id, Box::new(work));
         self.stale.insert(id);
     }
 

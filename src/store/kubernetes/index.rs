@@ -18,7 +18,8 @@ pub type LeaseIndex = HashMap<LeaseLocation, KeyLeases>;
 /// The Leases of one key, or those that a list selected.
 #[derive(Clone, Debug, Default)]
 pub struct KeyLeases {
-    by_name: HashMap<CompactString, StoredLease>,
+    /// Boxed, because most keys have one Lease, and a table has room for at least four.
+    by_name: HashMap<CompactString, Box<StoredLease>>,
     in_order: BTreeSet<(Token, CompactString)>,
 }
 
@@ -31,11 +32,11 @@ pub struct Snapshot {
 
 impl KeyLeases {
     pub fn get(&self, name: &str) -> Option<&StoredLease> {
-        self.by_name.get(name)
+        self.by_name.get(name).map(Box::as_ref)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &StoredLease> {
-        self.by_name.values()
+        self.by_name.values().map(Box::as_ref)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -45,11 +46,11 @@ impl KeyLeases {
     pub fn insert(&mut self, lease: StoredLease) {
         self.remove(&lease.name);
         self.in_order.extend(sort_key(&lease));
-        self.by_name.insert(lease.name.clone(), lease);
+        self.by_name.insert(lease.name.clone(), Box::new(lease));
     }
 
     pub fn remove(&mut self, name: &str) {
-        if let Some(sort_key) = self.by_name.remove(name).as_ref().and_then(sort_key) {
+        if let Some(sort_key) = self.by_name.remove(name).as_deref().and_then(sort_key) {
             self.in_order.remove(&sort_key);
         }
     }
