@@ -52,6 +52,7 @@ bench: ## Measure dlock beside its peers (only some sections: ONLY="cycles-redis
 	scripts/tools test
 	scripts/build-static
 	cargo build --locked --target-dir target --profile peers --features bench --bin bench
+	clients/go/with-client-go build -o target/peers/etcd-mutex ./benches/peers/etcd
 	rm -rf target/peers/python target/peers/java
 	clients/java/build target/peers/java
 	clients/python/build target/peers/python

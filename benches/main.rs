@@ -20,6 +20,8 @@ mod queues;
 mod report;
 mod status;
 
+use std::time::Instant;
+
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 
@@ -76,7 +78,9 @@ async fn main() {
     for (name, section) in SECTIONS {
         if arguments.is_empty() || arguments.iter().any(|wanted| name.contains(wanted)) {
             eprintln!("== {name}");
+            let started = Instant::now();
             section(&mut report).await;
+            eprintln!("== {name} took {:.0?}", started.elapsed());
         }
     }
     print!("{report}");

@@ -25,7 +25,7 @@ const LEASE: Duration = DEFAULT_MAX_LEASE;
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(LEASE.as_secs() * 3 / 10);
 const ROUNDS: usize = 7;
 const HANDOVERS: usize = 5;
-const SETTLING_TIME: Duration = Duration::from_secs(1);
+const SETTLING_TIME: Duration = Duration::from_millis(300);
 
 pub async fn run(report: &mut Report) {
     for store in Store::ALL {

@@ -14,7 +14,8 @@ pub enum Role {
     Fair,
     /// Its waiters poll, and whoever asks first wins.
     Unfair,
-    /// It keeps nothing durable and has no lease, so it is shown without a target.
+    /// It does another job, and so is shown without a target: it has no lease, or it bypasses the
+    /// API server.
     Reference,
 }
 
@@ -91,9 +92,6 @@ impl<'a> Comparison<'a> {
             let target = target(role).filter(|_| role != Role::Reference);
             let row = row().against(&peer.name, figure(rounds));
             self.report.add(row.aiming_at(target.map_or(Target::None, Target::TimesPeer)));
-        }
-        if self.roles.is_empty() {
-            self.report.add(row());
         }
     }
 }

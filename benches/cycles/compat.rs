@@ -4,7 +4,7 @@ use sqlx::{Connection, MySqlConnection, PgConnection};
 
 use super::contender::{Contender, race};
 use super::{SEPARATE_KEYS, UNCONTENDED};
-use crate::report::{Better, Report, Row};
+use crate::report::{Better, Report, Row, Target};
 use crate::support::{Cluster, Store, unique};
 
 const TABLE: &str = "CREATE TABLE IF NOT EXISTS bench_shedlock (name varchar(64) PRIMARY KEY, \
@@ -36,7 +36,8 @@ pub async fn run(report: &mut Report) {
             let measure = format!("Cycles a second with compatibility: {shape}");
             let backend = format!("{}, {kind}", crate::label(store));
             let row = Row::new(&measure, &backend, Better::Higher, results[0].rate());
-            report.add(row.against("dlock alone", results[1].rate()));
+            let target = if load.clients > 1 { Target::TimesPeer(0.5) } else { Target::None };
+            report.add(row.against("dlock alone", results[1].rate()).aiming_at(target));
         }
     }
 }

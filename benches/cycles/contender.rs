@@ -14,7 +14,8 @@ use crate::report::Samples;
 use crate::support::{env, unique};
 
 const ROUNDS: usize = 5;
-const ROUND_MILLIS: u64 = 600;
+const ROUND_MILLIS: u64 = 400;
+const WARM_UP_MILLIS: u64 = 300;
 
 #[derive(Clone, Copy)]
 pub struct Load {
@@ -29,7 +30,7 @@ pub struct Contender {
     command: Vec<OsString>,
     /// More variables for its workers.
     pub variables: Vec<(String, OsString)>,
-    /// How long it runs unmeasured before each race.
+    /// How long it runs unmeasured before a race for which it starts new workers.
     warm_up_millis: u64,
     workers: Vec<(Child, ChildStdin, BufReader<ChildStdout>)>,
 }
@@ -47,14 +48,25 @@ impl Contender {
 
     pub fn rust(name: &str, recipe: &str, url: &str) -> Self {
         let this = std::env::current_exe().unwrap();
-        Self::new(name, vec![this.into(), "worker".into(), recipe.into(), url.into()], 500)
+        Self::new(
+            name,
+            vec![this.into(), "worker".into(), recipe.into(), url.into()],
+            WARM_UP_MILLIS,
+        )
     }
 
     pub fn python(name: &str, script: &str, arguments: &[&str]) -> Self {
         let script = env::repository_path("benches/peers").join(script);
         let mut command = vec!["test-python".into(), "-B".into(), script.into()];
         command.extend(arguments.iter().map(OsString::from));
-        Self::new(name, command, 500)
+        Self::new(name, command, WARM_UP_MILLIS)
+    }
+
+    /// etcd's own mutex, on the etcd under the API server.
+    pub fn etcd(name: &str) -> Self {
+        // `make bench` puts the program there.
+        let program = env::repository_path("target/peers/etcd-mutex");
+        Self::new(name, vec![program.into(), std::env::var_os("ETCD_URL").unwrap()], WARM_UP_MILLIS)
     }
 
     pub fn java(name: &str, library: &str, url: &str) -> Self {
@@ -134,7 +146,9 @@ impl Rounds {
 pub async fn race(contenders: &mut [Contender], load: Load, prefix: &str) -> Vec<Rounds> {
     let mut results = Vec::new();
     for contender in contenders.iter_mut() {
-        contender.round(load, prefix, contender.warm_up_millis).await;
+        let is_cold = contender.workers.len() < load.processes;
+        let millis = if is_cold { contender.warm_up_millis } else { WARM_UP_MILLIS };
+        contender.round(load, prefix, millis).await;
         results.push(Rounds::default());
     }
     for _ in 0..ROUNDS {

@@ -66,7 +66,8 @@ pub async fn kubernetes(report: &mut Report) {
     let (backend, url) = ("Kubernetes", "kubernetes");
     let namespace = Cluster::shared().await.namespace("bench").await;
     let dlock = Contender::rust("dlock", "dlock", url);
-    Comparison::new(report, backend, namespace.name(), dlock, Vec::new()).on_loopback(1.0).await;
+    let peers = vec![(Role::Reference, Contender::etcd("etcd's Go mutex"))];
+    Comparison::new(report, backend, namespace.name(), dlock, peers).on_loopback(1.0).await;
     features::run(report, backend, url, namespace.name()).await;
 }
 

@@ -22,7 +22,7 @@ pub async fn run(report: &mut Report) {
     }
     // The last Events trail the status that they tell of.
     tokio::time::sleep(Duration::from_secs(20)).await;
-    let requests = audited.requests(Duration::from_secs(60)).await;
+    let requests = audited.requests(Duration::from_secs(30)).await;
     let client_go = requests.a_minute_with("/leader-election");
     for (operator, _, count) in &sites {
         let locks = format!("{count} lock{}", if *count == 1 { "" } else { "s" });

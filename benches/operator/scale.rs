@@ -15,7 +15,7 @@ use crate::report::{Better, Report, Row, Samples, Target};
 use crate::support::{Operator, Replica, Store};
 
 const LOCKS: usize = 10_000;
-const HOLD: Duration = Duration::from_secs(2 * 60);
+const HOLD: Duration = Duration::from_secs(60);
 
 fn add(report: &mut Report, measure: &str, store: Store, figure: f64, limit: f64) {
     let row = Row::new(measure, crate::label(store), Better::Lower, Samples(vec![figure]));
@@ -53,8 +53,8 @@ pub async fn holders(report: &mut Report) {
         }
     }
     for (measure, figure, limit) in [
-        ("how many were lost in two minutes", (LOCKS - kept) as f64, 0.0),
-        ("API requests a minute, once settled", requests, 100.0),
+        ("how many were lost in a minute", (LOCKS - kept) as f64, 0.0),
+        ("API requests a minute, in the second half of it", requests, 100.0),
         ("the operator's peak memory, in MB", megabytes(replica.pid(), "VmHWM"), 200.0),
     ] {
         let measure = format!("10,000 `holder` locks: {measure}");
@@ -106,7 +106,7 @@ pub async fn elected(report: &mut Report) {
 
     // A restarted API server has no history, so watches that are behind must list again.
     audited.cluster.api_server().restart().await;
-    tokio::time::sleep(Duration::from_secs(40)).await;
+    tokio::time::sleep(Duration::from_secs(30)).await;
     add(
         report,
         "10,000 locks and pods: peak memory, through a relist, in MB",

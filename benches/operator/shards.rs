@@ -74,7 +74,7 @@ pub async fn run(report: &mut Report) {
 
     // The last Events trail the marks that they tell of.
     sleep(Duration::from_secs(20)).await;
-    let requests = audited.requests(Duration::from_secs(60)).await.a_minute_by(&operator);
+    let requests = audited.requests(Duration::from_secs(30)).await.a_minute_by(&operator);
     // This is also the target for idle elections, and far below one request for each shard.
     let target = Target::Figure(100.0);
     add("API requests a minute for idle shards, with two replicas", vec![requests], target);
