@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 
-use crate::report::{Better, Report, Row, Samples};
+use crate::report::{Better, Report, Row, Samples, Target};
 use crate::support::env;
 
 /// `what` says which locks `flags` show.
@@ -13,5 +13,8 @@ pub async fn time(report: &mut Report, what: &str, flags: &[&dyn AsRef<OsStr>]) 
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     };
     let samples = Samples::millis_of(3, status).await;
-    report.add(Row::new("`dlock status`, in ms", what, Better::Lower, samples));
+    report.add(
+        Row::new("`dlock status`, in ms", what, Better::Lower, samples)
+            .aiming_at(Target::Figure(1000.0)),
+    );
 }

@@ -21,7 +21,8 @@ pub async fn run(report: &mut Report) {
             let results = race(&mut contenders, load, prefix).await;
             let measure = format!("Cycles a second through the claim API: {shape}");
             let row = Row::new(&measure, crate::label(store), Better::Higher, results[0].rate());
-            let target = if target { Target::Figure(5000.0) } else { Target::None };
+            // Three times the 6% of the library that dlock 0.1 made.
+            let target = if target { Target::TimesPeer(0.18) } else { Target::None };
             report.add(row.against("the library", results[1].rate()).aiming_at(target));
         }
     }

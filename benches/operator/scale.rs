@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::audit::Audited;
 use super::locks;
-use crate::memory::megabytes;
+use crate::memory::{megabytes, memory_limit_of_chart};
 use crate::report::{Better, Report, Row, Samples, Target};
 use crate::support::{Operator, Replica, Store};
 
@@ -112,6 +112,7 @@ pub async fn elected(report: &mut Report) {
         "10,000 locks and pods: peak memory, through a relist, in MB",
         store,
         first_peak.max(peak(&second)),
-        200.0,
+        // Five times as many should fit in the chart's limit.
+        (memory_limit_of_chart() / 5.0).floor(),
     );
 }

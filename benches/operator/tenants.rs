@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 use dlock::client::{Remote, RemoteConfig};
 use dlock::{Client, Guard};
 use futures::future::try_join_all;
-use serde_json::{Value, json};
+use serde_json::json;
 use tempfile::TempDir;
 
 use super::load::{Limits, Load};
 use super::locks;
-use crate::memory::megabytes;
+use crate::memory::{megabytes, memory_limit_of_chart};
 use crate::report::{Better, Report, Row, Samples, Target};
-use crate::support::{Cluster, Namespace, Operator, Replica, env, eventually};
+use crate::support::{Cluster, Namespace, Operator, Replica, eventually};
 
 const MEASURE_FOR: Duration = Duration::from_secs(60);
 const ACQUIRE_EVERY: Duration = Duration::from_millis(250);
@@ -107,15 +107,6 @@ async fn wait_for_reason(namespace: &Namespace, lock: &str, reason: &str) {
         lock.status.iter().flat_map(|status| &status.conditions).any(|it| it.reason == reason)
     })
     .await;
-}
-
-/// In MB, rounded down.
-fn memory_limit_of_chart() -> f64 {
-    let values = std::fs::read_to_string(env::repository_path("charts/dlock/values.yaml")).unwrap();
-    let values: Value = serde_saphyr::from_str(&values).unwrap();
-    let limit = values["resources"]["limits"]["memory"].as_str().unwrap();
-    let mebibytes: f64 = limit.strip_suffix("Mi").expect("a limit in Mi").parse().unwrap();
-    (mebibytes * 1024.0 * 1024.0 / 1e6).floor()
 }
 
 /// Uses elections, `holder` locks and the claim API, all with the default lease.
