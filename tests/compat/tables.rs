@@ -3,18 +3,18 @@
 
 use std::any::Any;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::future::{join_all, try_join_all};
 use jiff::Timestamp;
 use jiff::tz::Offset;
-use sqlx::{Connection, MySqlConnection, PgConnection};
+use sqlx::{AssertSqlSafe, Connection, MySqlConnection, PgConnection};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::database::{Database, is_postgres};
 use crate::site::{LEASE, PATIENCE, Program, ROUNDS, Site, increment};
-use crate::support::{Kind, try_sql, unique};
+use crate::support::{Kind, eventually, try_sql, unique};
 
 /// Repeats a statement that lost a race: these databases default to serializable transactions.
 async fn sql(url: &str, script: &str) -> usize {
@@ -235,33 +235,75 @@ async fn a_shedlock_that_writes_utc_keeps_its_locks_when_the_jvms_zone_is_given(
     }
 }
 
+/// Keeps the row "stuck" locked until the result is dropped.
+async fn lock_row(Table { url, table, columns: [key, ..], .. }: &Table) -> Box<dyn Any> {
+    let script = format!("BEGIN; SELECT 1 FROM {table} WHERE {key} = 'stuck' FOR UPDATE");
+    let script = sqlx::raw_sql(AssertSqlSafe(script));
+    if url.starts_with("postgres") {
+        let mut connection = PgConnection::connect(url).await.unwrap();
+        script.execute(&mut connection).await.unwrap();
+        return Box::new(connection);
+    }
+    let mut connection = MySqlConnection::connect(url).await.unwrap();
+    script.execute(&mut connection).await.unwrap();
+    Box::new(connection)
+}
+
+async fn works_beside_a_locked_row(kind: Kind, compatibility: &str) {
+    let (database, mut theirs) = shedlock_in_utc(kind).await;
+    if compatibility == "LockTable" {
+        let create = "CREATE TABLE few (id serial PRIMARY KEY, tag varchar(64) UNIQUE, \
+            create_at timestamp(3) NULL, expire_at timestamp(3) NULL)";
+        database.sql(create).await;
+        theirs = Table { table: "few", columns: ["tag", "create_at", "expire_at"], ..theirs };
+    }
+    let table = format!("{}?zone=UTC", theirs.table);
+    let client = Site::new(&database.url, compatibility, Some(&table)).await.client;
+    theirs.take("stuck").await;
+    theirs.end("stuck", Duration::ZERO).await;
+    let names: Vec<_> = (0..20).map(|index| format!("other-{index}")).collect();
+    let cycle =
+        async |name: &str| client.lock(name).acquire_within(PATIENCE).await?.release().await;
+    let others = || try_join_all(names.iter().map(|name| cycle(name)));
+    others().await.unwrap();
+
+    let transaction = lock_row(&theirs).await;
+    // A statement that waits for the row takes the server's whole time-out, in every try. A slow
+    // machine does not. The row is first in the others' batch, and then only in their table.
+    let never_waits = async || {
+        let both = async { others().await.and(others().await).unwrap() };
+        let started = Instant::now();
+        tokio::select! {
+            biased;
+            Ok(()) = cycle("stuck") => panic!("the locked row was taken"),
+            _ = both => started.elapsed() < Duration::from_secs(2),
+        }
+    };
+    eventually(&format!("{kind:?}, {compatibility}: no wait for the row"), PATIENCE, never_waits)
+        .await;
+    drop(transaction);
+    database.remove().await;
+}
+
 #[tokio::test]
 async fn a_row_that_another_transaction_has_locked_holds_up_no_other_lock() {
     for kind in [Kind::Postgres, Kind::Mysql, Kind::Mariadb] {
-        let (database, theirs) = shedlock_in_utc(kind).await;
-        let client = Site::new(&database.url, "ShedLock", Some("?zone=UTC")).await.client;
-        let cycle = async |name: &str| client.lock(name).try_acquire().await?.release().await;
-        cycle("stuck").await.unwrap();
-        let script = "BEGIN; UPDATE shedlock SET locked_by = 'java-1' WHERE name = 'stuck'";
-        let transaction: Box<dyn Any> = if is_postgres(kind) {
-            let mut connection = PgConnection::connect(&theirs.url).await.unwrap();
-            sqlx::raw_sql(script).execute(&mut connection).await.unwrap();
-            Box::new(connection)
-        } else {
-            let mut connection = MySqlConnection::connect(&theirs.url).await.unwrap();
-            sqlx::raw_sql(script).execute(&mut connection).await.unwrap();
-            Box::new(connection)
-        };
-
-        let others = try_join_all(["a", "b", "c"].map(cycle));
-        tokio::select! {
-            biased;
-            stuck = cycle("stuck") => panic!("{kind:?}: the locked row was answered first: {stuck:?}"),
-            others = others => drop(others.unwrap()),
-        }
-        drop(transaction);
-        database.remove().await;
+        works_beside_a_locked_row(kind, "ShedLock").await;
     }
+    // On MySQL a LockTable's calls are not batched.
+    works_beside_a_locked_row(Kind::Postgres, "LockTable").await;
+}
+
+#[tokio::test]
+async fn a_name_that_the_column_would_change_is_refused() {
+    let (database, _) = shedlock_in_utc(Kind::Postgres).await;
+    database.sql("ALTER TABLE shedlock ALTER name TYPE char(64)").await;
+    let client = Site::new(&database.url, "ShedLock", Some("?zone=UTC")).await.client;
+    let cycle = async |name| client.lock(name).try_acquire().await?.release().await;
+    try_join_all(["one", "and another"].map(cycle)).await.unwrap();
+    let refusal = cycle("one ").await.unwrap_err().to_string();
+    assert!(refusal.contains("ends with a space"), "{refusal}");
+    database.remove().await;
 }
 
 #[tokio::test]

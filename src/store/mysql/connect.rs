@@ -130,8 +130,8 @@ fn sort(error: &dyn DatabaseError, message: Message) -> Fault {
         1020 | 1060 | 1213 | 1412 | 1689 | 3101 => Fault::Again(message),
         // The server, the user or the account has no connection or thread to spare.
         1040 | 1135 | 1203 | 1226 => Fault::Full(message),
-        // Lock and statement time-outs.
-        1205 | 1969 | 3024 => Fault::Busy(message),
+        // Lock and statement time-outs, and a lock that NOWAIT did not wait for.
+        1205 | 1969 | 3024 | 3572 => Fault::Busy(message),
         // Read-only or offline.
         1036 | 1290 | 1792 | 1836 | 1874 | 3032 => Fault::Gone(message),
         // Not ready, shutting down, or killed.

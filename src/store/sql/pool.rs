@@ -118,9 +118,17 @@ impl Pool {
     pub async fn run(self: &Arc<Self>, script: &str) -> Result<Vec<StatementResult>> {
         let attempt = || async {
             let mut loan = self.lend().await?;
-            let answers = loan.session().link.run(script.to_owned()).await?;
+            let link = &mut loan.session().link;
+            let answers = match link.run(script.to_owned()).await {
+                // The connection still works, so it is kept: a full server might refuse a new one.
+                Err(busy @ Fault::Busy(_)) => {
+                    link.run(self.primary.dialect.roll_back()).await?;
+                    Err(busy)
+                }
+                answers => Ok(answers?),
+            };
             loan.give_back();
-            Ok(answers)
+            answers
         };
         self.with_retry(attempt).await
     }

@@ -10,9 +10,10 @@ use std::time::Duration;
 use itertools::Itertools;
 use tokio::sync::oneshot;
 
-use super::Table;
 use super::statements::{ForeignLock, Statements};
+use super::{Flavor, Table};
 use crate::lock::Result;
+use crate::store::Compatibility;
 use crate::store::batcher::OpenBatch;
 
 /// The server compares each row with each name, so a statement's cost grows with the square of this.
@@ -30,7 +31,15 @@ pub type Call = (Operation, ForeignLock);
 impl Table {
     /// Whether a batch has done the call.
     pub(super) async fn try_in_batch(self: &Arc<Self>, call: Call) -> bool {
-        self.batcher.call(call, |batch| self.clone().send(batch)).await.is_some()
+        // A ShedLock's rows stay, whereas a LockTable's are inserted and deleted in every cycle.
+        (self.kind == Compatibility::ShedLock || self.batches_inserts_and_deletes())
+            && self.batcher.call(call, |batch| self.clone().send(batch)).await.is_some()
+    }
+
+    /// On MySQL an insert or a delete may also lock the row next to its own. A batch could then
+    /// wait for one such row while it had locked another, whose holder could not renew.
+    fn batches_inserts_and_deletes(&self) -> bool {
+        matches!(self.flavor, Flavor::Postgres(_))
     }
 
     async fn send(self: Arc<Self>, batch: OpenBatch<Call, ()>) {
@@ -38,7 +47,12 @@ impl Table {
         let calls = batch.close().into_iter();
         let groups = calls.map(|((operation, lock), reply)| (operation, (lock, reply)));
         for (operation, mut calls) in groups.into_group_map() {
-            while calls.len() > 1 {
+            loop {
+                // A call whose caller gave up during an earlier statement must not be made late.
+                calls.retain(|(_, reply)| !reply.is_closed());
+                if calls.len() < 2 {
+                    break;
+                }
                 let (locks, replies): (Vec<_>, Vec<oneshot::Sender<()>>) =
                     calls.drain(..calls.len().min(MOST_ROWS)).unzip();
                 match self.run_together(operation, &locks).await {
@@ -69,7 +83,7 @@ impl Table {
     async fn take_together(&self, rows: &Statements<'_>, ttl: Duration) -> Result<Vec<bool>> {
         let mut taken = self.run_and_check(rows, &rows.take_expired(ttl), ttl).await?;
         let absent: Vec<_> = taken.iter().positions(Option::is_none).collect();
-        if !absent.is_empty() {
+        if !absent.is_empty() && self.batches_inserts_and_deletes() {
             let locks: Vec<_> = absent.iter().map(|&index| rows.locks[index].clone()).collect();
             let rows = Statements { locks: &locks, ..*rows };
             let inserted = self.run_and_check(&rows, &rows.insert(ttl), ttl).await?;

@@ -8,6 +8,10 @@ pub struct TableLayout {
     pub table: String,
     pub name: String,
     pub longest_name: Option<usize>,
+    /// Whether the names are of PostgreSQL's type `character`, which drops trailing spaces.
+    pub pads_names: bool,
+    /// The unique index on the names.
+    pub index: String,
     pub since: TimeColumn,
     pub until: TimeColumn,
     /// ShedLock's `locked_by`.

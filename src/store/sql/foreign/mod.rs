@@ -95,6 +95,13 @@ impl Table {
                     self.kind
                 )));
             }
+            if layout.pads_names && name.ends_with(' ') {
+                return Err(Error::Invalid(format!(
+                    "the name \"{}\" ends with a space, which the {} table would drop",
+                    printable(name),
+                    self.kind
+                )));
+            }
         }
         Ok(Statements { flavor: &self.flavor, layout, locks })
     }

@@ -68,7 +68,7 @@ impl Statements<'_> {
         let owners = self.by_name(|_, lock| lock.owner_literal());
         values.push((owner, format!("CASE {owners} ELSE {owner} END")));
         let values = values.iter().map(|(column, value)| format!("{column} = {value}")).join(", ");
-        let (table, named, free) = (&self.layout.table, self.is_named(), self.is_free());
+        let (table, named, free) = (self.by_index(), self.is_named(), self.is_free());
         format!("UPDATE {table} SET {values} WHERE {named} AND {free};")
     }
 
@@ -117,8 +117,9 @@ impl Statements<'_> {
         match self.flavor {
             Flavor::Postgres(_) => "SET LOCAL lock_timeout = '20ms';".to_owned(),
             Flavor::MySql => format!(
-                "SELECT count(*) FROM {} WHERE {} FOR UPDATE NOWAIT;",
-                self.layout.table,
+                "SELECT max({}) FROM {} WHERE {} FOR UPDATE NOWAIT;",
+                self.layout.until.column,
+                self.by_index(),
                 self.is_named()
             ),
         }
@@ -137,7 +138,8 @@ impl Statements<'_> {
     }
 
     fn end_at(&self, time: &str) -> String {
-        let TableLayout { table, since: TimeColumn { column: since, .. }, until, .. } = self.layout;
+        let TableLayout { since: TimeColumn { column: since, .. }, until, .. } = self.layout;
+        let table = self.by_index();
         // Assigning `since` to itself stops ON UPDATE CURRENT_TIMESTAMP from changing it.
         format!(
             "UPDATE {table} SET {} = {time}, {since} = {since} WHERE {} AND NOT ({});",
@@ -145,6 +147,16 @@ impl Statements<'_> {
             self.is_ours(),
             self.is_expired(),
         )
+    }
+
+    /// The table, for a statement that locks the named rows. Given many names and a small table,
+    /// MySQL would otherwise scan it, and so wait for other locks' rows and lock them.
+    fn by_index(&self) -> String {
+        let TableLayout { table, index, .. } = self.layout;
+        match matches!(self.flavor, Flavor::MySql) && self.locks.len() > 1 {
+            true => format!("{table} FORCE INDEX ({index})"),
+            false => table.clone(),
+        }
     }
 
     /// The times that taking a lock sets, by their columns.

@@ -16,7 +16,8 @@ pub(super) struct Column {
     /// As the server spells it, such as `varchar(64)`.
     pub(super) kind: String,
     pub(super) needs_value: bool,
-    pub(super) is_unique: bool,
+    /// The name of a unique index on this column alone.
+    pub(super) unique_index: Option<String>,
 }
 
 impl Column {
@@ -100,9 +101,9 @@ impl Table {
         if let Some(column) = [Some(name), owner].into_iter().flatten().find(|c| !c.is_text()) {
             return Err(mistyped(column, "text"));
         }
-        if !name.is_unique {
+        let Some(index) = &name.unique_index else {
             return Err(self.refuse(&format!("has no unique index on {} alone", name.name)));
-        }
+        };
         let id = find("id").ok().filter(|id| id.needs_value).map(|id| {
             let is_integer = id.kind.starts_with("int") || id.kind.starts_with("bigint");
             let values = match is_integer {
@@ -117,6 +118,8 @@ impl Table {
             table,
             name: quoted(name),
             longest_name: name.length(),
+            pads_names: name.kind.starts_with("character("),
+            index: self.flavor.identifier(index),
             since: time(since)?,
             until: time(until)?,
             owner: owner.map(quoted),
@@ -131,8 +134,9 @@ impl Table {
         let statement = format!(
             "SELECT attname, format_type(atttypid, atttypmod), \
                attnotnull AND NOT atthasdef AND attidentity = '', \
-               EXISTS (SELECT FROM pg_index WHERE indrelid = attrelid AND indisunique \
-                 AND indisvalid AND indnkeyatts = 1 AND indkey[0] = attnum AND indpred IS NULL), \
+               (SELECT indexrelid::regclass::text FROM pg_index WHERE indrelid = attrelid \
+                 AND indisunique AND indisvalid AND indnkeyatts = 1 AND indkey[0] = attnum \
+                 AND indpred IS NULL LIMIT 1), \
                attrelid::regclass::text \
              FROM pg_attribute WHERE attnum > 0 AND NOT attisdropped \
                AND attrelid = coalesce(to_regclass({exact}), to_regclass({folded}));"
@@ -141,7 +145,7 @@ impl Table {
         let table = rows.first().ok_or_else(|| self.refuse("does not exist"))?.text(4)?;
         let read = |row: &Row| {
             let (name, kind) = (row.parse(0)?, row.parse(1)?);
-            Ok(Column { name, kind, needs_value: row.flag(2)?, is_unique: row.flag(3)? })
+            Ok(Column { name, kind, needs_value: row.flag(2)?, unique_index: row.parse(3).ok() })
         };
         Ok((table.to_owned(), rows.iter().map(read).collect::<Result<_>>()?))
     }
@@ -161,9 +165,11 @@ impl Table {
                     && !row.text(5).is_ok_and(|extra| extra.contains("auto_increment")),
                 // An index on a prefix does not count, since it would treat different names as the
                 // same.
-                is_unique: parts
+                unique_index: parts
                     .iter()
-                    .any(|part| part.text(4) == row.text(0) && part.is_null(7) && is_alone(part)),
+                    .find(|part| part.text(4) == row.text(0) && part.is_null(7) && is_alone(part))
+                    .map(|part| part.parse(2))
+                    .transpose()?,
             })
         };
         Ok((table, rows.iter().map(read).collect::<Result<_>>()?))
