@@ -32,19 +32,14 @@ class Mutation:
     seeds: str = "0..1000"
     # The promise that must break, as tests/history names it.
     promise: str = "Exclusion"
-    # The same as file, old and new, for a safeguard that has parts in other files.
-    also: tuple[tuple[str, str, str], ...] = ()
 
     def applied(self) -> dict[str, bytes]:
-        changed = {}
-        for file, old, new in [(self.file, self.old, self.new), *self.also]:
-            source = (ROOT / file).read_text()
-            if source.count(old) != 1:
-                sys.exit(
-                    f"{self.name} no longer applies: {file} must have `{old}` once"
-                )
-            changed[file] = source.replace(old, new).encode()
-        return changed
+        source = (ROOT / self.file).read_text()
+        if source.count(self.old) != 1:
+            sys.exit(
+                f"{self.name} no longer applies: {self.file} must have `{self.old}` once"
+            )
+        return {self.file: source.replace(self.old, self.new).encode()}
 
 
 MUTATIONS = [
@@ -100,19 +95,14 @@ MUTATIONS = [
     Mutation(
         "time-to-renew-after-a-move",
         "src/engine/key/queue.rs",
-        "self.first_seen.max(now - self.request().lease / 3)",
-        "self.first_seen",
+        """stored,
+            first_seen: now,""",
+        """first_seen: match stored.owners_version {
+                Some(_) => now - stored.claim.request.lease * 9 / 10,
+                None => now,
+            },
+            stored,""",
         promise="Fairness",
-        also=(
-            (
-                "src/engine/key/outcomes.rs",
-                """self.queue.remove(position);
-            self.add_own(TrackedClaim::new(id, stored, context.now), context);""",
-                """let seen = self.queue.index_of(position).map(|at| self.at(at).first_seen);
-            self.queue.remove(position);
-            self.add_own(TrackedClaim::new(id, stored, seen.unwrap_or(context.now)), context);""",
-            ),
-        ),
     ),
     Mutation(
         "slot-that-is-free",
